@@ -1,0 +1,210 @@
+// Which query tile a thread block takes next, and which blocks of keys that tile sees.
+// One whole warp runs this; its results are alike in all lanes.
+#pragma once
+
+#include "common/ptx.cuh"
+
+namespace ext {
+
+struct AttentionSizes {
+  int heads, heads_per_kv_head, q_len, kv_len;
+  int causal;  // aligned to the top left
+};
+
+struct QueryTile {
+  int batch, head, q_start;
+};
+
+// Tiles are numbered section by section. A section is as many heads as have their keys and values
+// in L2 together. Within it the last query tiles come first, since causal masks make them longest.
+// The first section is the one that may be short, so that the launch ends on small tiles.
+struct TileOrder {
+  u32* counter;  // zero before and after the launch
+  int tiles, q_tiles, section_heads, first_section_heads;
+
+  template <int Rows>
+  EXT_DEVICE QueryTile locate(u32 index, u32 heads) const {
+    u32 first_head = 0, width = first_section_heads;
+    if (index >= width * q_tiles) {
+      index -= width * q_tiles;
+      first_head = width + index / (section_heads * q_tiles) * section_heads;
+      index %= section_heads * q_tiles;
+      width = section_heads;
+    }
+    const u32 head = first_head + index % width;
+    return {int(head / heads), int(head % heads), int(q_tiles - 1 - index / width) * Rows};
+  }
+
+  // Thread block i starts with tile i and calls this once after each tile. So the counter is
+  // incremented exactly `tiles` times, and wraps back to zero.
+  EXT_DEVICE u32 claim_next() const {
+    u32 claimed = 0;
+    if (threadIdx.x % 32 == 0) claimed = atomicInc(counter, tiles - 1);
+    return gridDim.x + __shfl_sync(kAllLanes, claimed, 0);
+  }
+};
+
+enum Coverage : u8 { kHidden = 0, kPartial = 1, kFull = 2 };
+
+struct KeyBlock {
+  int kv_start;
+  Coverage coverage;
+};
+
+// A source of blocks offers open<Keys>(tile, kv_end): a row with `count` candidates, at(i) each.
+// Keys are taken last to first, so that scores that decay with distance find their maximum at once.
+
+template <Coverage Everywhere>
+struct AllBlocks {
+  template <int Keys>
+  struct Row {
+    int count;
+    EXT_DEVICE KeyBlock at(int i) const { return {(count - 1 - i) * Keys, Everywhere}; }
+  };
+
+  template <int Rows, int Keys>
+  EXT_DEVICE Row<Keys> open(QueryTile, int kv_end) const {
+    return {(kv_end + Keys - 1) / Keys};
+  }
+};
+
+// One Coverage for each tile of the kernel: [batch, heads, query tiles, key blocks].
+struct CoverageMap {
+  Coverage* data;
+  i64 batch_stride, head_stride, row_stride;
+
+  template <int Keys>
+  struct Row {
+    const Coverage* data;
+    int count;
+    EXT_DEVICE KeyBlock at(int i) const { return {(count - 1 - i) * Keys, data[count - 1 - i]}; }
+  };
+
+  EXT_DEVICE Coverage* row(int batch, int head, int index) const {
+    return data + batch * batch_stride + head * head_stride + index * row_stride;
+  }
+
+  template <int Rows, int Keys>
+  EXT_DEVICE Row<Keys> open(QueryTile tile, int kv_end) const {
+    return {row(tile.batch, tile.head, tile.q_start / Rows), (kv_end + Keys - 1) / Keys};
+  }
+};
+
+// One of a BlockMask's lists. Its contents are not trusted.
+struct BlockList {
+  const int* counts;
+  const int* indices;
+  i64 count_strides[3], index_strides[4];
+  int capacity;  // zero when the list is absent
+
+  EXT_DEVICE int count(int batch, int head, int row) const {
+    if (capacity == 0) return 0;
+    const i64 at = batch * count_strides[0] + head * count_strides[1] + row * count_strides[2];
+    return min(max(counts[at], 0), capacity);
+  }
+
+  EXT_DEVICE int index(int batch, int head, int row, int i) const {
+    return indices[batch * index_strides[0] + head * index_strides[1] + row * index_strides[2] +
+                   i * index_strides[3]];
+  }
+};
+
+// A BlockMask whose blocks are whole numbers of the kernel's tiles.
+struct BlockLists {
+  BlockList partial, full;
+  int q_block, kv_block, kv_blocks;
+
+  template <int Keys>
+  struct Row {
+    const BlockLists& lists;
+    int batch, head, row, partial_count, full_count, count;
+
+    EXT_DEVICE KeyBlock at(int i) const {
+      const u32 pieces = lists.kv_block / Keys;
+      const int entry = i / pieces;
+      const bool is_partial = entry < partial_count;
+      const int block =
+          is_partial ? lists.partial.index(batch, head, row, partial_count - 1 - entry)
+                     : lists.full.index(batch, head, row, partial_count + full_count - 1 - entry);
+      if (block < 0 || block >= lists.kv_blocks) return {0, kHidden};
+      return {block * lists.kv_block + int(i % pieces) * Keys, is_partial ? kPartial : kFull};
+    }
+  };
+
+  template <int Rows, int Keys>
+  EXT_DEVICE Row<Keys> open(QueryTile tile, int) const {
+    const int row = tile.q_start / u32(q_block);
+    const int partial_count = partial.count(tile.batch, tile.head, row);
+    const int full_count = full.count(tile.batch, tile.head, row);
+    const int count = (partial_count + full_count) * (kv_block / Keys);
+    return {*this, tile.batch, tile.head, row, partial_count, full_count, count};
+  }
+};
+
+// Yields the visible blocks of a row, examining 32 candidates at a time.
+template <class Row>
+class BlockWalk {
+ public:
+  EXT_DEVICE BlockWalk(const Row& row, int kv_end) : row_(row), kv_end_(kv_end) {}
+
+  // The coverage is kHidden when none is left.
+  EXT_DEVICE KeyBlock next() {
+    while (waiting_ == 0) {
+      if (examined_ >= row_.count) return {0, kHidden};
+      const int i = examined_ + threadIdx.x % 32;
+      const KeyBlock block = i < row_.count ? row_.at(i) : KeyBlock{0, kHidden};
+      waiting_ = __ballot_sync(kAllLanes, block.coverage != kHidden && block.kv_start < kv_end_);
+      candidate_ = block.kv_start | block.coverage;  // kv_start is a multiple of 16
+      examined_ += 32;
+    }
+    const int packed = __shfl_sync(kAllLanes, candidate_, __ffs(waiting_) - 1);
+    waiting_ &= waiting_ - 1;
+    return {packed & ~3, Coverage(packed & 3)};
+  }
+
+ private:
+  const Row row_;
+  const int kv_end_;
+  int examined_ = 0, candidate_ = 0;
+  u32 waiting_ = 0;
+};
+
+// One block of keys for one tile of queries: the unit of work of an attention kernel.
+struct alignas(16) Step {
+  static constexpr u32 kFirst = 1;    // of its tile
+  static constexpr u32 kLast = 2;     // of its tile
+  static constexpr u32 kMasked = 4;   // the mask_mod applies
+  static constexpr u32 kClipped = 8;  // it crosses the causal diagonal or the last key
+  static constexpr u32 kEnd = 16;     // no work: this thread block has finished
+
+  u32 flags;
+  int kv_start;
+  QueryTile tile;
+};
+
+// Calls publish(step) for every step of this thread block, and then with kEnd. A tile that sees
+// nothing gets one step beyond the last key, so that its zeros are written like any other result.
+template <int Rows, int Keys, class Blocks, class Publish>
+EXT_DEVICE void walk_steps(const AttentionSizes& sizes, const TileOrder& order,
+                           const Blocks& blocks, Publish publish) {
+  for (u32 index = blockIdx.x; index < order.tiles; index = order.claim_next()) {
+    const QueryTile tile = order.locate<Rows>(index, sizes.heads);
+    const int q_end = min(tile.q_start + Rows, sizes.q_len);
+    const int kv_end = sizes.causal ? min(sizes.kv_len, q_end) : sizes.kv_len;
+    const int seen_by_all = sizes.causal ? min(sizes.kv_len, tile.q_start + 1) : sizes.kv_len;
+    BlockWalk walk(blocks.template open<Rows, Keys>(tile, kv_end), kv_end);
+    KeyBlock block = walk.next();
+    if (block.coverage == kHidden) block = {sizes.kv_len, kFull};
+    for (u32 flags = Step::kFirst; block.coverage != kHidden; flags = 0) {
+      const KeyBlock following = walk.next();
+      if (following.coverage == kHidden) flags |= Step::kLast;
+      if (block.coverage == kPartial) flags |= Step::kMasked;
+      if (block.kv_start + Keys > seen_by_all) flags |= Step::kClipped;
+      publish(Step{flags, block.kv_start, tile});
+      block = following;
+    }
+  }
+  publish(Step{Step::kEnd});
+}
+
+}  // namespace ext

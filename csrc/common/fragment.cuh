@@ -1,0 +1,48 @@
+// One thread's share of a warp's 16 x Columns accumulator, as mma.sync and wgmma lay it out.
+// Lane l holds rows l / 4 and l / 4 + 8 and, of every eight columns, 2 * (l % 4) and the next.
+#pragma once
+
+#include "common/ptx.cuh"
+
+namespace ext {
+
+template <int Columns>
+struct Fragment {
+  static_assert(Columns % 16 == 0, "a product takes 16 columns at a time");
+  static constexpr int kPerRow = Columns / 4;
+
+  float values[Columns / 2];
+
+  // Element i of this thread's row 0 or 1.
+  EXT_DEVICE float& at(int row, int i) { return values[i / 2 * 4 + row * 2 + i % 2]; }
+
+  static EXT_DEVICE int first_row() { return threadIdx.x % 32 / 4; }
+  static EXT_DEVICE int first_column() { return threadIdx.x % 4 * 2; }
+  static EXT_DEVICE constexpr int row_offset(int row) { return 8 * row; }
+  static EXT_DEVICE constexpr int column_offset(int i) { return i / 2 * 8 + i % 2; }
+
+  // Calls visit(value, row, i) for every element.
+  template <class Visit>
+  EXT_DEVICE void for_each(Visit visit) {
+#pragma unroll
+    for (int i = 0; i < kPerRow; ++i) {
+      visit(at(0, i), 0, i);
+      visit(at(1, i), 1, i);
+    }
+  }
+
+  EXT_DEVICE void scale_rows(const float (&factors)[2]) {
+    for_each([&](float& value, int row, int) { value *= factors[row]; });
+  }
+
+  // Rounds to 16 bits. The result is the left operand of another product, 16 columns a step.
+  template <class Element>
+  EXT_DEVICE void pack(u32 (&operand)[Columns / 16][4]) const {
+#pragma unroll
+    for (int i = 0; i < Columns / 4; ++i) {
+      operand[i / 4][i % 4] = Element::pack(values[2 * i], values[2 * i + 1]);
+    }
+  }
+};
+
+}  // namespace ext

@@ -1,0 +1,122 @@
+// Number types, and the instructions that more than one generation has.
+#pragma once
+
+#define EXT_DEVICE __device__ __forceinline__
+
+namespace ext {
+
+using i8 = signed char;
+using u8 = unsigned char;
+using i16 = short;
+using u16 = unsigned short;
+using i32 = int;
+using u32 = unsigned;
+using i64 = long long;
+using u64 = unsigned long long;
+using f32 = float;
+using f64 = double;
+
+constexpr u32 kAllLanes = 0xffffffffu;
+constexpr float kLog2E = 1.4426950408889634f;
+constexpr float kLn2 = 0.6931471805599453f;
+
+EXT_DEVICE float infinity() { return __int_as_float(0x7f800000); }
+
+// Results below 2^-126 become zero.
+EXT_DEVICE float fast_exp2(float x) {
+  float y;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+EXT_DEVICE float fast_log2(float x) {
+  float y;
+  asm("lg2.approx.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+EXT_DEVICE float fast_reciprocal(float x) {
+  float y;
+  asm("rcp.approx.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+// The relative error is at most 2^-11.
+EXT_DEVICE float fast_tanh(float x) {
+  float y;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+struct bf16 {
+  static constexpr bool kIsBfloat = true;
+  u16 bits;
+
+  EXT_DEVICE operator float() const { return __uint_as_float(u32(bits) << 16); }
+  static EXT_DEVICE u32 pack(float low, float high) {
+    u32 pair;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+  }
+};
+
+struct f16 {
+  static constexpr bool kIsBfloat = false;
+  u16 bits;
+
+  EXT_DEVICE operator float() const {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+    return value;
+  }
+  static EXT_DEVICE u32 pack(float low, float high) {
+    u32 pair;
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+  }
+};
+
+// Blackwell has a three-input maximum and adds pairs of floats in one instruction.
+#if __CUDA_ARCH__ >= 1000
+EXT_DEVICE float max3(float a, float b, float c) {
+  float largest;
+  asm("max.f32 %0, %1, %2, %3;" : "=f"(largest) : "f"(a), "f"(b), "f"(c));
+  return largest;
+}
+
+EXT_DEVICE float2 add_pairs(float2 a, float2 b) {
+  float2 sum;
+  asm("{ .reg .b64 a, b; mov.b64 a, {%2, %3}; mov.b64 b, {%4, %5};"
+      "  add.rn.f32x2 a, a, b; mov.b64 {%0, %1}, a; }"
+      : "=f"(sum.x), "=f"(sum.y)
+      : "f"(a.x), "f"(a.y), "f"(b.x), "f"(b.y));
+  return sum;
+}
+#else
+EXT_DEVICE float max3(float a, float b, float c) { return fmaxf(fmaxf(a, b), c); }
+EXT_DEVICE float2 add_pairs(float2 a, float2 b) { return {a.x + b.x, a.y + b.y}; }
+#endif
+
+// Keeps the compiler from merging a value's computation into each of its uses.
+EXT_DEVICE int opaque(int value) {
+  asm("" : "+r"(value));
+  return value;
+}
+
+EXT_DEVICE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+// Left to itself, the compiler sometimes splits such a store into four.
+EXT_DEVICE void store_16_bytes(void* target, const u32 (&words)[4]) {
+  asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(target), "r"(words[0]),
+               "r"(words[1]), "r"(words[2]), "r"(words[3]));
+}
+
+// Four 8x8 matrices of 16-bit values; lane i gives the address of row i % 8 of matrix i / 8.
+EXT_DEVICE void load_matrices(u32 (&fragment)[4], u32 address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(fragment[0]), "=r"(fragment[1]), "=r"(fragment[2]), "=r"(fragment[3])
+               : "r"(address)
+               : "memory");
+}
+
+}  // namespace ext

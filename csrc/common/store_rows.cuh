@@ -1,0 +1,71 @@
+// Writes attention's results from registers to global memory, using no shared memory.
+#pragma once
+
+#include "common/block_walk.cuh"
+#include "common/softmax.cuh"
+
+namespace ext {
+
+struct AttentionOutput {
+  u16* out;    // rows are contiguous
+  float* lse;  // [batch, heads, q_len], contiguous
+  i64 batch_stride, head_stride, row_stride;
+};
+
+// Word j of lane i of a quad becomes word i of lane j.
+EXT_DEVICE void transpose_quad(u32 (&words)[4]) {
+#pragma unroll
+  for (int distance = 1; distance <= 2; distance *= 2) {
+    const bool upper = threadIdx.x & distance;
+#pragma unroll
+    for (int low = 0; low < 4; ++low) {
+      if (low & distance) continue;
+      const int high = low + distance;
+      const u32 received = __shfl_xor_sync(kAllLanes, upper ? words[low] : words[high], distance);
+      words[low] = upper ? received : words[low];
+      words[high] = upper ? words[high] : received;
+    }
+  }
+}
+
+// Stores the first Dim columns of the thread's two rows, of which `q` is the first.
+template <class Element, int Dim, int Columns>
+EXT_DEVICE void store_rows(const AttentionOutput& output, const AttentionSizes& sizes,
+                           QueryTile tile, int q, Fragment<Columns>& sums,
+                           const RowTotals& totals) {
+  const int quad_lane = threadIdx.x % 4;
+  u16* head = output.out + tile.batch * output.batch_stride + tile.head * output.head_stride;
+  float* lse = output.lse + (i64(tile.batch) * sizes.heads + tile.head) * sizes.q_len;
+#pragma unroll
+  for (int row = 0; row < 2; ++row) {
+    const int position = q + Fragment<Columns>::row_offset(row);
+    const bool exists = position < sizes.q_len;
+    u16* target = head + position * output.row_stride;
+    if (exists && quad_lane == 0) lse[position] = totals.lse[row];
+#pragma unroll
+    for (int first = 0; first < Dim; first += 32) {
+      u32 words[4] = {};
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        if (first + 8 * j >= Dim) continue;
+        const int i = first / 4 + 2 * j;
+        words[j] = Element::pack(sums.at(row, i) * totals.inverse_sum[row],
+                                 sums.at(row, i + 1) * totals.inverse_sum[row]);
+      }
+      transpose_quad(words);
+      const int column = first + 8 * quad_lane;
+      if constexpr (Dim % 8 == 0) {
+        if (exists && (first + 32 <= Dim || column < Dim)) {
+          store_16_bytes(target + column, words);
+        }
+      } else {
+#pragma unroll
+        for (int j = 0; j < 8; ++j) {
+          if (exists && column + j < Dim) target[column + j] = words[j / 2] >> (j % 2 * 16);
+        }
+      }
+    }
+  }
+}
+
+}  // namespace ext

@@ -1,0 +1,138 @@
+// Loads compiled kernels and launches them. It knows nothing of any one kernel: a launch is the
+// bytes of the kernel's one parameter, and the places in them that change from call to call.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <cstring>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "driver.h"
+
+namespace py = pybind11;
+
+namespace ext {
+namespace {
+
+constexpr size_t kMaxParameterBytes = 4096;
+
+struct Kernel {
+  Kernel(int device, const std::string& cubin, const std::string& name, int shared_bytes)
+      : context(primary_context(device)), shared_bytes(shared_bytes) {
+    ContextScope scope(context);
+    RelaxedCaptureScope relaxed;
+    CUmodule module;  // Never unloaded: a captured graph may outlive every Python reference.
+    check(driver().cuModuleLoadData(&module, cubin.data()), "load a kernel");
+    check(driver().cuModuleGetFunction(&function, module, name.c_str()), "find a kernel");
+    check(driver().cuFuncSetAttribute(function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                                      shared_bytes),
+          "reserve shared memory");
+    size_t offset;
+    check(driver().cuFuncGetParamInfo(function, 0, &offset, &parameter_bytes),
+          "read a kernel's parameter");
+  }
+
+  CUcontext context;
+  CUfunction function;
+  int shared_bytes;
+  size_t parameter_bytes;
+};
+
+// (byte offset in the parameter, index into one of a call's lists)
+using Patch = std::pair<size_t, size_t>;
+
+// A tiled tensor map with the 128-byte swizzle and zero fill. Dimensions run innermost first.
+struct TensorMap {
+  Patch patch;
+  int element_bytes;
+  std::vector<cuuint64_t> sizes;
+  std::vector<cuuint64_t> byte_strides;  // of every dimension but the innermost
+  std::vector<cuuint32_t> box;
+
+  void encode(char* parameter, uint64_t address) const {
+    static constexpr cuuint32_t kEveryElement[] = {1, 1, 1, 1, 1};
+    const auto type = element_bytes == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
+                      : element_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
+                                           : CU_TENSOR_MAP_DATA_TYPE_UINT32;
+    check(driver().cuTensorMapEncodeTiled(
+              reinterpret_cast<CUtensorMap*>(parameter + patch.first), type, sizes.size(),
+              reinterpret_cast<void*>(address), sizes.data(), byte_strides.data(), box.data(),
+              kEveryElement, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+              CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+          "encode a tensor map");
+  }
+};
+
+template <class T>
+void apply(char* parameter, const std::vector<Patch>& patches, const std::vector<T>& values) {
+  for (auto [offset, index] : patches) std::memcpy(parameter + offset, &values.at(index), sizeof(T));
+}
+
+struct Launch {
+  Kernel kernel;
+  unsigned blocks, threads;
+  std::string parameter;
+  std::vector<Patch> pointers, ints, floats;
+  std::vector<TensorMap> tensor_maps;
+
+  void run(uintptr_t stream, const std::vector<uint64_t>& addresses,
+           const std::vector<int64_t>& int_values, const std::vector<double>& float_values) const {
+    if (parameter.size() != kernel.parameter_bytes || parameter.size() > kMaxParameterBytes) {
+      throw std::runtime_error("a launch has " + std::to_string(parameter.size()) +
+                               " bytes of parameters, but its kernel takes " +
+                               std::to_string(kernel.parameter_bytes));
+    }
+    ContextScope scope(kernel.context);
+    alignas(CUtensorMap) char bytes[kMaxParameterBytes];
+    std::copy(parameter.begin(), parameter.end(), bytes);
+    apply(bytes, pointers, addresses);
+    apply(bytes, ints, int_values);
+    apply(bytes, floats, float_values);
+    for (const TensorMap& map : tensor_maps) map.encode(bytes, addresses.at(map.patch.second));
+    void* arguments[] = {bytes};
+    check(driver().cuLaunchKernel(kernel.function, blocks, 1, 1, threads, 1, 1, kernel.shared_bytes,
+                                  reinterpret_cast<CUstream>(stream), arguments, nullptr),
+          "launch a kernel");
+  }
+};
+
+// A zeroed word that lives as long as the process, outside PyTorch's allocator and graph pools.
+uint64_t allocate_counter(int device, uintptr_t stream) {
+  ContextScope scope(primary_context(device));
+  RelaxedCaptureScope relaxed;
+  CUdeviceptr address;
+  check(driver().cuMemAlloc(&address, sizeof(uint32_t)), "allocate a counter");
+  check(driver().cuMemsetD32Async(address, 0, 1, reinterpret_cast<CUstream>(stream)),
+        "clear a counter");
+  return address;
+}
+
+bool is_capturing(uintptr_t stream) {
+  if (!stream) return false;  // The default stream cannot be captured.
+  CUstreamCaptureStatus status;
+  check(driver().cuStreamIsCapturing(reinterpret_cast<CUstream>(stream), &status), "query a stream");
+  return status != CU_STREAM_CAPTURE_STATUS_NONE;
+}
+
+}  // namespace
+}  // namespace ext
+
+PYBIND11_MODULE(_launcher, module) {
+  using namespace ext;
+  using Patches = std::vector<Patch>;
+  using Sizes = std::vector<cuuint64_t>;
+  py::class_<Kernel>(module, "Kernel")
+      .def(py::init<int, const std::string&, const std::string&, int>());
+  py::class_<TensorMap>(module, "TensorMap")
+      .def(py::init<Patch, int, Sizes, Sizes, std::vector<cuuint32_t>>());
+  py::class_<Launch>(module, "Launch")
+      .def(py::init<Kernel, unsigned, unsigned, std::string, Patches, Patches, Patches,
+                    std::vector<TensorMap>>())
+      .def("run", &Launch::run, py::call_guard<py::gil_scoped_release>());
+  module.def("allocate_counter", &allocate_counter);
+  module.def("is_capturing", &is_capturing);
+}

@@ -1,0 +1,125 @@
+// Hopper's instructions: mbarriers, TMA, register reallocation, and the ordering of wgmma.
+#pragma once
+
+#include "common/ptx.cuh"
+#include "sm90/wgmma.cuh"
+
+namespace ext::sm90 {
+
+struct alignas(64) TensorMap {
+  u64 opaque[16];
+};
+
+// True in one lane of a converged warp.
+EXT_DEVICE bool elect_one() {
+  u32 elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
+               : "=r"(elected));
+  return elected;
+}
+
+class Barrier {
+ public:
+  EXT_DEVICE void init(u32 arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals)
+                 : "memory");
+  }
+
+  EXT_DEVICE void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
+  }
+
+  // One arrival that speaks for every lane of the warp.
+  EXT_DEVICE void arrive_as_warp() {
+    __syncwarp();
+    if (elect_one()) arrive();
+  }
+
+  EXT_DEVICE void arrive_expecting(u32 bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
+                 "r"(bytes)
+                 : "memory");
+  }
+
+  // Waits for the end of the phase with this parity. On a new barrier, parity 1 has just ended.
+  EXT_DEVICE void wait(u32 parity) {
+    asm volatile(
+        "{ .reg .pred done;\n"
+        "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+        "@!done bra again; }" ::"r"(address()),
+        "r"(parity)
+        : "memory");
+  }
+
+  EXT_DEVICE u32 address() const { return shared_address(this); }
+
+ private:
+  u64 state_;
+};
+
+// Makes initialised barriers visible to TMA.
+EXT_DEVICE void fence_barrier_init() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+EXT_DEVICE void named_barrier_sync(u32 id, u32 threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+EXT_DEVICE void named_barrier_arrive(u32 id, u32 threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+EXT_DEVICE void prefetch_tensor_map(const TensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+// Coordinates run innermost first. What lies outside the tensor is read as zero.
+EXT_DEVICE void tma_load(u32 target, const TensorMap& map, Barrier& done, int x, int y, int z,
+                         int w) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%3, %4, %5, %6}], [%2];" ::"r"(target),
+      "l"(&map), "r"(done.address()), "r"(x), "r"(y), "r"(z), "r"(w)
+      : "memory");
+}
+
+EXT_DEVICE void tma_prefetch(const TensorMap& map, int x, int y, int z, int w) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
+               "r"(x), "r"(y), "r"(z), "r"(w)
+               : "memory");
+}
+
+template <int Registers>
+EXT_DEVICE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Registers));
+}
+
+template <int Registers>
+EXT_DEVICE void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Registers));
+}
+
+EXT_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+EXT_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int GroupsLeftRunning>
+EXT_DEVICE void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(GroupsLeftRunning) : "memory");
+}
+
+// The compiler does not know that wgmma is asynchronous. This keeps it from moving a use of these
+// registers across a neighbouring fence or wait. It emits no instruction.
+template <int Count>
+EXT_DEVICE void pin(float (&registers)[Count]) {
+#pragma unroll
+  for (int i = 0; i < Count; ++i) asm volatile("" : "+f"(registers[i])::"memory");
+}
+
+template <int Count>
+EXT_DEVICE void pin(u32 (&registers)[Count][4]) {
+#pragma unroll
+  for (int i = 0; i < 4 * Count; ++i) asm volatile("" : "+r"(registers[i / 4][i % 4])::"memory");
+}
+
+}  // namespace ext::sm90

@@ -1,0 +1,1 @@
+from torchext.attention import op

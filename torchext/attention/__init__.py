@@ -1,0 +1,1 @@
+"""Programmable attention: `torch.ops.ext.flex_attn` and `torchext.flex_attention`."""

@@ -1,0 +1,75 @@
+"""What a program means, in PyTorch. The generated C++ must agree with this."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from torchext.attention.mods.program import DTYPES, INTEGERS, Op, Program
+
+_RENAMED: dict[str, Callable[..., Tensor]] = {
+    "min": torch.minimum,
+    "max": torch.maximum,
+    "floordiv": torch.floor_divide,
+    "truncdiv": lambda a, b: torch.div(a, b, rounding_mode="trunc"),
+    "mod": torch.remainder,
+    "and": torch.bitwise_and,
+    "or": torch.bitwise_or,
+    "xor": torch.bitwise_xor,
+    "not": torch.bitwise_not,
+    "shl": torch.bitwise_left_shift,
+    "shr": torch.bitwise_right_shift,
+}
+
+
+def _load(table: Tensor, indices: list[Tensor]) -> Tensor:
+    bounded = []
+    for index, size in zip(indices, table.shape, strict=True):
+        index = index.long()
+        bounded.append(torch.where(index < 0, index + size, index).clamp(0, size - 1))
+    return table[tuple(bounded)] if bounded else table.reshape(1)
+
+
+def _compute(op: Op, operands: list[Tensor]) -> Tensor:
+    function = _RENAMED.get(op.code) or getattr(torch, op.code)
+    if op.type in INTEGERS and op.code in ("floordiv", "truncdiv", "mod", "fmod"):
+        a, b = operands
+        quotient = op.code.endswith("div")
+        # The CPU traps on the most negative number over -1.
+        minus_one = (b == -1) & (b < 0)
+        result = function(a, b.masked_fill((b == 0) | minus_one, 1))
+        return torch.where(minus_one, -result, result).masked_fill(b == 0, 0) if quotient else result
+    return function(*operands)
+
+
+def evaluate(
+    program: Program,
+    inputs: dict[str, Tensor],
+    captures: Sequence[Tensor],
+    ints: Sequence[int],
+    floats: Sequence[float],
+) -> Tensor:
+    """Runs a program on inputs that broadcast together. A float64 score widens every f32."""
+    device = inputs["q"].device
+    dtypes = DTYPES | {"f32": inputs["score"].dtype} if "score" in inputs else DTYPES
+    values: dict[int, Tensor] = {}
+    for position in program.live():
+        op = program.ops[position]
+        operands = [values[operand] for operand in op.operands]
+        dtype = dtypes[op.type]
+        if op.code in inputs:
+            value = inputs[op.code]
+        elif op.code == "const":
+            value = torch.full((1,), op.constant, dtype=dtype, device=device)
+        elif op.code == "int":
+            value = torch.full((1,), ints[op.slot], dtype=dtype, device=device)
+        elif op.code == "float":
+            value = torch.full((1,), floats[op.slot], dtype=torch.float64, device=device)
+        elif op.code == "load":
+            value = _load(captures[op.slot], operands)
+        elif op.code == "cast":
+            (value,) = operands
+        else:
+            value = _compute(op, operands)
+        values[position] = value.to(dtype)
+    return values[program.result]

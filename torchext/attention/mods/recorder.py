@@ -1,0 +1,195 @@
+"""Records typed ops, with PyTorch's rules of promotion.
+
+Mods are traced on every call, which is why a result is never stale. So this is a hot path.
+"""
+
+import functools
+import math
+import numbers
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchext.attention.mods import program
+from torchext.attention.mods.program import ARITHMETIC, DTYPES, FLOATS, INTEGERS, TYPE_OF_DTYPE
+
+
+class UnsupportedModError(NotImplementedError):
+    """A score_mod or a mask_mod does something that a program cannot express."""
+
+    def __init__(self, problem: str, line: str = "") -> None:
+        super().__init__(problem)
+        self.line = line  # of the user's source, where known
+
+
+class Ref(NamedTuple):
+    """The result of a recorded op."""
+
+    position: int
+    type: str
+
+
+class Arguments:
+    """The run-time values of the programs of one call."""
+
+    __slots__ = ("captures", "floats", "ints")
+
+    def __init__(self) -> None:
+        self.captures: list[Tensor] = []
+        self.ints: list[int] = []
+        self.floats: list[float] = []
+
+    def capture(self, tensor: Tensor) -> int:
+        for slot, known in enumerate(self.captures):
+            if known is tensor:
+                return slot
+        self.captures.append(tensor)
+        return len(self.captures) - 1
+
+
+# Numbers are weak, as in PyTorch: they take the other operand's type if it is of their kind.
+_WEAK = {"int": "i64", "float": "f32"}
+_KINDS: dict[type, str] = {
+    bool: "bool",
+    int: "int",
+    float: "float",
+    torch.SymInt: "int",
+    torch.SymFloat: "float",
+}
+
+
+def _promote(a: str, b: str) -> str:
+    if a in _WEAK and b in _WEAK:
+        return "float" if "float" in (a, b) else "int"
+    if a in _WEAK or b in _WEAK:
+        weak, strong = (a, b) if a in _WEAK else (b, a)
+        keeps = strong in FLOATS or (weak == "int" and strong in INTEGERS)
+        return strong if keeps else _WEAK[weak]
+    return TYPE_OF_DTYPE[torch.promote_types(DTYPES[a], DTYPES[b])]
+
+
+_PROMOTED = {(a, b): _promote(a, b) for a in (*DTYPES, *_WEAK) for b in (*DTYPES, *_WEAK)}
+_ON_BOOLS = {"add": "or", "max": "or", "mul": "and", "min": "and"}
+_serialize = functools.lru_cache(maxsize=1024)(program.serialize)
+
+
+def type_of_dtype(dtype: torch.dtype) -> str:
+    if dtype not in TYPE_OF_DTYPE:
+        raise UnsupportedModError(f"the type {dtype} is not supported")
+    return TYPE_OF_DTYPE[dtype]
+
+
+def _kind(operand: Any) -> str:
+    if type(operand) is Ref:
+        return operand.type
+    if kind := _KINDS.get(type(operand)):
+        return kind
+    if isinstance(operand, numbers.Real):
+        return "int" if isinstance(operand, numbers.Integral) else "float"
+    raise UnsupportedModError(f"a value of type {type(operand).__name__} is not supported")
+
+
+class Recorder:
+    """An operand is a Ref or a number. Numbers become run-time arguments."""
+
+    __slots__ = ("arguments", "device", "rows")
+
+    def __init__(self, arguments: Arguments, device: torch.device) -> None:
+        self.arguments = arguments
+        self.device = device
+        self.rows: list[tuple[Any, ...]] = []
+
+    def emit(self, *row: Any) -> Ref:
+        self.rows.append(row)
+        return tuple.__new__(Ref, (len(self.rows) - 1, row[1]))
+
+    def finish(self, result: Ref) -> str:
+        if len(self.rows) > program.MAX_OPS:
+            raise UnsupportedModError(
+                f"it has {len(self.rows)} operations, and at most {program.MAX_OPS} are supported"
+            )
+        return _serialize(tuple(self.rows), result.position)
+
+    def constant(self, value: float, type_name: str) -> Ref:
+        """A number that is part of the program, and so of the compiled kernel."""
+        if type_name in FLOATS:
+            return self.emit("const", type_name, float(value).hex())
+        return self.emit("const", type_name, bool(value) if type_name == "bool" else int(value))
+
+    def cast(self, operand: Any, type_name: str) -> Ref:
+        if type(operand) is not Ref:
+            operand = self._number(operand, type_name)
+        if operand.type == type_name:
+            return operand
+        return self.emit("cast", type_name, operand.position)
+
+    def _number(self, number: Any, wanted: str) -> Ref:
+        kind = _kind(number)
+        if kind == "bool":
+            return self.constant(number, wanted)
+        # 50 and 50.5 make the same program where a float is wanted.
+        if kind == "float" or (wanted in FLOATS and type(number) is not torch.SymInt):
+            float_type = wanted if wanted in FLOATS else "f64"
+            number = float(number)
+            if not math.isfinite(number):  # these do not survive every serialisation of a graph
+                return self.constant(number, float_type)
+            self.arguments.floats.append(number)
+            return self.emit("float", float_type, len(self.arguments.floats) - 1)
+        if type(number) is not torch.SymInt:
+            number = int(number)
+            if not -(2**63) <= number < 2**63:
+                raise UnsupportedModError(f"the number {number} does not fit in 64 bits")
+        self.arguments.ints.append(number)
+        return self.emit("int", "i64", len(self.arguments.ints) - 1)
+
+    @staticmethod
+    def common_type(a: Any, b: Any) -> str:
+        promoted = _PROMOTED[_kind(a), _kind(b)]
+        return _WEAK.get(promoted, promoted)
+
+    def arithmetic(self, code: str, *operands: Any) -> Ref:
+        type_name = self.common_type(operands[0], operands[-1])
+        allowed = ARITHMETIC[code][1]
+        if type_name not in allowed:
+            if allowed is FLOATS:
+                type_name = "f32"
+            elif type_name == "bool" and code in _ON_BOOLS:
+                code = _ON_BOOLS[code]
+            else:
+                raise UnsupportedModError(f"`{code}` is not supported on {DTYPES[type_name]}")
+        return self.emit(code, type_name, *[self.cast(x, type_name).position for x in operands])
+
+    def compare(self, code: str, a: Any, b: Any) -> Ref:
+        type_name = self.common_type(a, b)
+        if type_name in INTEGERS:  # a number need not fit the other operand's type
+            type_name = "i64"
+        return self.emit(
+            code, "bool", self.cast(a, type_name).position, self.cast(b, type_name).position
+        )
+
+    def where(self, condition: Any, a: Any, b: Any) -> Ref:
+        if _kind(condition) != "bool":
+            raise UnsupportedModError("the condition of `where` must be boolean")
+        type_name = self.common_type(a, b)
+        chosen = [self.cast(x, type_name).position for x in (a, b)]
+        return self.emit("where", type_name, self.cast(condition, "bool").position, *chosen)
+
+    def load(self, tensor: Tensor, indices: list[Any]) -> Ref:
+        positions = []
+        for index in indices:
+            kind = _kind(index)
+            if kind not in ("int", "i64", "i32", "i16", "i8"):
+                # PyTorch takes bool and uint8 indices as masks.
+                raise UnsupportedModError(f"an index of type {kind} is not supported")
+            positions.append((index if type(index) is Ref else self.cast(index, "i64")).position)
+        slot = self.arguments.capture(tensor)
+        return self.emit("load", type_of_dtype(tensor.dtype), slot, *positions)
+
+    def scalar_tensor(self, tensor: Tensor) -> Any:
+        """An operand for a captured tensor with no dimensions."""
+        if tensor.device != self.device and tensor.is_cpu and type(tensor) is Tensor:
+            return tensor.item()
+        value = self.load(tensor, [])
+        # As in PyTorch, a lone double does not widen what it meets.
+        return self.cast(value, "f32") if value.type == "f64" else value

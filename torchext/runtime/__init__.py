@@ -1,0 +1,1 @@
+"""Compiling, caching and launching kernels. Nothing here knows about any one op."""

@@ -1,0 +1,108 @@
+"""Compiles kernels with NVRTC. It needs neither a GPU nor a CUDA toolkit."""
+
+import functools
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torchext.runtime import cache
+
+_OPTIONS = ("--std=c++17", "-Xptxas=-v")
+
+
+@dataclass(frozen=True)
+class KernelSource:
+    name: str
+    code: str
+    target: str  # such as "sm_90a"
+
+
+@dataclass(frozen=True)
+class Compiled:
+    cubin: bytes
+    ptx: str
+    log: str  # with ptxas's report
+
+
+def entry_point(name: str, kernel_type: str, threads: int) -> str:
+    """The `__global__` function for a C++ type that has `Params` and `run`."""
+    return (
+        f'extern "C" __global__ void __launch_bounds__({threads}, 1)\n'
+        f"{name}(const __grid_constant__ {kernel_type}::Params params) {{\n"
+        f"  {kernel_type}::run(params);\n"
+        "}\n"
+    )
+
+
+def source_folder() -> Path:
+    """`csrc`: inside the package when installed, beside it in a checkout."""
+    package = Path(__file__).resolve().parent.parent
+    return package / "csrc" if (package / "csrc").is_dir() else package.parent / "csrc"
+
+
+@functools.cache
+def headers() -> dict[str, bytes]:
+    root = source_folder()
+    return {p.relative_to(root).as_posix(): p.read_bytes() for p in sorted(root.glob("*/*.cuh"))}
+
+
+def _nvrtc(function: str, *args: Any) -> list[Any]:
+    from cuda.bindings import nvrtc  # slow to import, and not needed on a CPU
+
+    status, *results = getattr(nvrtc, function)(*args)
+    if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+        raise RuntimeError(f"{function} failed with {status.name}")
+    return results
+
+
+@functools.cache
+def compiler_version() -> tuple[int, ...]:
+    return tuple(_nvrtc("nvrtcVersion"))
+
+
+def _options(source: KernelSource) -> list[bytes]:
+    return [option.encode() for option in (*_OPTIONS, f"--gpu-architecture={source.target}")]
+
+
+def cache_key(source: KernelSource) -> str:
+    parts = (source.code, _options(source), compiler_version(), headers())
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+
+def compile_kernel(source: KernelSource) -> Compiled:
+    names, texts = [name.encode() for name in headers()], list(headers().values())
+    file_name = f"{source.name}.cu".encode()
+    (program,) = _nvrtc(
+        "nvrtcCreateProgram", source.code.encode(), file_name, len(names), texts, names
+    )
+
+    def fetch(what: str) -> bytes:
+        (size,) = _nvrtc(f"nvrtcGet{what}Size", program)
+        buffer = bytearray(size)
+        _nvrtc(f"nvrtcGet{what}", program, buffer)
+        return bytes(buffer)
+
+    def fetch_text(what: str) -> str:
+        return fetch(what).rstrip(b"\0").decode()
+
+    try:
+        options = _options(source)
+        try:
+            _nvrtc("nvrtcCompileProgram", program, len(options), options)
+        except RuntimeError as error:
+            message = f"torchext could not compile {source.name}:\n{fetch_text('ProgramLog')}"
+            raise RuntimeError(message) from error
+        return Compiled(fetch("CUBIN"), fetch_text("PTX"), fetch_text("ProgramLog"))
+    finally:
+        _nvrtc("nvrtcDestroyProgram", program)
+
+
+def cubin(source: KernelSource) -> bytes:
+    """The machine code, from the disk cache when it is there."""
+    key = cache_key(source)
+    code = cache.read(key)
+    if code is None:
+        code = compile_kernel(source).cubin
+        cache.write(key, code)
+    return code

@@ -1,0 +1,58 @@
+"""Readies launches on a real GPU."""
+
+import functools
+
+import torch
+
+from torchext.runtime import _launcher, compiler
+from torchext.runtime.launch import FloatArgument, IntArgument, Launch, Pointer, TensorMap, lay_out
+
+Ready = _launcher.Launch
+
+
+@functools.cache
+def _load(source: compiler.KernelSource, shared_bytes: int, device: int) -> _launcher.Kernel:
+    return _launcher.Kernel(device, compiler.cubin(source), source.name, shared_bytes)
+
+
+def prepare(launch: Launch, device: int) -> Ready:
+    """Compiles and loads the kernel if need be. `run` then only fills the slots and launches."""
+    layout = lay_out(launch.parameter)
+
+    def patches(kind: type) -> list[tuple[int, int]]:
+        return [(offset, slot.slot) for offset, slot in layout.slots if type(slot) is kind]
+
+    tensor_maps = [
+        _launcher.TensorMap((offset, m.slot), m.element_bytes, m.sizes, m.byte_strides, m.box)
+        for offset, m in layout.slots
+        if isinstance(m, TensorMap)
+    ]
+    return Ready(
+        _load(launch.kernel, launch.shared_bytes, device),
+        launch.blocks,
+        launch.threads,
+        bytes(layout.data),
+        patches(Pointer),
+        patches(IntArgument),
+        patches(FloatArgument),
+        tensor_maps,
+    )
+
+
+def current_stream(device: int) -> int:
+    return torch._C._cuda_getCurrentRawStream(device)
+
+
+_stream_counter = functools.cache(_launcher.allocate_counter)
+
+
+def work_counter(device: int, stream: int) -> tuple[int, torch.Tensor | None]:
+    """The address of a zeroed word, which the kernel must leave zeroed, and its owner if any.
+
+    Launches on one stream never overlap, so they share a word and need no clearing. A graph can
+    be replayed on any stream, so a captured launch gets a word of its own.
+    """
+    if _launcher.is_capturing(stream):
+        owner = torch.zeros(1, dtype=torch.int32, device=device)
+        return owner.data_ptr(), owner
+    return _stream_counter(device, stream), None

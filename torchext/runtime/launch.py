@@ -1,0 +1,99 @@
+"""A kernel launch as plain data.
+
+A kernel takes one struct. A `Field` describes it: a tuple is a nested struct or an array, and the
+leaves are either fixed numbers or slots, which index the lists that each call brings.
+"""
+
+import struct
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from torchext.runtime.compiler import KernelSource
+
+
+@dataclass(frozen=True)
+class Fixed:
+    format: str  # a code of the struct module
+    value: float
+
+
+@dataclass(frozen=True)
+class Pointer:
+    slot: int
+
+
+@dataclass(frozen=True)
+class IntArgument:
+    slot: int
+
+
+@dataclass(frozen=True)
+class FloatArgument:
+    slot: int
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """A TMA descriptor with the 128-byte swizzle. Dimensions run innermost first."""
+
+    slot: int
+    element_bytes: int
+    sizes: tuple[int, ...]
+    byte_strides: tuple[int, ...]  # of every dimension but the innermost
+    box: tuple[int, ...]
+
+
+Slot: TypeAlias = Pointer | IntArgument | FloatArgument | TensorMap
+Field: TypeAlias = "Fixed | Slot | tuple[Field, ...]"
+
+NULL = Fixed("q", 0)
+
+
+def i32(*values: int) -> tuple[Fixed, ...]:
+    return tuple(Fixed("i", value) for value in values)
+
+
+def i64(*values: int) -> tuple[Fixed, ...]:
+    return tuple(Fixed("q", value) for value in values)
+
+
+def f32(value: float) -> Fixed:
+    return Fixed("f", value)
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: KernelSource
+    blocks: int
+    threads: int
+    shared_bytes: int
+    parameter: Field
+
+
+@dataclass
+class Layout:
+    """A field as C lays it out, with zeros in its slots."""
+
+    data: bytearray
+    alignment: int
+    slots: list[tuple[int, Slot]] = field(default_factory=list)  # with their byte offsets
+
+
+def lay_out(item: Field) -> Layout:
+    if isinstance(item, Fixed):
+        data = struct.pack(item.format, item.value)
+        return Layout(bytearray(data), len(data))
+    if isinstance(item, TensorMap):
+        return Layout(bytearray(128), 64, [(0, item)])
+    if not isinstance(item, tuple):
+        return Layout(bytearray(8), 8, [(0, item)])
+    if not item:
+        return Layout(bytearray(1), 1)
+    whole = Layout(bytearray(), 1)
+    for member in map(lay_out, item):
+        whole.data += bytes(-len(whole.data) % member.alignment)
+        whole.slots += [(len(whole.data) + offset, slot) for offset, slot in member.slots]
+        whole.data += member.data
+        whole.alignment = max(whole.alignment, member.alignment)
+    whole.data += bytes(-len(whole.data) % whole.alignment)
+    return whole
