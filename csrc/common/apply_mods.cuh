@@ -59,19 +59,24 @@ class TileMod {
       const int down = Scores::row_offset(row), right = Scores::column_offset(i);
       const Position position = {q + down, kv + right, distance + (right - down),
                                  float(distance) + float(right - down)};
-      return Mod::apply(args, head_, row ? rows_[1] : rows_[0],
+      return Mod::apply(args, head_, rows_[row],
                         staged.at(Scores::first_column() + right), score, position);
     };
     if constexpr (Mod::kRolled) {
-      float in_memory[2 * Scores::kPerRow];
-      scores.for_each([&](float score, int row, int i) { in_memory[2 * i + row] = score; });
+      float in_memory[Scores::kPerRow][2];
+      scores.for_each([&](float score, int row, int i) { in_memory[i][row] = score; });
 #pragma unroll 1
-      for (int j = 0; j < 2 * Scores::kPerRow; ++j) {
-        in_memory[j] = modified(in_memory[j], j % 2, j / 2);
+      for (int i = 0; i < Scores::kPerRow; ++i) {
+        in_memory[i][0] = modified(in_memory[i][0], 0, i);
+        in_memory[i][1] = modified(in_memory[i][1], 1, i);
       }
-      scores.for_each([&](float& score, int row, int i) { score = in_memory[2 * i + row]; });
+      scores.for_each([&](float& score, int row, int i) { score = in_memory[i][row]; });
     } else {
-      scores.for_each([&](float& score, int row, int i) { score = modified(score, row, i); });
+      scores.for_each([&](float& score, int row, int i) {
+        // Keeps ptxas from reading every column first, for which there are too few registers.
+        if (Mod::kHasColumns && row == 0 && i % 8 == 0) __syncwarp();
+        score = modified(score, row, i);
+      });
     }
   }
 

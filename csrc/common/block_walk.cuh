@@ -15,24 +15,20 @@ struct QueryTile {
   int batch, head, q_start;
 };
 
-// Tiles are numbered section by section. A section is as many heads as have their keys and values
-// in L2 together. Within it the last query tiles come first, since causal masks make them longest.
-// The first section is the one that may be short, so that the launch ends on small tiles.
+// Tiles are numbered section by section, a section being a few heads. Within it the last query
+// tiles come first, since causal masks make them the longest. Narrow sections let the thread blocks
+// that run together share keys in L2; a wide last one lets the launch end on small tiles.
 struct TileOrder {
   u32* counter;  // zero before and after the launch
-  int tiles, q_tiles, section_heads, first_section_heads;
+  u32 tiles, q_tiles, section_heads, last_section_heads;
 
   template <int Rows>
   EXT_DEVICE QueryTile locate(u32 index, u32 heads) const {
-    u32 first_head = 0, width = first_section_heads;
-    if (index >= width * q_tiles) {
-      index -= width * q_tiles;
-      first_head = width + index / (section_heads * q_tiles) * section_heads;
-      index %= section_heads * q_tiles;
-      width = section_heads;
-    }
-    const u32 head = first_head + index % width;
-    return {int(head / heads), int(head % heads), int(q_tiles - 1 - index / width) * Rows};
+    const u32 last_section = tiles - last_section_heads * q_tiles;
+    const u32 width = index < last_section ? section_heads : last_section_heads;
+    const u32 within = index < last_section ? index % (width * q_tiles) : index - last_section;
+    const u32 head = (index - within) / q_tiles + within % width;
+    return {int(head / heads), int(head % heads), int(q_tiles - 1 - within / width) * Rows};
   }
 
   // Thread block i starts with tile i and calls this once after each tile. So the counter is

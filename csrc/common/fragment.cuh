@@ -6,6 +6,20 @@
 
 namespace ext {
 
+// A value for each of the thread's two rows.
+struct RowPair {
+  float of[2];
+};
+
+// A fragment rounded to 16 bits: the left operand of another product, 16 columns a step.
+template <int Columns>
+struct Operand {
+  u32 words[Columns / 16][4];
+
+  // Elements 2 * pair and 2 * pair + 1 of this thread's row 0 or 1.
+  EXT_DEVICE u32& at(int row, int pair) { return words[pair / 2][pair % 2 * 2 + row]; }
+};
+
 template <int Columns>
 struct Fragment {
   static_assert(Columns % 16 == 0, "a product takes 16 columns at a time");
@@ -31,16 +45,15 @@ struct Fragment {
     }
   }
 
-  EXT_DEVICE void scale_rows(const float (&factors)[2]) {
-    for_each([&](float& value, int row, int) { value *= factors[row]; });
+  EXT_DEVICE void scale_rows(RowPair factors) {
+    for_each([&](float& value, int row, int) { value *= factors.of[row]; });
   }
 
-  // Rounds to 16 bits. The result is the left operand of another product, 16 columns a step.
   template <class Element>
-  EXT_DEVICE void pack(u32 (&operand)[Columns / 16][4]) const {
+  EXT_DEVICE void pack(Operand<Columns>& operand) const {
 #pragma unroll
     for (int i = 0; i < Columns / 4; ++i) {
-      operand[i / 4][i % 4] = Element::pack(values[2 * i], values[2 * i + 1]);
+      operand.words[i / 4][i % 4] = Element::pack(values[2 * i], values[2 * i + 1]);
     }
   }
 };

@@ -97,6 +97,16 @@ EXT_DEVICE float max3(float a, float b, float c) { return fmaxf(fmaxf(a, b), c);
 EXT_DEVICE float2 add_pairs(float2 a, float2 b) { return {a.x + b.x, a.y + b.y}; }
 #endif
 
+// Keeps the compiler from moving a value's computation or use across this point.
+EXT_DEVICE void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
+EXT_DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+
+template <class T, int Count>
+EXT_DEVICE void pin(T (&values)[Count]) {
+#pragma unroll
+  for (int i = 0; i < Count; ++i) pin(values[i]);
+}
+
 // Keeps the compiler from merging a value's computation into each of its uses.
 EXT_DEVICE int opaque(int value) {
   asm("" : "+r"(value));
@@ -105,18 +115,12 @@ EXT_DEVICE int opaque(int value) {
 
 EXT_DEVICE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
-// Left to itself, the compiler sometimes splits such a store into four.
-EXT_DEVICE void store_16_bytes(void* target, const u32 (&words)[4]) {
-  asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(target), "r"(words[0]),
-               "r"(words[1]), "r"(words[2]), "r"(words[3]));
-}
-
-// Four 8x8 matrices of 16-bit values; lane i gives the address of row i % 8 of matrix i / 8.
-EXT_DEVICE void load_matrices(u32 (&fragment)[4], u32 address) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(fragment[0]), "=r"(fragment[1]), "=r"(fragment[2]), "=r"(fragment[3])
-               : "r"(address)
-               : "memory");
+// Left to itself, the compiler branches around such a store, or splits it into four.
+EXT_DEVICE void store_16_bytes_if(bool condition, void* target, const u32 (&words)[4]) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5}; }" ::"r"(
+          u32(condition)),
+      "l"(target), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]));
 }
 
 }  // namespace ext

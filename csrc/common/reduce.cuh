@@ -27,29 +27,23 @@ EXT_DEVICE float tree_max(At at) {
   }
 }
 
-template <int Pairs, int First, class At>
+template <int Count, int First, class At>
 EXT_DEVICE float2 tree_sum_of_pairs(At at) {
-  if constexpr (Pairs == 1) {
-    return {at(First), at(First + 1)};
+  if constexpr (Count == 1) {
+    return at(First);
   } else {
-    constexpr int kHalf = Pairs / 2;
-    return add_pairs(tree_sum_of_pairs<kHalf, First>(at),
-                     tree_sum_of_pairs<Pairs - kHalf, First + 2 * kHalf>(at));
+    constexpr int kLeft = kSerialReductions ? Count - 1 : Count / 2;
+    const float2 left = tree_sum_of_pairs<kLeft, First>(at);
+    const float2 right = tree_sum_of_pairs<Count - kLeft, First + kLeft>(at);
+    return kSerialReductions ? float2{left.x + right.x + right.y, left.y} : add_pairs(left, right);
   }
 }
 
-template <int Count, class At>
+// Here `at(i)` gives a pair of neighbours. It is called once for each i, in order.
+template <int Pairs, class At>
 EXT_DEVICE float tree_sum(At at) {
-  static_assert(Count % 2 == 0, "sums are taken two neighbouring values at a time");
-  if constexpr (kSerialReductions) {
-    float sum = at(0);
-#pragma unroll
-    for (int i = 1; i < Count; ++i) sum += at(i);
-    return sum;
-  } else {
-    const float2 sums = tree_sum_of_pairs<Count / 2, 0>(at);
-    return sums.x + sums.y;
-  }
+  const float2 sums = tree_sum_of_pairs<Pairs, 0>(at);
+  return sums.x + sums.y;
 }
 
 // The four neighbouring lanes that share a row of an accumulator are a quad.

@@ -1,8 +1,8 @@
 // The online softmax of the two rows that a thread holds.
 //
-// Weights are exp2((score - reference) * log2_scale). A row's reference is its maximum as of the
-// last time that some row of the warp outgrew its own by more than kHeadroom. Between those times a
-// block needs no shuffle and the output no rescaling.
+// Weights are exp2((score - reference) * log2_scale). Any reference gives the same result, so long
+// as the weights stay in range. `rebase` makes it the row's maximum so far. Most blocks can do
+// without: `weigh` tells from the sums, which are needed anyway, whether the old one was adequate.
 #pragma once
 
 #include "common/fragment.cuh"
@@ -11,100 +11,131 @@
 namespace ext {
 
 struct RowTotals {
-  float inverse_sum[2];  // zero for a row with no visible key
-  float lse[2];
+  RowPair inverse_sum;  // zero for a row with no visible key
+  RowPair lse;
 };
 
 class OnlineSoftmax {
  public:
-  EXT_DEVICE explicit OnlineSoftmax(float log2_scale)
-      : log2_scale_(log2_scale), headroom_(kHeadroom * fast_reciprocal(log2_scale)) {
-    reset();
-  }
+  EXT_DEVICE explicit OnlineSoftmax(float log2_scale) : log2_scale_(log2_scale) { reset(); }
 
+  // The next block must be rebased.
   EXT_DEVICE void reset() {
-    far_from_zero_ = false;
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       reference_[row] = -infinity();
-      bias_[row] = 0.f;
       sum_[row] = 0.f;
     }
   }
 
-  // Turns scores into weights. Returns, alike in the whole warp, whether what has been accumulated
-  // from earlier weights must be multiplied by `factors`.
+  // Returns the factors for whatever has been accumulated from earlier weights.
   template <int Columns>
-  EXT_DEVICE bool update(Fragment<Columns>& scores, float (&factors)[2]) {
-    constexpr int kCount = Fragment<Columns>::kPerRow;
-    float largest[2];
-    bool outgrown = far_from_zero_;
+  EXT_DEVICE RowPair rebase(Fragment<Columns>& scores) {
+    RowPair factors;
+    float finite[2];
+    bool far = false, unseen = false;
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      largest[row] = tree_max<kCount>([&](int i) { return scores.at(row, i); });
-      outgrown |= largest[row] > reference_[row] + headroom_;
+      const auto score = [&](int i) { return scores.at(row, i); };
+      const float reference = fmaxf(reference_[row], quad_max(tree_max<Columns / 4>(score)));
+      unseen |= reference == -infinity();
+      finite[row] = reference == -infinity() ? 0.f : reference;
+      factors.of[row] = fast_exp2((reference_[row] - finite[row]) * log2_scale_);
+      sum_[row] *= factors.of[row];
+      reference_[row] = reference;
+      bias_[row] = -finite[row] * log2_scale_;
+      far |= fabsf(bias_[row]) > kFarFromZero;
     }
-    const bool moved = __any_sync(kAllLanes, outgrown);
-    if (moved) move_references(scores, largest, factors);
-    scores.for_each([&](float& score, int row, int) {
-      score = fast_exp2(fmaf(score, log2_scale_, bias_[row]));
+    if (__any_sync(kAllLanes, far)) {
+      scores.for_each([&](float& score, int row, int) { score -= finite[row]; });
+      bias_[0] = bias_[1] = 0.f;
+      far = true;
+    }
+    sum_limit_ = far || unseen ? -1.f : kLargestSum;
+    return factors;
+  }
+
+  // Turns scores into the exponents of their weights.
+  template <int Columns>
+  EXT_DEVICE void to_exponents(Fragment<Columns>& scores) const {
+    scores.for_each([&](float& score, int row, int) { score = fmaf(score, log2_scale_, bias_[row]); });
+  }
+
+  // Undoes to_exponents, but for rounding and overflow.
+  template <int Columns>
+  EXT_DEVICE void to_scores(Fragment<Columns>& exponents) const {
+    const float inverse = fast_reciprocal(log2_scale_);
+    exponents.for_each([&](float& x, int row, int) { x = (x - bias_[row]) * inverse; });
+  }
+
+  // Both forms return the sums of this thread's weights. This one replaces the exponents.
+  template <int Columns>
+  static EXT_DEVICE RowPair weigh_in_place(Fragment<Columns>& exponents) {
+    return weigh(exponents, [&](int row, int pair, float2 weights) {
+      exponents.at(row, 2 * pair) = weights.x;
+      exponents.at(row, 2 * pair + 1) = weights.y;
     });
-#pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      sum_[row] += tree_sum<kCount>([&](int i) { return scores.at(row, i); });
-    }
-    return moved;
+  }
+
+  template <class Element, int Columns>
+  static EXT_DEVICE RowPair weigh_into(Operand<Columns>& rounded, Fragment<Columns>& exponents) {
+    return weigh(exponents, [&](int row, int pair, float2 weights) {
+      rounded.at(row, pair) = Element::pack(weights.x, weights.y);
+      pin(rounded.at(row, pair));
+    });
+  }
+
+  // Whether a block that was not rebased has to be. Alike in the whole warp.
+  EXT_DEVICE bool needs_rebase(RowPair sums) const {
+    return __any_sync(kAllLanes, !(sums.of[0] <= sum_limit_ && sums.of[1] <= sum_limit_));
+  }
+
+  EXT_DEVICE void accept(RowPair sums) {
+    sum_[0] += sums.of[0];
+    sum_[1] += sums.of[1];
   }
 
   EXT_DEVICE RowTotals totals() const {
+    const float scale = log2_scale_ == kLog2E ? 1.f : log2_scale_ * kLn2;
     RowTotals totals;
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const float sum = quad_sum(sum_[row]);
-      totals.inverse_sum[row] = sum == 0.f ? 0.f : fast_reciprocal(sum);
+      totals.inverse_sum.of[row] = sum == 0.f ? 0.f : fast_reciprocal(sum);
       const float log_sum = reference_[row] == infinity() ? 0.f : fast_log2(sum) * kLn2;
-      totals.lse[row] = fmaf(reference_[row], natural_scale(), log_sum);
+      totals.lse.of[row] = fmaf(reference_[row], scale, log_sum);
     }
     return totals;
   }
 
  private:
-  // In powers of two. A key that dominates its row must get a weight of exactly one, which rounds
-  // to 16 bits without error; so this is far below what fp16 could hold.
-  static constexpr float kHeadroom = EXT_HEADROOM;
+  // For one thread's weights in one block. A lower limit rebases more often. A higher one would
+  // let a key take all of its row's weight without that weight being 1, which rounds exactly.
+  static constexpr float kLargestSum = 2048.f;
   // Beyond this, rounding reference * log2_scale would shift the weights, or overflow (finfo.min).
+  // The reference is then subtracted from each score first, in every block.
   static constexpr float kFarFromZero = 1024.f;
 
-  EXT_DEVICE float natural_scale() const { return log2_scale_ == kLog2E ? 1.f : log2_scale_ * kLn2; }
-
-  template <int Columns>
-  EXT_DEVICE void move_references(Fragment<Columns>& scores, const float (&largest)[2],
-                                  float (&factors)[2]) {
-    float finite[2];
-    bool far = false;
+  template <int Columns, class Keep>
+  static EXT_DEVICE RowPair weigh(Fragment<Columns>& exponents, Keep keep) {
+    RowPair sums;
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      const float reference = fmaxf(reference_[row], quad_max(largest[row]));
-      finite[row] = reference == -infinity() ? 0.f : reference;
-      factors[row] = fast_exp2((reference_[row] - finite[row]) * log2_scale_);
-      sum_[row] *= factors[row];
-      reference_[row] = reference;
-      bias_[row] = -finite[row] * log2_scale_;
-      far |= fabsf(bias_[row]) > kFarFromZero;
+      const auto weight = [&](int i) { return fast_exp2(exponents.at(row, i)); };
+      sums.of[row] = tree_sum<Columns / 8>([&](int pair) {
+        const float2 weights = {weight(2 * pair), weight(2 * pair + 1)};
+        keep(row, pair, weights);
+        return weights;
+      });
     }
-    far_from_zero_ = __any_sync(kAllLanes, far);
-    if (far_from_zero_) {
-      scores.for_each([&](float& score, int row, int) { score -= finite[row]; });
-      bias_[0] = bias_[1] = 0.f;
-    }
+    return sums;
   }
 
   const float log2_scale_;  // positive
-  const float headroom_;    // in the units of a score
   float reference_[2];
   float bias_[2];
-  float sum_[2];  // of this thread's columns only
-  bool far_from_zero_;
+  float sum_[2];     // of this thread's columns only
+  float sum_limit_;  // negative while every block must be rebased
 };
 
 }  // namespace ext

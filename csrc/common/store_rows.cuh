@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/block_walk.cuh"
-#include "common/softmax.cuh"
+#include "common/fragment.cuh"
 
 namespace ext {
 
@@ -28,20 +28,27 @@ EXT_DEVICE void transpose_quad(u32 (&words)[4]) {
   }
 }
 
-// Stores the first Dim columns of the thread's two rows, of which `q` is the first.
+// `q` is the first of the thread's two rows.
+EXT_DEVICE void store_lse(const AttentionOutput& output, const AttentionSizes& sizes,
+                          QueryTile tile, int q, RowPair lse) {
+  // Two lanes of the quad take a row each.
+  const int row = threadIdx.x % 4, position = q + 8 * row;
+  float* head = output.lse + (i64(tile.batch) * sizes.heads + tile.head) * sizes.q_len;
+  if (row < 2 && position < sizes.q_len) head[position] = row ? lse.of[1] : lse.of[0];
+}
+
+// Stores the first Dim columns of the thread's two rows, each multiplied by its factor.
 template <class Element, int Dim, int Columns>
 EXT_DEVICE void store_rows(const AttentionOutput& output, const AttentionSizes& sizes,
                            QueryTile tile, int q, Fragment<Columns>& sums,
-                           const RowTotals& totals) {
+                           RowPair factors) {
   const int quad_lane = threadIdx.x % 4;
   u16* head = output.out + tile.batch * output.batch_stride + tile.head * output.head_stride;
-  float* lse = output.lse + (i64(tile.batch) * sizes.heads + tile.head) * sizes.q_len;
 #pragma unroll
   for (int row = 0; row < 2; ++row) {
     const int position = q + Fragment<Columns>::row_offset(row);
     const bool exists = position < sizes.q_len;
     u16* target = head + position * output.row_stride;
-    if (exists && quad_lane == 0) lse[position] = totals.lse[row];
 #pragma unroll
     for (int first = 0; first < Dim; first += 32) {
       u32 words[4] = {};
@@ -49,15 +56,13 @@ EXT_DEVICE void store_rows(const AttentionOutput& output, const AttentionSizes& 
       for (int j = 0; j < 4; ++j) {
         if (first + 8 * j >= Dim) continue;
         const int i = first / 4 + 2 * j;
-        words[j] = Element::pack(sums.at(row, i) * totals.inverse_sum[row],
-                                 sums.at(row, i + 1) * totals.inverse_sum[row]);
+        words[j] = Element::pack(sums.at(row, i) * factors.of[row],
+                                 sums.at(row, i + 1) * factors.of[row]);
       }
       transpose_quad(words);
       const int column = first + 8 * quad_lane;
       if constexpr (Dim % 8 == 0) {
-        if (exists && (first + 32 <= Dim || column < Dim)) {
-          store_16_bytes(target + column, words);
-        }
+        store_16_bytes_if(exists && (first + 32 <= Dim || column < Dim), target + column, words);
       } else {
 #pragma unroll
         for (int j = 0; j < 8; ++j) {

@@ -4,26 +4,27 @@
 // between tiles: the first scores of a tile are computed beside the last product of the one before.
 //
 // Roles
-//   walker     warp 0       claims tiles, reads the block mask, computes the mods' column values
-//   loader     warp 1       one thread, which issues every TMA load
-//   consumers  warpgroups 1 and up, 64 query rows each
+//   walker     warp 0              claims tiles, reads the block mask, computes the mods' columns
+//   loader     warp 1              one thread, which issues every TMA load
+//   consumers  warpgroups 1 and 2  64 query rows each
 //
 // A consumer's timetable for step n
-//   tensor cores   | S = Q K(n) | O += P(n-1) V(n-1) |   the other consumers' products
-//   the warps      |            | mods and softmax of S        | rescale or store O, round P(n)
-// Consumers take turns to issue their products, so that one's softmax covers the other's products.
+//   tensor cores  | S = Q K(n) | O += P(n-1) V(n-1) |     the other consumer's two products     |
+//   its warps     | look ahead | mods, softmax, round to P(n)      | store O if a tile has ended |
+// The consumers take turns to issue their products, on named barriers 1 and 2.
 //
-// Rings      filled by                 emptied by
-//   steps    walker                    loader, once the consumers have released that step's V
-//   q        loader, TMA bytes         each consumer warp, after the tile's last read
-//   k        loader, TMA bytes         each consumer warp, when S is complete
-//   v        loader, TMA bytes         each consumer warp, when O is complete
-// Consumers do not wait on `steps`: the loader has done so before it arrives on `k`.
+// Ring    full: arrivals; who waits            empty: arrivals; who waits
+//   step  the walker; loader and consumers     the loader, once that step's V is free; the walker
+//   q     the loader and TMA; consumers        8 consumer warps, after a tile's last S; the loader
+//   k     the loader and TMA; consumers        8 consumer warps, when S is complete; the loader
+//   v     the loader and TMA; consumers        8 consumer warps, when O is complete; the loader
+// Only TMA writes the tiles and only wgmma reads them, so there is no proxy fence.
 //
 // Shared memory is the struct Shared; attention/tiles.py chooses sizes that fit.
 #pragma once
 
 #include "common/apply_mods.cuh"
+#include "common/softmax.cuh"
 #include "common/store_rows.cuh"
 #include "sm90/tile.cuh"
 
@@ -35,14 +36,14 @@ struct AttentionForward {
   using ScoreMod = typename Config::ScoreMod;
   using MaskMod = typename Config::MaskMod;
 
-  static constexpr int kConsumers = Config::kConsumers;
+  static constexpr int kConsumers = 2;
   static constexpr int kRows = 64 * kConsumers;
   static constexpr int kKeys = Config::kKeys;
   static constexpr int kQkDim = (Config::kQkDim + 15) / 16 * 16;
   static constexpr int kVDim = (Config::kVDim + 15) / 16 * 16;
   static constexpr int kStages = Config::kStages;
   static constexpr int kSteps = 8;
-  static_assert(kSteps > kStages + 1, "the walker would wait for a step that waits for it");
+  static_assert(kSteps > kStages + 2, "the walker would wait for a step that waits for it");
 
   using QTile = Tile<kRows, kQkDim>;
   using KTile = Tile<kKeys, kQkDim>;
@@ -93,7 +94,7 @@ struct AttentionForward {
       if (warp == 1 && elect_one()) load(params, shared);
     } else {
       grow_registers<Config::kConsumerRegisters>();
-      Consumer(params, shared, warp - 4).run();
+      Consumer(params, shared, warp >= 8).run();
     }
   }
 
@@ -101,7 +102,7 @@ struct AttentionForward {
     u32 n = 0;
     walk_steps<kRows, kKeys>(params.sizes, params.order, params.blocks, [&](const Step& step) {
       const u32 slot = shared.step_ring.stage(n);
-      if (Config::kPrefetchQ && (step.flags & Step::kFirst) && elect_one()) {
+      if ((step.flags & Step::kFirst) && elect_one()) {
         QTile::prefetch(params.q, step.tile.q_start, step.tile.head, step.tile.batch);
       }
       shared.step_ring.wait_empty(n);
@@ -114,32 +115,34 @@ struct AttentionForward {
 
   // Loads in the order of use: K(n), then V(n - 1).
   static EXT_DEVICE void load(const Params& params, Shared& shared) {
-    int kv_start = 0, kv_head = 0, batch = 0;
+    struct {
+      int start, head, batch;
+    } keys = {};
     for (u32 n = 0, tiles = 0;; ++n) {
       shared.step_ring.wait_full(n);
       const Step step = shared.steps[shared.step_ring.stage(n)];
-      const int v_start = kv_start, v_head = kv_head, v_batch = batch;
-      kv_start = step.kv_start;
-      if (step.flags & Step::kFirst) {
-        batch = step.tile.batch;
-        kv_head = u32(step.tile.head) / params.sizes.heads_per_kv_head;
+      const bool first = step.flags & Step::kFirst, end = step.flags & Step::kEnd;
+      const auto values = keys;
+      keys.start = step.kv_start;
+      if (first) {
+        keys.head = u32(step.tile.head) / params.sizes.heads_per_kv_head;
+        keys.batch = step.tile.batch;
       }
-      shared.k_ring.wait_empty(n);
-      if (step.flags & Step::kEnd) {
-        shared.k_ring.full(n).arrive();
-      } else {
-        shared.k[n % kStages].load(params.k, shared.k_ring.full(n), kv_start, kv_head, batch);
+      if (first && Config::kQStages > 1) load_q(params, shared, step, tiles++);
+      if (!end) {
+        shared.k_ring.wait_empty(n);
+        shared.k[n % kStages].load(params.k, shared.k_ring.full(n), keys.start, keys.head,
+                                   keys.batch);
       }
-      if (Config::kQStages > 1 && (step.flags & Step::kFirst)) load_q(params, shared, step, tiles++);
       if (n > 0) {
         shared.v_ring.wait_empty(n - 1);
-        shared.v[(n - 1) % kStages].load(params.v, shared.v_ring.full(n - 1), v_start, v_head,
-                                         v_batch);
+        shared.v[(n - 1) % kStages].load(params.v, shared.v_ring.full(n - 1), values.start,
+                                         values.head, values.batch);
         if (n > kStages) shared.step_ring.empty(n - 1 - kStages).arrive();
       }
-      // A single Q buffer comes free later than V's, which should not wait behind it.
-      if (Config::kQStages == 1 && (step.flags & Step::kFirst)) load_q(params, shared, step, tiles++);
-      if (step.flags & Step::kEnd) return;
+      // A single Q buffer comes free later than those of K and V, which should not wait for it.
+      if (first && Config::kQStages == 1) load_q(params, shared, step, tiles++);
+      if (end) return;
     }
   }
 
@@ -151,175 +154,217 @@ struct AttentionForward {
 
   class Consumer {
    public:
-    EXT_DEVICE Consumer(const Params& params, Shared& shared, int warp)
-        : params_(params), shared_(shared), warp_(warp), softmax_(params.log2_scale) {}
+    EXT_DEVICE Consumer(const Params& params, Shared& shared, bool is_second)
+        : params_(params), shared_(shared), is_second_(is_second), softmax_(params.log2_scale) {}
 
     EXT_DEVICE void run() {
-      if (warp_ / 4 == kConsumers - 1) pass_turn();
-      u32 flags = await_step();
-      await_turn();
-      issue_scores();
-      wgmma_commit();  // stands in for the product of a step before the first
-      pass_turn();
-      bool sums_started;
+      if (is_second_) pass_turn();
+      look_ahead(0);
+      general_step</*FollowsAnother=*/false>();
       while (true) {
-        finish_step(flags);
-        sums_started = !(flags & Step::kFirst);
-        ++n_;
-        flags = await_step();
-        if (flags & Step::kEnd) break;
-        if (Config::kEarlyV) shared_.v_ring.wait_full(n_ - 1);
-        await_turn();
-        issue_scores();
-        if (!Config::kEarlyV) shared_.v_ring.wait_full(n_ - 1);
-        if (Config::kTurns == 2) pass_turn();
-        issue_sums(sums_started);
-        if (Config::kTurns != 2) pass_turn();
+        // With a spare set of weights, a step writes one while the running product reads the other.
+        while (next_is_plain()) {
+          Weights& written = Config::kSpareWeights ? spare_weights_ : weights_;
+          plain_step(weights_, written);
+          if constexpr (Config::kSpareWeights) {
+            if (!next_is_plain()) {
+              take_spare_weights();
+              break;
+            }
+            plain_step(spare_weights_, weights_);
+          }
+        }
+        if (next_flags_ & Step::kEnd) break;
+        general_step</*FollowsAnother=*/true>();
       }
-      if (warp_ / 4 == 0) await_turn();  // leaves no barrier half arrived at
-      shared_.v_ring.wait_full(n_ - 1);
-      issue_sums(sums_started);
-      const RowTotals totals = softmax_.totals();
-      const QueryTile tile = step(n_ - 1).tile;
-      wgmma_wait<0>();
-      pin(sums_.values);
-      store(tile, totals);
+      if (!is_second_) await_turn();  // leaves no barrier half arrived at
+      issue_sums(weights_);
+      store_tile(close_softmax());
     }
 
    private:
+    using Scores = Fragment<kKeys>;
+    using Weights = Operand<kKeys>;
+
+    // Any step: it may start a tile, and it may hide some scores.
+    template <bool FollowsAnother>
+    EXT_DEVICE void general_step() {
+      const u32 flags = next_flags_;
+      const bool first = !FollowsAnother || (flags & Step::kFirst);
+      if (first) shared_.q_ring.wait_full(++tile_);
+      Scores scores;
+      issue_products<FollowsAnother>(scores, weights_);
+      RowPair inverse_sums = {};
+      if (first) {
+        if (FollowsAnother) inverse_sums = close_softmax();
+        start_tile(step(n_).tile);
+      }
+      const auto [q, kv_start] = await_scores<FollowsAnother>(scores, flags);
+      if (MaskMod::kActive && (flags & Step::kMasked)) {
+        mask_mod_.apply(params_.mod_args, shared_.mask_columns[n_ % kSteps], scores, q, kv_start);
+      }
+      if (flags & Step::kClipped) clip_scores(scores, params_.sizes, q, kv_start);
+      const RowPair factors = softmax_.rebase(scores);
+      softmax_.to_exponents(scores);
+      softmax_.accept(softmax_.weigh_in_place(scores));
+      pin(scores.values);
+      // The wait is in each branch, or ptxas would move it ahead of the exponentials.
+      if (FollowsAnother && first) {
+        store_tile(inverse_sums);
+      } else if (FollowsAnother) {
+        await_sums();
+        sums_.scale_rows(factors);
+      }
+      scores.template pack<Element>(weights_);
+      sums_started_ = !first;
+      ++n_;
+    }
+
+    // A step in the middle of a tile with every score visible, which is most steps. It tries the
+    // reference that the softmax has, and keeps the scores in case that will not do.
+    EXT_DEVICE void plain_step(Weights& previous, Weights& weights) {
+      const u32 flags = next_flags_;
+      Scores scores;
+      issue_products<true>(scores, previous);
+      await_scores<true>(scores, flags);
+      if (!Config::kSpareWeights) {
+        await_sums();
+        pin(scores.values);
+      }
+      // A loop, since ptxas merges two copies of the weights with a move for each register.
+      RowPair sums;
+#pragma unroll 1
+      for (int rebased = 0;; rebased = opaque(1)) {
+        Scores exponents = scores;
+        softmax_.to_exponents(exponents);
+        sums = softmax_.weigh_into<Element>(weights, exponents);
+        if (__builtin_expect(!softmax_.needs_rebase(sums) | rebased, true)) break;
+        // Going back spares the registers of a copy. Only a mod makes scores that could overflow.
+        if constexpr (!ScoreMod::kActive) softmax_.to_scores(scores = exponents);
+        const RowPair factors = softmax_.rebase(scores);
+        wgmma_wait<0>();
+        pin(sums_.values);
+        sums_.scale_rows(factors);
+      }
+      if (Config::kSpareWeights) await_sums();
+      softmax_.accept(sums);
+      sums_started_ = true;
+      ++n_;
+    }
+
+    // ptxas merges the two sides of a plain copy into one set of registers, which a running product
+    // is then still reading. It cannot tell that the high flags are zero.
+    EXT_DEVICE void take_spare_weights() {
+#pragma unroll
+      for (int i = 0; i < kKeys / 4; ++i) {
+        weights_.words[i / 4][i % 4] = spare_weights_.words[i / 4][i % 4] | next_flags_ >> 16;
+      }
+    }
+
     EXT_DEVICE const Step& step(u32 n) const { return shared_.steps[n % kSteps]; }
 
+    EXT_DEVICE void look_ahead(u32 n) {
+      shared_.step_ring.wait_full(n);
+      next_flags_ = __shfl_sync(kAllLanes, step(n).flags, 0);
+    }
+
+    EXT_DEVICE bool next_is_plain() const { return (next_flags_ & ~Step::kLast) == 0; }
+
     EXT_DEVICE int first_row(QueryTile tile) const {
-      return tile.q_start + 16 * warp_ + Fragment<kKeys>::first_row();
+      return tile.q_start + 16 * (threadIdx.x / 32 - 4) + Scores::first_row();
     }
 
-    EXT_DEVICE void await_turn() {
-      if (Config::kTurns) named_barrier_sync(1 + warp_ / 4, 256);
-    }
-    EXT_DEVICE void pass_turn() {
-      if (Config::kTurns) named_barrier_arrive(1 + (warp_ / 4 + 1) % kConsumers, 256);
+    EXT_DEVICE void start_tile(QueryTile tile) {
+      softmax_.reset();
+      score_mod_.start(params_.mod_args, tile, first_row(tile));
+      mask_mod_.start(params_.mod_args, tile, first_row(tile));
     }
 
-    // Waits for step n's K, and for Q when it starts a tile. Returns its flags.
-    EXT_DEVICE u32 await_step() {
+    EXT_DEVICE void await_turn() { named_barrier_sync<1, 2, 256>(is_second_); }
+    EXT_DEVICE void pass_turn() { named_barrier_arrive<2, 1, 256>(is_second_); }
+
+    template <bool WithSums>
+    EXT_DEVICE void issue_products(Scores& scores, Weights& weights) {
+      const u32 q = QTile::descriptor(shared_.q, shared_.q_ring.stage(tile_)) +
+                    QTile::offset(64 * is_second_, 0);
+      const u32 k = KTile::descriptor(shared_.k, n_ % kStages);
       shared_.k_ring.wait_full(n_);
-      const u32 flags = __shfl_sync(kAllLanes, step(n_).flags, 0);
-      if (flags & Step::kFirst) {
-        shared_.q_ring.wait_full(++tile_);
-        if constexpr (Config::kQInRegisters) {
-          const int lane = threadIdx.x % 32;
-          const QTile& q = shared_.q[shared_.q_ring.stage(tile_)];
-#pragma unroll
-          for (int i = 0; i < kQkDim / 16; ++i) {
-            load_matrices(q_[i], q.piece(16 * warp_ + lane % 16, 16 * i + lane / 16 * 8));
-          }
-          shared_.q_ring.empty(tile_).arrive_as_warp();
-        }
-      }
-      return flags;
-    }
-
-    EXT_DEVICE void issue_scores() {
-      const u32 q =
-          shared_.q[shared_.q_ring.stage(tile_)].descriptor() + QTile::offset(warp_ / 4 * 64, 0);
-      const u32 k = shared_.k[n_ % kStages].descriptor();
+      await_turn();
       wgmma_fence();
 #pragma unroll
       for (int i = 0; i < kQkDim / 16; ++i) {
-        const u32 b = k + KTile::offset(0, 16 * i);
-        if constexpr (Config::kQInRegisters) {
-          Wgmma<kKeys>::template issue<Element, false>(scores_.values, q_[i], b, i > 0);
-        } else {
-          Wgmma<kKeys>::template issue<Element, false>(scores_.values, q + QTile::offset(0, 16 * i),
-                                                       b, i > 0);
-        }
+        Wgmma<kKeys>::template issue<Element, false>(scores.values, q + QTile::offset(0, 16 * i),
+                                                     k + KTile::offset(0, 16 * i), i > 0);
       }
       wgmma_commit();
+      look_ahead(n_ + 1);
+      if (WithSums) issue_sums(weights);
+      pass_turn();
     }
 
-    EXT_DEVICE void issue_sums(bool started) {
-      const u32 v = shared_.v[(n_ - 1) % kStages].descriptor();
+    // Adds the previous step's weighted values.
+    EXT_DEVICE void issue_sums(Weights& weights) {
+      const u32 v = VTile::descriptor(shared_.v, (n_ - 1) % kStages);
+      shared_.v_ring.wait_full(n_ - 1);
+      pin(weights.words);
+      pin(sums_.values);
       wgmma_fence();
 #pragma unroll
       for (int i = 0; i < kKeys / 16; ++i) {
-        Wgmma<kVDim>::template issue<Element, true>(sums_.values, weights_[i],
-                                                    v + VTile::offset(16 * i, 0), started || i > 0);
+        Wgmma<kVDim>::template issue<Element, true>(
+            sums_.values, weights.words[i], v + VTile::offset(16 * i, 0), sums_started_ || i > 0);
       }
       wgmma_commit();
     }
 
-    // With both products running: turns step n's scores into weights, and readies the sums for them.
-    EXT_DEVICE void finish_step(u32 flags) {
-      RowTotals finished;
-      if (flags & Step::kFirst) {
-        finished = softmax_.totals();
-        softmax_.reset();
-        const QueryTile tile = step(n_).tile;
-        q_row_ = first_row(tile);
-        score_mod_.start(params_.mod_args, tile, q_row_);
-        mask_mod_.start(params_.mod_args, tile, q_row_);
-      }
-      const int kv_start = step(n_).kv_start;
-
-      wgmma_wait<1>();
-      pin(scores_.values);
+    // Also applies the score_mod. Returns the thread's first row and the step's first key.
+    template <bool SumsRunning>
+    EXT_DEVICE int2 await_scores(Scores& scores, u32 flags) {
+      const int q = first_row(step(n_).tile), kv_start = step(n_).kv_start;
+      // ptxas would serialise every product if one were running during a mod's loop.
+      wgmma_wait<SumsRunning && !ScoreMod::kRolled && !MaskMod::kRolled>();
+      pin(scores.values);
       shared_.k_ring.empty(n_).arrive_as_warp();
-      if (!Config::kQInRegisters && (flags & Step::kLast)) {
-        shared_.q_ring.empty(tile_).arrive_as_warp();
-      }
-      modify_scores(flags, kv_start);
-      float factors[2];
-      const bool rescale = softmax_.update(scores_, factors);
-      pin(scores_.values);
-
-      if (flags & Step::kFirst) {
-        const QueryTile tile = step(n_ > 0 ? n_ - 1 : 0).tile;
-        await_sums();
-        if (n_ > 0) store(tile, finished);
-      } else {
-        await_sums();
-        if (rescale) sums_.scale_rows(factors);
-      }
-      scores_.template pack<Element>(weights_);
-      pin(weights_);
-      pin(sums_.values);
-    }
-
-    EXT_DEVICE void modify_scores(u32 flags, int kv_start) {
-      const u32 slot = n_ % kSteps;
+      shared_.q_ring.empty(tile_).arrive_as_warp(flags & Step::kLast);
       if constexpr (ScoreMod::kActive) {
-        score_mod_.apply(params_.mod_args, shared_.score_columns[slot], scores_, q_row_, kv_start);
+        score_mod_.apply(params_.mod_args, shared_.score_columns[n_ % kSteps], scores, q, kv_start);
       }
-      if (MaskMod::kActive && (flags & Step::kMasked)) {
-        mask_mod_.apply(params_.mod_args, shared_.mask_columns[slot], scores_, q_row_, kv_start);
-      }
-      if (flags & Step::kClipped) clip_scores(scores_, params_.sizes, q_row_, kv_start);
+      return {q, kv_start};
     }
 
     EXT_DEVICE void await_sums() {
       wgmma_wait<0>();
       pin(sums_.values);
-      if (n_ > 0) shared_.v_ring.empty(n_ - 1).arrive_as_warp();
+      shared_.v_ring.empty(n_ - 1).arrive_as_warp();
     }
 
-    EXT_DEVICE void store(QueryTile tile, const RowTotals& totals) {
+    // For the tile that ended with the previous step: stores lse, and returns 1 / the row sums.
+    EXT_DEVICE RowPair close_softmax() {
+      const RowTotals totals = softmax_.totals();
+      const QueryTile tile = step(n_ - 1).tile;
+      store_lse(params_.output, params_.sizes, tile, first_row(tile), totals.lse);
+      return totals.inverse_sum;
+    }
+
+    EXT_DEVICE void store_tile(RowPair inverse_sums) {
+      const QueryTile tile = step(n_ - 1).tile;  // releasing V frees this step's slot too
+      await_sums();
       store_rows<Element, Config::kVDim>(params_.output, params_.sizes, tile, first_row(tile),
-                                         sums_, totals);
+                                         sums_, inverse_sums);
     }
 
     const Params& params_;
     Shared& shared_;
-    const int warp_;  // among the consumers' warps
+    const bool is_second_;
     u32 n_ = 0;       // the current step
     u32 tile_ = ~0u;  // how many tiles came before the current one
-    int q_row_;
+    u32 next_flags_;
     OnlineSoftmax softmax_;
     TileMod<ScoreMod> score_mod_;
     TileMod<MaskMod> mask_mod_;
-    u32 q_[kQkDim / 16][4];
-    Fragment<kKeys> scores_;
-    u32 weights_[kKeys / 16][4];
+    Weights weights_, spare_weights_;
     Fragment<kVDim> sums_;
+    bool sums_started_;  // false until a tile's first product, which overwrites them
   };
 };
 

@@ -29,10 +29,14 @@ class Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
   }
 
-  // One arrival that speaks for every lane of the warp.
-  EXT_DEVICE void arrive_as_warp() {
+  // One arrival that speaks for every lane of the warp. It is predicated: a branch costs more.
+  EXT_DEVICE void arrive_as_warp(bool condition = true) {
     __syncwarp();
-    if (elect_one()) arrive();
+    asm volatile(
+        "{ .reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(
+            address()),
+        "r"(u32(condition && threadIdx.x % 32 == 0))
+        : "memory");
   }
 
   EXT_DEVICE void arrive_expecting(u32 bytes) {
@@ -62,12 +66,23 @@ EXT_DEVICE void fence_barrier_init() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
-EXT_DEVICE void named_barrier_sync(u32 id, u32 threads) {
-  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+// These choose between two named barriers by a predicate, which spares a register for the number.
+template <int Id, int OtherId, int Threads>
+EXT_DEVICE void named_barrier_sync(bool other) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %0, 0; @!p bar.sync %1, %3; @p bar.sync %2, %3; }" ::"r"(
+          u32(other)),
+      "n"(Id), "n"(OtherId), "n"(Threads)
+      : "memory");
 }
 
-EXT_DEVICE void named_barrier_arrive(u32 id, u32 threads) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+template <int Id, int OtherId, int Threads>
+EXT_DEVICE void named_barrier_arrive(bool other) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %0, 0; @!p bar.arrive %1, %3; @p bar.arrive %2, %3; }" ::"r"(
+          u32(other)),
+      "n"(Id), "n"(OtherId), "n"(Threads)
+      : "memory");
 }
 
 EXT_DEVICE void prefetch_tensor_map(const TensorMap& map) {
@@ -100,26 +115,13 @@ EXT_DEVICE void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Registers));
 }
 
+// The compiler does not know that wgmma is asynchronous: pin its registers beside these.
 EXT_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 EXT_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 template <int GroupsLeftRunning>
 EXT_DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(GroupsLeftRunning) : "memory");
-}
-
-// The compiler does not know that wgmma is asynchronous. This keeps it from moving a use of these
-// registers across a neighbouring fence or wait. It emits no instruction.
-template <int Count>
-EXT_DEVICE void pin(float (&registers)[Count]) {
-#pragma unroll
-  for (int i = 0; i < Count; ++i) asm volatile("" : "+f"(registers[i])::"memory");
-}
-
-template <int Count>
-EXT_DEVICE void pin(u32 (&registers)[Count][4]) {
-#pragma unroll
-  for (int i = 0; i < 4 * Count; ++i) asm volatile("" : "+r"(registers[i / 4][i % 4])::"memory");
 }
 
 }  // namespace ext::sm90

@@ -29,19 +29,14 @@ struct alignas(1024) Tile {
     for (int panel = 0; panel < kPanels; ++panel) tma_prefetch(map, 64 * panel, row, head, batch);
   }
 
-  // The low word of a wgmma descriptor for the whole tile. Add offset() to move within it.
-  EXT_DEVICE u32 descriptor() const {
-    return (shared_address(bytes) >> 4 & 0x3fff) | (kPanelBytes >> 4 << 16);
+  // The low word of a wgmma descriptor for tiles[stage]. Add offset() to move within the tile.
+  static EXT_DEVICE u32 descriptor(const Tile* tiles, u32 stage) {
+    const u32 first = (shared_address(tiles) >> 4 & 0x3fff) | (kPanelBytes >> 4 << 16);
+    return first + stage * u32(sizeof(Tile) >> 4);
   }
 
   static EXT_DEVICE constexpr u32 offset(int row, int column) {
     return (column / 64 * kPanelBytes + row * 128 + column % 64 * 2) >> 4;
-  }
-
-  // The address of the eight values that start at `column`.
-  EXT_DEVICE u32 piece(int row, int column) const {
-    return shared_address(bytes) + column / 64 * kPanelBytes + row * 128 +
-           ((column % 64 / 8) ^ (row % 8)) * 16;
   }
 };
 

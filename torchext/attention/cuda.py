@@ -10,7 +10,6 @@ from torch import Tensor
 
 from torchext.attention import plan
 from torchext.attention.call import Call
-from torchext.attention.mods.lowering import NARROW_LIMIT
 from torchext.attention.problem import Problem, Spec, check, output_strides, spec
 from torchext.runtime import device as devices
 from torchext.runtime import driver
@@ -35,7 +34,7 @@ def _prepare(
     lists = tuple(next(specs) if present else None for present in has_list)
     scale, causal, score, mask, int_count, float_count, q_block, kv_block, wide_ints = options
     mods = (score, mask, tuple(specs), int_count, float_count)
-    problem = Problem(q, k, v, scale, causal, *mods, lists, q_block, kv_block)  # type: ignore[call-arg]
+    problem = Problem(q, k, v, scale, causal, *mods, lists, q_block, kv_block)
     check(problem)
     gpu = devices.describe(q.device.index)
     if reason := plan.limitation(gpu, q.dtype, q.shape[3], v.shape[3]):
@@ -76,7 +75,7 @@ def attend(*args: Any) -> tuple[Tensor, Tensor]:
     q, k, v, scale, causal, score, mask, captures, ints, floats, *lists, q_block, kv_block = call
     ints, floats = ints or (), floats or ()
     inputs = [q, k, v, *[tensor for tensor in lists if tensor is not None], *(captures or ())]
-    wide_ints = bool(ints) and max(map(abs, ints)) >= NARROW_LIMIT
+    wide_ints = plan.has_wide_ints(ints)
     prepared = _prepare(
         tuple([(t.shape, t.stride(), t.dtype, t.device) for t in inputs]),
         tuple([tensor is not None for tensor in lists]),

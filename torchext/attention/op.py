@@ -16,7 +16,7 @@ flex_attn = torch.ops.ext.flex_attn.default
 NO_BACKWARD = "gradients are needed, and ext::flex_attn has no backward kernel"
 
 
-def _allocate(*args: Any) -> tuple[Tensor, Tensor]:
+def allocate(*args: Any) -> tuple[Tensor, Tensor]:
     call = Call(*args)
     problem = call.problem()
     check(problem)
@@ -26,7 +26,7 @@ def _allocate(*args: Any) -> tuple[Tensor, Tensor]:
 
 
 def _cpu(*args: Any) -> tuple[Tensor, Tensor]:
-    out, lse = _allocate(*args)
+    out, lse = allocate(*args)
     reference.attend_into(Call(*args), out, lse)
     return out, lse
 
@@ -63,4 +63,4 @@ _PLAIN_CUDA_KEYSETS = {_PLAIN_CUDA.raw_repr(), _PLAIN_CUDA.add(_Key.ADInplaceOrV
 _library.impl("flex_attn", _cpu, "CPU")
 _library.impl("flex_attn", cuda.attend, "CUDA")
 _library.impl("flex_attn", _autograd, "Autograd", with_keyset=True)
-torch.library.register_fake("ext::flex_attn", _allocate, lib=_library)
+torch.library.register_fake("ext::flex_attn", allocate, lib=_library)

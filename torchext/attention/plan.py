@@ -61,6 +61,10 @@ def limitation(gpu: Gpu, dtype: torch.dtype, qk_dim: int, v_dim: int) -> str | N
     return None
 
 
+def has_wide_ints(ints: Sequence[int]) -> bool:
+    return bool(ints) and max(map(abs, ints)) >= NARROW_LIMIT
+
+
 def tma_can_read(tensor: Spec) -> bool:
     """Its address must be a multiple of 16 too."""
     *outer, (dim, dim_stride) = zip(tensor.shape, tensor.strides, strict=True)
@@ -229,14 +233,13 @@ class _Planner:
     def block_sizes(self) -> tuple[int, int]:
         return self.q_block or self.q_len, self.kv_block or self.kv_len
 
-    def choose_tiles(self, direct_lists: bool) -> Tiles:
+    def choose_tiles(self) -> Tiles:
         mods = self.functor("ScoreMod", self.score), self.functor("MaskMod", self.mask)
-        column_bytes = sum(mod.column_bytes for mod in mods)
-        return tile_choice.choose(self.qk_dim, self.v_dim, column_bytes, direct_lists)
+        return tile_choice.choose(self.qk_dim, self.v_dim, *mods)
 
     def choose_blocks(self) -> tuple[Tiles, str, Field]:
         """The tiles, and the kernel's source of key blocks: its C++ type and its value."""
-        tiles = self.choose_tiles(direct_lists=bool(self.lists))
+        tiles = self.choose_tiles()
         if not self.lists:
             # With so few blocks, skipping some would not pay for another launch.
             if self.mask and self.kv_len > 2 * tiles.keys:
@@ -248,17 +251,19 @@ class _Planner:
             sizes = i32(q_block, kv_block, ceil_div(self.kv_len, kv_block))
             return tiles, "BlockLists", (self.block_list(0), self.block_list(2), *sizes)
         slot, blocks = self.expand_lists()
-        tiles = self.choose_tiles(direct_lists=False)
+        tiles = self.choose_tiles()
         return tiles, "CoverageMap", self.retile(slot, blocks, tiles)
 
     def tile_order(self, tiles: Tiles) -> tuple[int, Field]:
         q_tiles, heads = ceil_div(self.q_len, tiles.rows), self.batch * self.heads
         if q_tiles * heads >= 2**31:
             raise ValueError(f"ext::flex_attn: q of shape {self.problem.q.shape} has too many rows")
-        kv_head_bytes = 2 * self.kv_len * (self.qk_dim + self.v_dim)
-        kv_heads_in_l2 = max(1, int(self.gpu.l2_bytes * L2_SHARE) // kv_head_bytes)
-        section = min(heads, kv_heads_in_l2 * (self.heads // self.kv_heads))
-        sizes = i32(q_tiles * heads, q_tiles, section, heads % section or section)
+        section = self.heads // self.kv_heads
+        # Two rounds of tiles in order of length are enough to level out the longest one.
+        uneven = self.problem.causal or self.mask or self.lists
+        last_tiles = 2 * self.gpu.multiprocessors if uneven else 1
+        last_section = min(heads, section * ceil_div(last_tiles, section * q_tiles))
+        sizes = i32(q_tiles * heads, q_tiles, section, last_section)
         return q_tiles * heads, (Pointer(_COUNTER), *sizes)
 
     def attend(self) -> Plan:
@@ -266,9 +271,6 @@ class _Planner:
         tiles, blocks_type, blocks = self.choose_blocks()
         score, mask = self.functor("ScoreMod", self.score), self.functor("MaskMod", self.mask)
         declaration, arguments = self.mod_arguments()
-        column_bytes = score.column_bytes + mask.column_bytes
-        shared_bytes = tiles.shared_bytes(self.qk_dim, self.v_dim, column_bytes)
-        producer_registers, consumer_registers = tiles.registers(busy_walker=column_bytes > 0)
         config = _config(
             {
                 "Element": _ELEMENTS[problem.q.dtype],
@@ -276,17 +278,13 @@ class _Planner:
                 **{name: f"::{name}" for name in ("ModArgs", "ScoreMod", "MaskMod")},
                 "kQkDim": self.qk_dim,
                 "kVDim": self.v_dim,
-                "kConsumers": tiles.consumers,
                 "kKeys": tiles.keys,
                 "kStages": tiles.stages,
                 "kQStages": tiles.q_stages,
-                "kQInRegisters": tiles.q_in_registers,
-                "kTurns": tiles.turns,
-                "kEarlyV": tiles.early_v,
-                "kPrefetchQ": tiles.prefetch_q,
-                "kProducerRegisters": producer_registers,
-                "kConsumerRegisters": consumer_registers,
-                "kSharedBytes": shared_bytes,
+                "kSpareWeights": tiles.spare_weights,
+                "kProducerRegisters": tiles.producer_registers,
+                "kConsumerRegisters": tiles.consumer_registers,
+                "kSharedBytes": tiles.shared_bytes,
             }
         )
         source = _source(
@@ -296,7 +294,6 @@ class _Planner:
             "sm90::AttentionForward<Config>",
             tiles.threads,
         )
-        source = KernelSource(source.name, f"#define EXT_HEADROOM {tiles.headroom}\n" + "#define EXT_SERIAL_REDUCTIONS\n" * tiles.serial + source.code, source.target)
         tile_count, order = self.tile_order(tiles)
         parameter = (
             _tensor_map(_Q, problem.q, self.batch, tiles.rows),
@@ -310,11 +307,8 @@ class _Planner:
             arguments,
         )
         grid = min(tile_count, self.gpu.multiprocessors)
-        self.plan.launches.append(Launch(source, grid, tiles.threads, shared_bytes, parameter))
+        self.plan.launches.append(Launch(source, grid, tiles.threads, tiles.shared_bytes, parameter))
         return self.plan
-
-
-L2_SHARE = 0.5
 
 
 def _coverage_map(slot: int, table: Spec) -> Field:

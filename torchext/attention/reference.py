@@ -24,29 +24,27 @@ def _listed(counts: Tensor, indices: Tensor, call: Call, q: Tensor, kv: Tensor) 
     return listed.scatter(-1, targets, True)[..., kv.flatten() // call.kv_block]
 
 
-def masked_scores(call: Call, first_row: int, end_row: int) -> Tensor:
-    """The scores of some rows after the mods, with minus infinity where they are hidden."""
-    batch, heads, _, dim = call.q.shape
+def positions(call: Call, first_row: int, end_row: int) -> dict[str, Tensor]:
+    """A mod's index arguments, shaped to broadcast over [batch, heads, rows, keys]."""
+    batch, heads, _, _ = call.q.shape
     device = call.q.device
-    dtype = torch.promote_types(call.q.dtype, torch.float32)
-    keys = _for_each_head(call.k.to(dtype), heads)
-    scores = call.q[:, :, first_row:end_row].to(dtype) @ keys.mT * default_scale(call.scale, dim)
-    inputs = {
-        "score": scores,
+    return {
         "batch": torch.arange(batch, device=device).view(-1, 1, 1, 1),
         "head": torch.arange(heads, device=device).view(-1, 1, 1),
         "q": torch.arange(first_row, end_row, device=device).view(-1, 1),
         "kv": torch.arange(call.k.shape[2], device=device),
     }
-    q, kv = inputs["q"], inputs["kv"]
-    arguments = (call.captures or (), call.ints or (), call.floats or ())
-    if score_program := program.parse(call.score_program, "score"):
-        scores = evaluate(score_program, inputs, *arguments).expand_as(scores)
-    visible = torch.ones((), dtype=torch.bool, device=device)
-    if mask_program := program.parse(call.mask_program, "mask"):
-        # Without the score, a mask's floats are the same whatever the type of q.
-        del inputs["score"]
-        visible = evaluate(mask_program, inputs, *arguments)
+
+
+def scaled_products(q: Tensor, k: Tensor, scale: float | None) -> Tensor:
+    dtype = torch.promote_types(q.dtype, torch.float32)
+    keys = _for_each_head(k.to(dtype), q.shape[1])
+    return q.to(dtype) @ keys.mT * default_scale(scale, q.shape[3])
+
+
+def hide(scores: Tensor, mask: Tensor | None, call: Call, q: Tensor, kv: Tensor) -> Tensor:
+    """Minus infinity wherever the mask, the block lists or causality hide a score."""
+    visible = scores.new_ones((), dtype=torch.bool) if mask is None else mask
     if call.kv_num_blocks is not None and call.kv_indices is not None:
         visible = visible & _listed(call.kv_num_blocks, call.kv_indices, call, q, kv)
     if call.full_kv_num_blocks is not None and call.full_kv_indices is not None:
@@ -56,8 +54,19 @@ def masked_scores(call: Call, first_row: int, end_row: int) -> Tensor:
     return scores.masked_fill(~visible, -math.inf)
 
 
+def masked_scores(call: Call, first_row: int, end_row: int) -> Tensor:
+    scores = scaled_products(call.q[:, :, first_row:end_row], call.k, call.scale)
+    at = positions(call, first_row, end_row)
+    arguments = (call.captures or (), call.ints or (), call.floats or ())
+    if score_program := program.parse(call.score_program, "score"):
+        scores = evaluate(score_program, {"score": scores, **at}, *arguments).expand_as(scores)
+    mask_program = program.parse(call.mask_program, "mask")
+    mask = evaluate(mask_program, at, *arguments) if mask_program else None
+    return hide(scores, mask, call, at["q"], at["kv"])
+
+
 def _for_each_head(tensor: Tensor, heads: int) -> Tensor:
-    return tensor.repeat_interleave(heads // tensor.shape[1], dim=1) if heads else tensor[:, :0]
+    return tensor.repeat_interleave(heads // tensor.shape[1], dim=1)
 
 
 def softmax(scores: Tensor) -> tuple[Tensor, Tensor]:
@@ -76,6 +85,10 @@ def attend_into(call: Call, out: Tensor, lse: Tensor) -> None:
     """Fills the results a few rows at a time, so that memory does not grow as queries x keys."""
     batch, heads, q_len, _ = call.q.shape
     rows = max(1, _SCORES_AT_ONCE // max(1, batch * heads * call.k.shape[2]))
+    if 0 in (batch, heads, call.k.shape[2]):  # captured tensors may be empty too
+        out.zero_()
+        lse.fill_(-math.inf)
+        return
     with torch.autocast(out.device.type, enabled=False):
         for first in range(0, q_len, rows):
             end = min(first + rows, q_len)

@@ -1,55 +1,52 @@
 """The shape of the Hopper forward kernel: tile sizes, pipeline depth and registers."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import ClassVar
 
+from torchext.attention.mods.functor import Functor
 from torchext.attention.problem import ceil_div
 
 SHARED_LIMIT = 227 * 1024
 _STEP_SLOTS = 8  # kSteps in the kernel
 _BOOKKEEPING_BYTES = 1024  # steps and barriers
+_REGISTERS = 504  # of a producer thread and two consumer threads together
 
 
 @dataclass(frozen=True)
 class Tiles:
-    consumers: int
+    rows: ClassVar[int] = 128
+    threads: ClassVar[int] = 384
+
     keys: int
-    stages: int = 2
-    q_stages: int = 2
-    q_in_registers: bool = False
-    turns: int = 1
-    early_v: bool = False
-    prefetch_q: bool = True
-    headroom: float = 3.0
-    serial: bool = False
+    stages: int  # of K, and of V
+    q_stages: int
+    spare_weights: bool
+    producer_registers: int
+    shared_bytes: int
 
     @property
-    def rows(self) -> int:
-        return 64 * self.consumers
+    def consumer_registers(self) -> int:
+        return (_REGISTERS - self.producer_registers) // 2
 
-    @property
-    def threads(self) -> int:
-        return 128 * (1 + self.consumers)
 
-    def registers(self, busy_walker: bool) -> tuple[int, int]:
-        """For a thread of the producers, and of the consumers. Together they fill the SM."""
-        if self.consumers == 3:
-            return 32, 160
-        return (56, 224) if busy_walker else (40, 232)
+def choose(qk_dim: int, v_dim: int, score: Functor, mask: Functor) -> Tiles:
+    """The deepest pipeline that fits. Every choice divides a BlockMask's usual 128 x 128."""
+    qk_row, v_row = (128 * ceil_div(dim, 64) for dim in (qk_dim, v_dim))
+    column_bytes = score.column_bytes + mask.column_bytes
 
-    def shared_bytes(self, qk_dim: int, v_dim: int, column_bytes: int) -> int:
-        qk_row, v_row = (128 * ceil_div(dim, 64) for dim in (qk_dim, v_dim))
-        tiles = self.q_stages * self.rows * qk_row + self.stages * self.keys * (qk_row + v_row)
-        columns = ceil_div(_STEP_SLOTS * self.keys * column_bytes, 1024) * 1024
+    def shared_bytes(keys: int, stages: int, q_stages: int) -> int:
+        tiles = q_stages * Tiles.rows * qk_row + stages * keys * (qk_row + v_row)
+        columns = ceil_div(_STEP_SLOTS * keys * column_bytes, 1024) * 1024
         return tiles + columns + _BOOKKEEPING_BYTES
 
-
-OVERRIDE = None
-
-
-def choose(qk_dim: int, v_dim: int, column_bytes: int, has_lists: bool) -> Tiles:
-    if OVERRIDE:
-        return OVERRIDE
-    keys = 128 if v_dim <= 128 else 64
-    for tiles in (Tiles(2, keys), Tiles(2, keys, q_stages=1), Tiles(2, 64, q_stages=1), Tiles(2, 32, q_stages=1)):
-        if tiles.shared_bytes(qk_dim, v_dim, column_bytes) <= SHARED_LIMIT:
-            return tiles
+    # Beside a wide output or a mod with many steps, the scores of 128 keys do not fit in registers.
+    cost = max(score.cost, mask.cost)
+    pipelines = [(128, 4, 2), (128, 2, 2), (128, 2, 1)] if v_dim <= 128 and cost <= 20 else []
+    pipelines += [(64, 2, 2), (64, 2, 1)]
+    pipeline = next(p for p in pipelines if shared_bytes(*p) <= SHARED_LIMIT)
+    busy_walker = column_bytes > 0
+    # A second set of weights lets the softmax overlap the product with V. That gains 3% where the
+    # product is long, but leaves few registers for the mods.
+    light_mods = score.kept_registers + mask.kept_registers <= 6 and cost <= 8
+    spare_weights = 64 < v_dim <= 128 and light_mods and not busy_walker
+    return Tiles(*pipeline, spare_weights, 40 if busy_walker else 24, shared_bytes(*pipeline))

@@ -11,12 +11,11 @@ class Gpu:
     name: str
     capability: tuple[int, int]
     multiprocessors: int
-    l2_bytes: int
 
 
 @functools.cache
 def describe(index: int) -> Gpu:
     found = torch.cuda.get_device_properties(index)
     return Gpu(
-        found.name, (found.major, found.minor), found.multi_processor_count, found.L2_cache_size
+        found.name, (found.major, found.minor), found.multi_processor_count
     )

@@ -2,11 +2,11 @@
 
 import itertools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 Range = tuple[int, int]
 
-_AT_CORNERS = {
+_AT_CORNERS: dict[str, Callable[..., int]] = {
     "add": operator.add,
     "sub": operator.sub,
     "mul": operator.mul,
@@ -31,7 +31,7 @@ def _magnitude(bounds: Range) -> int:
 def bound(code: str, operands: Sequence[Range]) -> Range | None:
     """The range of the result in unbounded integers, or None when it is not known."""
     if code in _AT_CORNERS:
-        corners = [_AT_CORNERS[code](*corner) for corner in itertools.product(*operands)]  # type: ignore[operator]
+        corners = [_AT_CORNERS[code](*corner) for corner in itertools.product(*operands)]
         return min(corners), max(corners)
     if code == "abs":
         return 0, _magnitude(operands[0])

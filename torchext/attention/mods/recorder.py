@@ -6,6 +6,7 @@ Mods are traced on every call, which is why a result is never stale. So this is 
 import functools
 import math
 import numbers
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +20,8 @@ class UnsupportedModError(NotImplementedError):
     """A score_mod or a mask_mod does something that a program cannot express."""
 
     def __init__(self, problem: str, line: str = "") -> None:
-        super().__init__(problem)
+        super().__init__(f"{problem}\n  {line}" if line else problem)
+        self.problem = problem
         self.line = line  # of the user's source, where known
 
 
@@ -33,9 +35,10 @@ class Ref(NamedTuple):
 class Arguments:
     """The run-time values of the programs of one call."""
 
-    __slots__ = ("captures", "floats", "ints")
+    __slots__ = ("captures", "device", "floats", "ints")
 
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
         self.captures: list[Tensor] = []
         self.ints: list[int] = []
         self.floats: list[float] = []
@@ -46,6 +49,15 @@ class Arguments:
                 return slot
         self.captures.append(tensor)
         return len(self.captures) - 1
+
+    def compute(self, function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        """Runs a tensor operation for the tracer. A graph rewrite records it instead."""
+        return function(*args, **kwargs)
+
+    def on_device(self, scalar: Any, dtype: torch.dtype) -> Tensor:
+        """A host value that only exists at run time, as a tensor. A product needs no copy."""
+        one = self.compute(torch.ones, (), dtype=dtype, device=self.device)
+        return self.compute(torch.mul, one, scalar)
 
 
 # Numbers are weak, as in PyTorch: they take the other operand's type if it is of their kind.
@@ -93,11 +105,10 @@ def _kind(operand: Any) -> str:
 class Recorder:
     """An operand is a Ref or a number. Numbers become run-time arguments."""
 
-    __slots__ = ("arguments", "device", "rows")
+    __slots__ = ("arguments", "rows")
 
-    def __init__(self, arguments: Arguments, device: torch.device) -> None:
+    def __init__(self, arguments: Arguments) -> None:
         self.arguments = arguments
-        self.device = device
         self.rows: list[tuple[Any, ...]] = []
 
     def emit(self, *row: Any) -> Ref:
@@ -131,6 +142,8 @@ class Recorder:
         # 50 and 50.5 make the same program where a float is wanted.
         if kind == "float" or (wanted in FLOATS and type(number) is not torch.SymInt):
             float_type = wanted if wanted in FLOATS else "f64"
+            if type(number) is torch.SymFloat:  # reading it would recompile for each value
+                return self.load(self.arguments.on_device(number, DTYPES[float_type]), [])
             number = float(number)
             if not math.isfinite(number):  # these do not survive every serialisation of a graph
                 return self.constant(number, float_type)
@@ -188,8 +201,10 @@ class Recorder:
 
     def scalar_tensor(self, tensor: Tensor) -> Any:
         """An operand for a captured tensor with no dimensions."""
-        if tensor.device != self.device and tensor.is_cpu and type(tensor) is Tensor:
-            return tensor.item()
+        if tensor.device.type == "cpu" != self.arguments.device.type:
+            if type(tensor) is Tensor and not tensor.requires_grad:
+                return tensor.item()
+            tensor = self.arguments.on_device(tensor, tensor.dtype)
         value = self.load(tensor, [])
         # As in PyTorch, a lone double does not widen what it meets.
         return self.cast(value, "f32") if value.type == "f64" else value

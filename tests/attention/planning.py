@@ -1,0 +1,27 @@
+"""Launch plans without a GPU."""
+
+import torch
+
+from torchext.attention import plan
+from torchext.attention.mods.recorder import Arguments
+from torchext.attention.request import Request
+from torchext.runtime.device import Gpu
+
+H100 = Gpu("NVIDIA H100", (9, 0), 132)
+
+
+def empty_call(
+    shape=(2, 4, 1024, 1024), dim=128, v_dim=None, dtype=torch.bfloat16, block=None, **mods
+):
+    batch, heads, q_len, kv_len = shape
+    sizes = [(q_len, dim), (kv_len, dim), (kv_len, v_dim or dim)]
+    q, k, v = (torch.empty(batch, heads, *size, dtype=dtype, device="meta") for size in sizes)
+    blocks = ()
+    if block:
+        indices = q.new_empty(1, 1, -(-q_len // block), -(-kv_len // block), dtype=torch.int32)
+        blocks = (*[indices[..., 0], indices] * 2, block, block)
+    return Request(q, k, v, None, blocks=blocks, **mods).traced(Arguments(torch.device("cpu")))
+
+
+def planned(call):
+    return plan.plan(H100, call.problem(), plan.has_wide_ints(call.ints or ()))

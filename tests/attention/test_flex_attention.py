@@ -1,0 +1,238 @@
+"""`torchext.flex_attention`, called directly and inside `torch.compile`."""
+
+import math
+import types
+import warnings
+
+import pytest
+import torch
+from torch.nn.attention import flex_attention as torch_flex
+from torch.nn.attention.flex_attention import AuxRequest, create_block_mask
+
+import torchext
+from tests.attention import catalogue
+from tests.attention.accuracy import assert_accurate, causal, poison_free_memory, random_qkv
+
+pytestmark = pytest.mark.filterwarnings("error:torchext")
+BACKENDS = [None, "ext", "inductor"]
+
+
+def compiled(function, backend, **options):
+    return torch.compile(function, backend=backend, fullgraph=True, **options) if backend else function
+
+
+def catalogue_qkv(device, **sizes):
+    return random_qkv(device, catalogue.LENGTH, batch=catalogue.BATCH, heads=catalogue.HEADS, **sizes)
+
+
+@catalogue.every_mod
+def test_every_mod(device, kind, name, op_runs):
+    mods = catalogue.make(kind, name, device)
+    tensors = catalogue_qkv(device, dim=128)
+    poison_free_memory(device)
+    results = torchext.flex_attention(*tensors, return_lse=True, **mods)
+    assert len(op_runs) == 1
+    assert_accurate(results, *tensors, **mods, tanh=name in catalogue.USES_TANH)
+
+
+@catalogue.every_mod
+def test_every_mod_under_dynamo(kind, name, op_runs):
+    mods = catalogue.make(kind, name, "cpu")
+    tensors = catalogue_qkv("cpu", dim=8)
+
+    def attend(q, k, v):
+        return torchext.flex_attention(q, k, v, **mods)
+
+    assert torch.equal(compiled(attend, "aot_eager")(*tensors), attend(*tensors))
+    assert len(op_runs) == 2
+
+
+@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize("name", ["softcap", "alibi", "row_and_column_scales"])
+def test_score_and_block_mask_together(device, dtype, name, dim):
+    mods = catalogue.make("score", name, device) | catalogue.make("mask", "documents", device)
+    tensors = catalogue_qkv(device, dim=dim, dtype=dtype)
+    mask = create_block_mask(mods["mask_mod"], 2, None, 320, 320, device)
+    results = torchext.flex_attention(*tensors, mods["score_mod"], mask, return_lse=True)
+    assert_accurate(results, *tensors, **mods, tanh=name in catalogue.USES_TANH)
+
+
+def test_column_values_over_a_long_row(device):
+    bias, keep = torch.randn(3, 5000, device=device), torch.rand(3, 5000, device=device) < 0.9
+    mods = {
+        "score_mod": lambda s, b, h, q, kv: s + bias[b, kv],
+        "mask_mod": lambda b, h, q, kv: keep[b, kv] | (kv // 512 % 2 == 0),
+    }
+    tensors = random_qkv(device, 200, 5000, batch=3)
+    assert_accurate(torchext.flex_attention(*tensors, **mods), *tensors, **mods)
+
+
+def test_the_gyms_hardware_tanh(device):
+    gym = pytest.importorskip("attn_gym.mods")
+    tensors = random_qkv(device, 200)
+    out = torchext.flex_attention(*tensors, gym.generate_tanh_softcap(3, approx=True))
+    assert_accurate(out, *tensors, gym.generate_tanh_softcap(3), tanh=True)
+
+
+WINDOW = 10
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_result_is_never_stale(device, backend, monkeypatch, op_runs):
+    settings = types.SimpleNamespace(table=torch.randn(200, device=device), negate=False)
+    temperature = 1.0
+
+    def score_mod(s, b, h, q, kv):
+        return (-s if settings.negate else s) / temperature + settings.table[kv]
+
+    def mask_mod(b, h, q, kv):
+        return (q - kv).abs() < WINDOW
+
+    attend = compiled(lambda *t: torchext.flex_attention(*t, score_mod, mask_mod=mask_mod), backend)
+    tensors = random_qkv(device, 200)
+
+    def check():
+        assert_accurate(attend(*tensors), *tensors, score_mod, mask_mod)
+
+    check()
+    for step in range(10):  # more values than Dynamo would recompile for
+        monkeypatch.setitem(globals(), "WINDOW", 20 + step)
+        temperature += 0.25
+        check()
+    settings.table.neg_()
+    check()
+    settings.table = torch.randn(200, device=device)
+    check()
+    settings.negate = True
+    check()
+    assert len(op_runs) == 14
+
+
+@pytest.mark.parametrize("backend", BACKENDS[1:])
+def test_a_block_mask_and_dynamic_lengths_under_compile(device, backend, op_runs):
+    slopes = torch.tensor([0.1, 0.02], device=device)
+
+    def alibi(s, b, h, q, kv):
+        return s + slopes[h] * (kv - q)
+
+    def attend(q, k, v, mask):
+        return torchext.flex_attention(q, k, v, alibi, mask, scale=0.1, return_lse=True)
+
+    attend = compiled(attend, backend, dynamic=True)
+    for length, stance in ((300, "default"), (700, "fail_on_recompile")):
+        tensors = random_qkv(device, length)
+        mask = create_block_mask(causal, None, None, length, length, device)
+        with torch.compiler.set_stance(stance):
+            results = attend(*tensors, mask)
+        assert_accurate(results, *tensors, alibi, causal, scale=0.1)
+    assert len(op_runs) == 2
+
+
+def test_an_unsupported_operation_under_compile_names_its_line():
+    def attend(q):
+        return torchext.flex_attention(q, q, q, lambda s, b, h, q, kv: torch.lgamma(s))
+
+    with pytest.raises(Exception, match=r"(?s)`lgamma` is not supported.*test_flex_attention.py"):
+        compiled(attend, "inductor")(random_qkv("cpu", 8)[0])
+
+
+def test_return_forms_match_pytorchs(device):
+    tensors = random_qkv(device, 40)
+    out, lse = torchext.flex_attention(*tensors, return_lse=True)
+    assert torch.equal(torchext.flex_attention(*tensors, kernel_options={"BLOCK_M": 64}), out)
+    _, aux = torchext.flex_attention(*tensors, return_aux=AuxRequest(lse=True))
+    assert torch.equal(aux.lse, lse) and aux.max_scores is None
+    assert torchext.flex_attention(*tensors, return_aux=AuxRequest())[1].lse is None
+
+
+@pytest.mark.parametrize("backend", BACKENDS[:2])
+def test_autocast(device, backend, op_runs):
+    tensors = random_qkv(device, 40, dtype=torch.float32)
+    with torch.autocast(device, torch.bfloat16):
+        out = compiled(lambda *t: torchext.flex_attention(*t), backend)(*tensors)
+    assert op_runs
+    assert_accurate(out, *(tensor.bfloat16() for tensor in tensors))
+
+
+@pytest.mark.parametrize(
+    ("message", "arguments"),
+    [
+        ("query has 4 heads and key has 2; pass enable_gqa=True", {"enable_gqa": False}),
+        ("cannot both be given", {"return_lse": True, "return_aux": AuxRequest()}),
+        ("dropout_p must be between 0 and 1", {"dropout_p": 2.0}),
+        (r"sinks must have shape \[4\], but has \[2\]", {"sinks": torch.zeros(2)}),
+    ],
+)
+def test_bad_arguments(message, arguments):
+    tensors = random_qkv("cpu", 8, heads=4, kv_heads=2)
+    with pytest.raises(ValueError, match=message):
+        torchext.flex_attention(*tensors, **{"enable_gqa": True} | arguments)
+
+
+def with_one_warning(reason, function, *args, **kwargs):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        result = function(*args, **kwargs)
+    (message,) = [str(w.message) for w in caught if "flex_attention" in str(w.message)]
+    assert reason in message
+    return result
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", BACKENDS[:2])
+def test_fp32_goes_to_pytorch(backend, op_runs):
+    tensors = random_qkv("cuda", 128, dtype=torch.float32)
+    attend = compiled(lambda *t: torchext.flex_attention(*t, return_lse=True), backend)
+    out, lse = with_one_warning("not torch.float32. Using PyTorch's", attend, *tensors)
+    assert not op_runs
+    expected, aux = torch_flex.flex_attention(*tensors, return_aux=AuxRequest(lse=True))
+    torch.testing.assert_close((out, lse), (expected, aux.lse), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.gpu
+def test_a_large_dim_with_an_extra_keyword_goes_to_the_definition():
+    tensors = random_qkv("cuda", 100, dim=320)
+    out = with_one_warning("up to 256", torchext.flex_attention, *tensors, mask_mod=causal)
+    assert_accurate(out, *tensors, mask_mod=causal)
+
+
+@pytest.mark.parametrize("backend", BACKENDS[:2])
+@pytest.mark.parametrize("learned", ["query", "bias"])
+def test_gradients_still_flow(device, learned, backend):
+    q, k, v = random_qkv(device, 128)
+    bias = torch.randn(128, device=device)
+    leaf = {"query": q, "bias": bias}[learned].requires_grad_()
+    attend = compiled(
+        lambda *t: torchext.flex_attention(*t, lambda s, b, h, q, kv: s + bias[kv]), backend
+    )
+    out = with_one_warning("no backward kernel", attend, q, k, v)
+    expected = (q.float() @ k.float().mT / 8 + bias).softmax(-1) @ v.float()
+    ours, theirs = (torch.autograd.grad(x.float().square().sum(), leaf)[0] for x in (out, expected))
+    assert (ours - theirs).norm() < 0.02 * theirs.norm()
+
+
+def test_sinks_and_lengths_use_the_definition(device):
+    q, k, v = random_qkv(device, 20, 30, dtype=torch.float32)
+    sinks, lengths = torch.tensor([0.5, 3.0], device=device), torch.tensor([30, 7], device=device)
+    k[1, :, 7:] = v[1, :, 7:] = math.nan
+    extras = {"sinks": sinks, "kv_lengths": lengths}
+    out = with_one_warning("plain definition", torchext.flex_attention, q, k, v, **extras)
+    for b, length in enumerate(lengths):
+        weights = (q[b] @ k[b, :, :length].mT / 8).exp()
+        total = weights.sum(-1, keepdim=True) + sinks.exp().view(2, 1, 1)
+        torch.testing.assert_close(out[b], weights / total @ v[b, :, :length])
+
+
+def test_dropout_uses_the_definition(device):
+    q = torch.zeros(1, 1, 200, 200, device=device)
+    v = torch.eye(200, device=device)[None, None]
+    weights = with_one_warning("dropout_p", torchext.flex_attention, q, q, v, dropout_p=0.25)
+    assert (weights == 0).float().mean().item() == pytest.approx(0.25, abs=0.01)
+    assert weights.max().item() == pytest.approx(1 / 200 / 0.75)
+
+
+def test_max_scores_take_a_slower_route(device):
+    q, k, v = random_qkv(device, 128, dtype=torch.float32)
+    wanted = AuxRequest(max_scores=True)
+    _, aux = with_one_warning("max_scores", torchext.flex_attention, q, k, v, return_aux=wanted)
+    torch.testing.assert_close(aux.max_scores, (q @ k.mT / 8).amax(-1))

@@ -1,0 +1,121 @@
+"""Small inputs that have broken other attention libraries, with their exact results."""
+
+import math
+
+import pytest
+import torch
+from torch.nn.attention.flex_attention import create_block_mask
+
+import torchext
+from tests.attention.accuracy import assert_accurate, causal, random_qkv
+
+
+@pytest.fixture
+def attend(op_runs):
+    def run(*args, **kwargs):
+        before = len(op_runs)
+        results = torchext.flex_attention(*args, return_lse=True, **kwargs)
+        assert len(op_runs) == before + 1
+        return results
+
+    return run
+
+
+@pytest.fixture
+def zeros(device, dtype):
+    return lambda *shape: torch.zeros(shape, dtype=dtype, device=device)
+
+
+def ramp(v):
+    return v.copy_(torch.arange(v.shape[2], device=v.device)[:, None].expand_as(v))
+
+
+def assert_rows(out, values):
+    """Within two units in the last place."""
+    expected = torch.tensor(values, dtype=torch.float64, device=out.device).view(-1, 1)
+    unit = torch.finfo(out.dtype).eps * torch.exp2(expected.abs().log2().floor())
+    assert ((out.double() - expected).abs() <= 2 * unit).all(), out
+
+
+def assert_lse(lse, values):
+    torch.testing.assert_close(lse.cpu(), torch.tensor(values).expand_as(lse), rtol=1e-4, atol=0)
+
+
+def test_rows_past_the_end_do_not_overflow(attend, zeros):
+    q, v = zeros(1, 1, 129, 64), ramp(zeros(1, 1, 129, 64))
+    out, lse = attend(q, q, v, lambda s, b, h, q, kv: s + (q - kv), mask_mod=causal)
+    assert not out.isnan().any()
+    assert_rows(out[:, :, -1:], 0.581977)
+    assert_lse(lse[:, :, -1], 128.458675)
+
+
+def test_fully_masked_rows(attend, zeros):
+    q, k, v = zeros(1, 1, 4, 64), zeros(1, 1, 2, 64), ramp(zeros(1, 1, 2, 64)) + 1
+    out, lse = attend(q, k, v, mask_mod=lambda b, h, q, kv: kv <= q - 2)
+    assert_rows(out, [0, 0, 1, 1.5])
+    assert_lse(lse, [-math.inf, -math.inf, 0, math.log(2)])
+
+
+@pytest.mark.parametrize("keys", [40, 640])
+def test_finfo_min_is_not_minus_infinity(attend, zeros, device, dtype, keys):
+    q, k, _ = random_qkv(device, 2, keys, batch=1, heads=1, dtype=dtype)
+    v = ramp(zeros(1, 1, keys, 64))
+    visible = torch.arange(keys, device=device) >= torch.tensor([[keys], [keys - 1]], device=device)
+    # fp16's smallest number does not absorb a score in fp32, so its scores are equal to begin with.
+    q = q * (dtype == torch.bfloat16)
+    additive = zeros(2, keys).masked_fill(~visible, torch.finfo(dtype).min)
+    out, _ = attend(q, k, v, lambda s, b, h, q, kv: s + additive[q, kv])
+    assert_rows(out, [(keys - 1) / 2, keys - 1])
+    out, _ = attend(q, k, v, mask_mod=lambda b, h, q, kv: visible[q, kv])
+    assert_rows(out, [0, keys - 1])
+
+
+def test_garbage_beyond_the_valid_keys(attend, zeros):
+    k, v = zeros(1, 1, 128, 64), ramp(zeros(1, 1, 128, 64))
+    k[:, :, 32:] = v[:, :, 32:] = math.nan
+    assert_rows(attend(zeros(1, 1, 1, 64), k[:, :, :32], v[:, :, :32])[0], 15.5)
+
+
+def test_a_gqa_ratio_that_is_no_power_of_two(attend, zeros):
+    v = ramp(zeros(1, 2, 256, 16))
+    v[:, 1] += 1000
+    out, _ = attend(zeros(1, 12, 1, 16), zeros(1, 2, 256, 16), v, enable_gqa=True)
+    assert_rows(out[0, :, 0], [127.5] * 6 + [1127.5] * 6)
+
+
+def test_lse_is_a_natural_logarithm(attend, zeros):
+    k = zeros(1, 1, 128, 64)
+    assert_lse(attend(zeros(1, 1, 3, 64), k, k)[1], 4.85203)
+
+
+@pytest.mark.gpu
+def test_row_offsets_beyond_32_bits(attend, dtype):
+    storage = torch.empty(130 * 2**24, dtype=dtype, device="cuda")
+    k, v = (storage.as_strided((1, 1, 130, 128), (0, 0, 2**24, 1), start) for start in (0, 128))
+    assert_rows(attend(k.new_zeros(1, 1, 256, 128), k.zero_(), ramp(v))[0], 64.5)
+
+
+@pytest.mark.gpu
+def test_table_offsets_beyond_32_bits(attend, dtype):
+    compact = torch.rand(130, 128, device="cuda") < 0.5
+    spread = compact.new_empty(130 * 2**24).as_strided((130, 128), (2**24, 1)).copy_(compact)
+    tensors = random_qkv("cuda", 130, 128, dtype=dtype)
+    out, _ = attend(*tensors, mask_mod=lambda b, h, q, kv: spread[q, kv])
+    assert torch.equal(out, attend(*tensors, mask_mod=lambda b, h, q, kv: compact[q, kv])[0])
+
+
+def test_a_relative_position_table(attend, device, dtype):
+    table = torch.nn.Parameter(torch.randn(2, 512, device=device))
+    tensors = random_qkv(device, 256, batch=1, dtype=dtype)
+
+    def mod(s, b, h, q, kv):
+        return s + table[h, q - kv + 256]
+
+    with torch.no_grad():
+        assert_accurate(attend(*tensors, mod), *tensors, mod)
+
+
+def test_a_mask_made_for_other_sizes(attend, zeros, device):
+    q, mask = zeros(2, 1, 2, 16), create_block_mask(causal, None, None, 128, 256, device)
+    with pytest.raises(ValueError, match="128 queries and 256 keys, but there are 2 queries and 2"):
+        attend(q, q, q, block_mask=mask)

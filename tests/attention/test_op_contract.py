@@ -1,0 +1,181 @@
+"""What the op promises beyond its numbers: errors, tracing, streams, graphs and memory."""
+
+import math
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch.nn.attention.flex_attention import create_block_mask
+
+import torchext
+from tests.attention import catalogue
+from tests.attention.accuracy import assert_accurate, causal, random_qkv
+from torchext.attention import plan
+from torchext.attention.mods.recorder import Arguments
+from torchext.attention.request import Request
+from torchext.runtime.device import Gpu
+
+flex_attn = torch.ops.ext.flex_attn
+
+
+def full_call(device):
+    mods = catalogue.make("score", "alibi", device) | catalogue.make("mask", "window", device)
+    mask = create_block_mask(mods["mask_mod"], None, None, 320, 320, device)
+    blocks = (mask.kv_num_blocks, mask.kv_indices, mask.full_kv_num_blocks, mask.full_kv_indices)
+    q, k, v = random_qkv(device, 320, heads=4, kv_heads=2)
+    return Request(q, k, v, 0.1, blocks=(*blocks, 128, 128), **mods).traced(Arguments(q.device))
+
+
+def test_opcheck(device):
+    torch.library.opcheck(flex_attn, random_qkv(device, 70, 90, 32, 48), {"causal": True})
+    torch.library.opcheck(flex_attn, tuple(full_call(device)))
+
+
+BAD_CALLS = {
+    r"q must be \[batch, heads, length, dim\], but is \[4, 320, 64\]": lambda c: {"q": c.q[0]},
+    "one floating-point type, but have torch.bfloat16, torch.float16": lambda c: {"k": c.k.half()},
+    "one floating-point type": lambda c: {"q": c.q.int(), "k": c.k.int(), "v": c.v.int()},
+    "k has batch 2; it must be q's, 1, or 1": lambda c: {"q": c.q[:1]},
+    "same heads and length": lambda c: {"v": c.v[:, :, 1:]},
+    "same dim, above 0, but have 64 and 32": lambda c: {"k": c.k[..., :32]},
+    "3 heads must be a multiple of k's 2": lambda c: {"q": c.q[:, :3]},
+    r"reads captures\[0\], but 0 were given": lambda c: {"captures": None},
+    r"reads ints\[0\], but 0 were given": lambda c: {"ints": None},
+    r"as f32 with 1 indices, but it is torch.int64": lambda c: {"captures": [c.captures[0].long()]},
+    r"shape \[0\], so it cannot be indexed": lambda c: {"captures": [c.captures[0][:0]]},
+    "is torch.complex64; accepted are": lambda c: {"captures": [c.captures[0].cfloat()]},
+    "kv_indices must be torch.int32": lambda c: {"kv_indices": c.kv_indices.long()},
+    "320 queries in blocks of 64 need": lambda c: {"q_block": 64},
+    "block sizes must be positive": lambda c: {"kv_block": 0},
+    "give the first two of": lambda c: {"kv_indices": None},
+    "v is on meta": lambda c: {"v": c.v.to("meta")},
+}
+
+
+@pytest.mark.parametrize("message", BAD_CALLS)
+def test_bad_input_raises_before_any_work(device, message, op_runs):
+    call = full_call(device)
+    with pytest.raises((ValueError, TypeError), match=message):
+        flex_attn(*call._replace(**BAD_CALLS[message](call)))
+    assert not op_runs
+
+
+@pytest.mark.gpu
+def test_what_the_kernels_lack_raises():
+    with pytest.raises(NotImplementedError, match="dims up to 256, not 64 .* and 264"):
+        flex_attn(*random_qkv("cuda", 8, v_dim=264))
+    with pytest.raises(NotImplementedError, match="not torch.float32"):
+        flex_attn(*random_qkv("cuda", 8, dtype=torch.float32))
+    q, k, v = random_qkv("cuda", 8)
+    with pytest.raises(ValueError, match="k is on cpu, but q is on cuda"):
+        flex_attn(q, k.cpu(), v)
+
+
+def test_other_gpus_are_named():
+    reason = plan.limitation(Gpu("NVIDIA A100", (8, 0), 108), torch.bfloat16, 64, 64)
+    assert "NVIDIA A100 is sm_80" in reason
+
+
+def test_backward_raises(device):
+    q, k, v = random_qkv(device, 8)
+    out, _ = flex_attn(q, k.requires_grad_(), v)
+    with pytest.raises(NotImplementedError, match="no backward kernel"):
+        out.sum().backward()
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_export_with_a_dynamic_length(device, strict, tmp_path):
+    call = full_call(device)
+
+    class Model(torch.nn.Module):
+        def forward(self, q, k, v, slopes):
+            return flex_attn(q, k, v, None, False, *call[5:7], [slopes], call.ints)[0]
+
+    length = {2: torch.export.Dim("length", min=2, max=4096)}
+    inputs = (*call[:3], *call.captures)
+    shapes = (length, length, length, None)
+    exported = torch.export.export(Model(), inputs, dynamic_shapes=shapes, strict=strict)
+    torch.export.save(exported, tmp_path / "model.pt2")
+    longer = (*random_qkv(device, 500, heads=4, kv_heads=2), *call.captures)
+    loaded = torch.export.load(tmp_path / "model.pt2").module()
+    assert torch.equal(loaded(*longer), Model()(*longer))
+
+
+@pytest.mark.gpu
+def test_cuda_graph_replays_with_new_data():
+    q, k, v = random_qkv("cuda", 1000, batch=8, heads=4)
+    mods = catalogue.make("score", "alibi", "cuda") | {"mask_mod": causal}
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):  # also the first call of this problem
+        out = torchext.flex_attention(q, k, v, **mods)
+    for _ in range(3):
+        q.normal_()
+        graph.replay()
+        assert torch.equal(out, torchext.flex_attention(q, k, v, **mods))
+
+
+@pytest.mark.gpu
+def test_threads_on_their_own_streams():
+    problems = [random_qkv("cuda", 1000 + 50 * i, batch=8, heads=8) for i in range(4)]
+    expected = [flex_attn(*problem, causal=True)[0] for problem in problems]
+    torch.cuda.synchronize()
+
+    def repeat(problem):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            outputs = [flex_attn(*problem, causal=True)[0] for _ in range(30)]
+            torch.cuda.current_stream().synchronize()
+        return outputs
+
+    with ThreadPoolExecutor(4) as pool:
+        for outputs, right in zip(pool.map(repeat, problems), expected, strict=True):
+            assert all(torch.equal(out, right) for out in outputs)
+
+
+@pytest.mark.gpu
+def test_a_call_never_waits_for_the_device():
+    call = full_call("cuda")
+    flex_attn(*call)
+    torch.cuda._sleep(2 * 10**9)
+    flex_attn(*call)
+    assert not torch.cuda.current_stream().query()
+    torch.cuda.synchronize()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("v_dim", [3, 40, 128])
+def test_nothing_is_written_around_the_results(v_dim, monkeypatch):
+    q, k, v = (t.contiguous() for t in random_qkv("cuda", 130, v_dim=v_dim))
+    band, buffers = 2**16, []
+
+    def guarded(tensor, shape, *strides, dtype=None):
+        size = math.prod(shape)
+        buffers.append(torch.full((size + 2 * band,), -7, dtype=dtype or q.dtype, device="cuda"))
+        return buffers[-1][band:-band].view(shape)
+
+    monkeypatch.setattr(torch.Tensor, "new_empty_strided", guarded)
+    monkeypatch.setattr(torch.Tensor, "new_empty", guarded)
+    results = flex_attn(q, k, v)
+    monkeypatch.undo()
+    assert_accurate(results, q, k, v)
+    assert len(buffers) >= 2
+    assert all((b[:band] == -7).all() and (b[-band:] == -7).all() for b in buffers)
+
+
+@pytest.mark.gpu
+def test_length_131072_needs_only_its_outputs():
+    q, k, v = random_qkv("cuda", 131072, batch=1, heads=2, dim=128)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    out, lse = flex_attn(q, k, v, causal=True)
+    assert torch.cuda.max_memory_allocated() - before == out.nbytes + lse.nbytes
+    first = 131072 - 130
+    last_rows = (out[:, :, first:], lse[:, :, first:])
+    assert_accurate(last_rows, q[:, :, first:], k, v, mask_mod=lambda b, h, i, j: i + first >= j)
+
+
+@pytest.mark.gpu
+def test_more_than_2_to_the_31_elements():
+    q, k, v = random_qkv("cuda", 128, batch=1, heads=1, dim=128)
+    out, _ = flex_attn(q.expand(2**17 + 1, -1, -1, -1), k, v)
+    assert out.numel() > 2**31
+    assert_accurate(out[-1:], q, k, v)

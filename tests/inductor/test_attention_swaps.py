@@ -1,0 +1,224 @@
+"""The backend on single attention nodes. On a CPU, `ext.force` makes it swap."""
+
+import logging
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
+from torch.utils.checkpoint import checkpoint
+
+from tests.attention import catalogue
+from tests.attention.accuracy import assert_accurate, causal, random_qkv
+from torchext.inductor.attention import swap_attention
+from torchext.inductor.settings import Settings
+
+sdpa = F.scaled_dot_product_attention
+
+
+def compiled(function, device, strict=True, **arguments):
+    options = {"ext.force": device == "cpu", "ext.strict": strict}
+    return torch.compile(function, backend="ext", fullgraph=True, options=options, **arguments)
+
+
+def swapped_without_inductor(function, graphs):
+    def backend(module, example_inputs):
+        swap_attention(module, Settings(force=True, strict=True))
+        graphs.append(module)
+        return module
+
+    return torch.compile(function, backend=backend, fullgraph=True)
+
+
+def test_causal_sdpa_with_gqa(device, op_runs):
+    tensors = random_qkv(device, 200, 260, heads=6, kv_heads=2)
+    attend = compiled(lambda *t: sdpa(*t, is_causal=True, scale=0.2, enable_gqa=True), device)
+    assert_accurate(attend(*tensors), *tensors, mask_mod=causal, scale=0.2)
+    assert len(op_runs) == 1
+
+
+@pytest.mark.parametrize("shape", [(200, 300), (2, 1, 1, 300), (1, 2, 200, 300), (2, 2, 200, 1)])
+@pytest.mark.parametrize("mask_type", [torch.bool, torch.bfloat16])
+def test_sdpa_masks(device, shape, mask_type, op_runs):
+    tensors = random_qkv(device, 200, 300)
+    mask = torch.randn(shape, device=device)
+    mask = mask > 0 if mask_type == torch.bool else mask.to(mask_type)
+    out = compiled(lambda q, k, v, m: sdpa(q, k, v, attn_mask=m), device)(*tensors, mask)
+    whole = mask.expand(2, 2, 200, 300)
+    if mask_type == torch.bool:
+        assert_accurate(out, *tensors, visible=whole)
+    else:
+        assert_accurate(out, *tensors, lambda s, b, h, q, kv: s + whole[b, h, q, kv])
+    assert len(op_runs) == 1
+
+
+def test_three_dimensional_sdpa(device, op_runs):
+    tensors = random_qkv(device, 100, batch=1, heads=3)
+    mask = torch.rand(3, 100, 100, device=device) < 0.7
+    out = compiled(lambda *t: sdpa(*t), device)(*(t[0] for t in tensors), mask)
+    assert_accurate(out[None], *tensors, visible=mask)
+    assert op_runs
+
+
+def test_the_result_keeps_its_layout(device, op_runs):
+    def attend(q, k, v):
+        out = sdpa(q, k, v)
+        in_memory_order = sorted(range(4), key=lambda dim: -out.stride(dim))
+        return out.permute(in_memory_order).view(-1)
+
+    tensors = [torch.randn(50, 2, 3, 16).to(device, torch.bfloat16).permute(1, 2, 0, 3)] * 3
+    torch.testing.assert_close(compiled(attend, device)(*tensors), attend(*tensors), atol=0.02, rtol=0.02)
+    assert op_runs
+
+
+def test_dynamic_lengths_share_one_graph(device, op_runs):
+    attend = compiled(lambda q, k, v, m, scale: sdpa(q, k, v, m, scale=scale), device, dynamic=True)
+    for length, stance in ((100, "default"), (333, "fail_on_recompile")):
+        tensors = random_qkv(device, length)
+        mask = torch.rand(2, 1, length, length, device=device) < 0.7
+        with torch.compiler.set_stance(stance):
+            out = attend(*tensors, mask, 0.3)
+        assert_accurate(out, *tensors, visible=mask, scale=0.3)
+    assert_accurate(attend(*tensors, mask, 0.1), *tensors, visible=mask, scale=0.1)
+    assert len(op_runs) == 3
+
+
+@pytest.mark.parametrize("inside", [False, True])
+def test_autocast(device, inside, op_runs):
+    def attend(q, k, v, mask):
+        with torch.autocast(device, torch.bfloat16, enabled=inside or torch.is_autocast_enabled(device)):
+            return sdpa(q, k, v, mask)
+
+    tensors = random_qkv(device, 64, dtype=torch.float32)
+    mask = torch.randn(64, 64, device=device) * 8
+    with torch.autocast(device, torch.bfloat16, enabled=not inside):
+        out = compiled(attend, device)(*tensors, mask)
+    rounded = mask.bfloat16()
+    assert_accurate(out, *(t.bfloat16() for t in tensors), lambda s, b, h, q, kv: s + rounded[q, kv])
+    assert op_runs
+
+
+def test_nested_graphs(device, op_runs):
+    def attend(q, k, v, flag):
+        first = checkpoint(lambda x: sdpa(x, k, v, is_causal=True), q, use_reentrant=False)
+        return torch.cond(flag, lambda x: sdpa(x, k, v), lambda x: sdpa(-x, k, v), (first,))
+
+    q, k, v = (t.contiguous() for t in random_qkv(device, 64))
+    with torch.no_grad():
+        out = compiled(attend, device)(q, k, v, torch.tensor(False, device=device))
+    assert len(op_runs) == 2
+    assert_accurate(out, -torch.ops.ext.flex_attn(q, k, v, causal=True)[0], k, v)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_flex_with_mods_and_lse(device, dynamic, op_runs):
+    slopes, ids = torch.rand(4, device=device) / 50, torch.arange(320, device=device) // 150
+
+    def score_mod(s, b, h, q, kv):
+        return torch.where(q > 2, s + (slopes * 2)[h] * (kv - q), torch.tensor(0.0))
+
+    def mask_mod(b, h, q, kv):
+        return (ids[q] == ids[kv]) & (q >= kv)
+
+    def attend(q, k, v, mask):
+        out, aux = flex_attention(q, k, v, score_mod, mask, enable_gqa=True, return_aux=AuxRequest(lse=True))
+        return out, aux.lse
+
+    tensors = random_qkv(device, 320, heads=4, kv_heads=2)
+    mask = create_block_mask(mask_mod, None, None, 320, 320, device)
+    results = compiled(attend, device, dynamic=dynamic)(*tensors, mask)
+    assert_accurate(results, *tensors, score_mod, mask_mod)
+    assert len(op_runs) == 1
+
+
+def test_flex_follows_changing_numbers(device, op_runs):
+    def score_mod(s, b, h, q, kv):
+        return s * factor + (kv < limit)
+
+    attend = compiled(lambda *t: flex_attention(*t, score_mod), device)
+    tensors = random_qkv(device, 130)
+    for step in range(10):  # more values than Dynamo would recompile for
+        factor, limit = 1 + step / 8, 10 + step
+        assert_accurate(attend(*tensors), *tensors, score_mod)
+    assert len(op_runs) == 10
+
+
+@catalogue.every_mod
+def test_every_mod_through_pytorchs_flex(kind, name, op_runs):
+    mods = catalogue.make(kind, name, "cpu")
+    mask = create_block_mask(mods["mask_mod"], *catalogue.SHAPE, "cpu") if kind == "mask" else None
+    tensors = random_qkv("cpu", catalogue.LENGTH, heads=catalogue.HEADS, dim=16)
+    attend = swapped_without_inductor(lambda *t: flex_attention(*t, mods.get("score_mod"), mask), [])
+    assert_accurate(attend(*tensors), *tensors, **mods)
+    assert len(op_runs) == 1
+
+
+DECLINED = {
+    "no backward kernel": lambda q, k, v: sdpa(q, k, v),
+    "no dropout": lambda q, k, v: sdpa(q, k, v, dropout_p=1.0),
+    "4 at most": lambda q, k, v: sdpa(q[None], k[None], v[None]),
+    "k has batch 2": lambda q, k, v: sdpa(q[:1], k, v),
+    "`sinh` is not supported": lambda *t: flex_attention(*t, lambda s, *_: s.sinh() / 9),
+}
+
+
+@pytest.mark.parametrize("reason", DECLINED)
+def test_a_declined_node_runs_as_it_was(device, reason, op_runs, caplog):
+    attend, tensors = DECLINED[reason], random_qkv(device, 128)
+    tensors[0].requires_grad_("backward" in reason)
+    with caplog.at_level(logging.INFO, "torchext"):
+        out = compiled(attend, device, strict=False)(*tensors)
+    torch.testing.assert_close(out, attend(*tensors), atol=0.03, rtol=0.03)
+    assert not op_runs
+    assert re.search(rf"declined .*test_attention_swaps.py.*{reason}", caplog.text)
+    torch.compiler.reset()
+    with pytest.raises(Exception, match=rf"ext.strict: declined .*{reason}"):
+        compiled(attend, device)(*tensors)
+
+
+@pytest.mark.parametrize(
+    ("device", "sizes", "reason"),
+    [
+        ("cpu", {}, "the kernels need a GPU"),
+        pytest.param("cuda", {"dtype": torch.float32}, "not torch.float32", marks=pytest.mark.gpu),
+        pytest.param("cuda", {"kv_len": 4096}, "faster for so few", marks=pytest.mark.gpu),
+    ],
+)
+def test_without_force(device, sizes, reason):
+    attend = torch.compile(lambda *t: sdpa(*t), backend="ext", options={"ext.strict": True})
+    with pytest.raises(Exception, match=reason):
+        attend(*random_qkv(device, 1, **sizes))
+
+
+def rewritten(function, *inputs):
+    graphs = []
+    swapped_without_inductor(function, graphs)(*inputs)
+    code = re.sub(r";  .* = None", "", graphs[0].code)
+    # Only the lines that do not depend on PyTorch's version.
+    kept = [line.strip() for line in code.splitlines() if re.search(r"flex_attn|truediv|mul", line)]
+    return "\n".join(re.sub(r"getitem(_\d+)?", "item", line) for line in kept)
+
+
+def test_sdpa_graph():
+    expecttest = pytest.importorskip("expecttest")
+    mask = torch.ones(2, 1, 1, 8, dtype=torch.bool)
+    code = rewritten(lambda q, k, v, m: sdpa(q, k, v, m, scale=0.5), *random_qkv("cpu", 8), mask)
+    expecttest.assert_expected_inline(code, """\
+flex_attn_default = torch.ops.ext.flex_attn.default(l_q_, l_k_, l_v_, 0.5, False, '', '{"version":1,"ops":[["batch","i64"],["head","i64"],["q","i64"],["kv","i64"],["const","i64",0],["const","i64",0],["load","bool",0,0,4,5,3]],"result":6}', [l_m_], None, None, None, None, None, None, 128, 128)
+item = flex_attn_default[0]""")
+
+
+def test_flex_graph():
+    expecttest = pytest.importorskip("expecttest")
+
+    def attend(q, k, v, bias):
+        return flex_attention(q, k, v, lambda s, b, h, q, kv: s + (bias * 2)[kv], return_aux=AuxRequest(lse=True))
+
+    expecttest.assert_expected_inline(rewritten(attend, *random_qkv("cpu", 8), torch.ones(8)), """\
+mul_1 = l_bias_ * 2
+flex_attn_default = torch.ops.ext.flex_attn.default(l_q_, l_k_, l_v_, 0.125, False, '{"version":1,"ops":[["score","f32"],["batch","i64"],["head","i64"],["q","i64"],["kv","i64"],["load","f32",0,4],["add","f32",0,5]],"result":6}', '', [mul_1], None, None, None, None, None, None, 128, 128)
+item = flex_attn_default[0]
+item = flex_attn_default[1]
+truediv = item / 0.6931471805599453
+lse_scaled = truediv * 0.6931471805599453""")

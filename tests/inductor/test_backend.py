@@ -1,0 +1,124 @@
+"""The backend as a whole: how it is found, what it hands to Inductor, and real models."""
+
+import copy
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch._inductor.compile_fx
+import torch.nn.functional as F
+
+from tests.attention.accuracy import assert_accurate, causal, random_qkv
+from torchext.attention.plan import KERNEL_NAME
+
+
+def attend(q, k, v):
+    return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+
+def test_it_is_found_without_an_import_and_survives_a_warm_cache(tmp_path):
+    script = """
+import sys, torch
+from torch._dynamo.utils import counters
+assert "torchext" not in sys.modules
+q = torch.randn(1, 2, 32, 16)
+sdpa = torch.nn.functional.scaled_dot_product_attention
+attend = torch.compile(lambda q: sdpa(q, q, q), backend="ext", options={"ext.force": True})
+attend(q)
+with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+    torch.testing.assert_close(attend(q), sdpa(q, q, q))
+assert "ext::flex_attn" in [event.name for event in profile.events()]
+print(counters["inductor"]["fxgraph_cache_hit"])
+"""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+        command = [sys.executable, "-c", script]
+        hits = [subprocess.check_output(command, cwd=tmp_path, text=True) for _ in range(2)]
+    assert [int(count) for count in hits] == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ({}, {}),
+        ({"mode": "default"}, {}),
+        ({"mode": "reduce-overhead"}, {"triton.cudagraphs": True}),
+        ({"options": {"ext.force": True, "epilogue-fusion": False}}, {"epilogue_fusion": False}),
+    ],
+)
+def test_inductor_gets_its_settings(arguments, expected, monkeypatch):
+    received = []
+
+    def compile_fx(module, inputs, config_patches):
+        received.append(config_patches)
+        return module
+
+    monkeypatch.setattr(torch._inductor.compile_fx, "compile_fx", compile_fx)
+    torch.compile(attend, backend="ext", **arguments)(*random_qkv("cpu", 8))
+    assert received == [expected]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"ext.forse": True}, "unknown option 'ext.forse'"),
+        ({"ext.force": "no"}, "must be True or False"),
+        ({"no_such_option": 1}, "no_such_option"),
+    ],
+)
+def test_bad_options(options, message):
+    with pytest.raises(Exception, match=message):
+        torch.compile(attend, backend="ext", options=options)(*random_qkv("cpu", 8))
+
+
+def test_no_global_setting_changes(op_runs):
+    tensors = random_qkv("cpu", 8)
+    before = torch._inductor.config.get_config_copy()
+    options = {"ext.force": True, "epilogue_fusion": False}
+    torch.compile(attend, backend="ext", options=options)(*tensors)
+    assert torch._inductor.config.get_config_copy() == before
+    torch.compile(attend, backend="inductor")(*tensors)
+    assert len(op_runs) == 1
+
+
+@pytest.mark.gpu
+def test_reduce_overhead_replays_the_kernel(op_runs):
+    compiled = torch.compile(attend, backend="ext", mode="reduce-overhead")
+    for _ in range(6):
+        tensors = random_qkv("cuda", 300)
+        assert_accurate(compiled(*tensors), *tensors, mask_mod=causal)
+    assert 0 < len(op_runs) <= 3  # later calls are replays
+
+
+@pytest.mark.parametrize("padding", ["none", "left", "right"])
+def test_llama(device, padding, op_runs):
+    transformers = pytest.importorskip("transformers")
+    width, length = (1024, 700) if device == "cuda" else (128, 70)
+    config = transformers.LlamaConfig(
+        vocab_size=1000,
+        hidden_size=width,
+        intermediate_size=2 * width,
+        num_hidden_layers=2,
+        num_attention_heads=8,
+        num_key_value_heads=2,
+    )
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="sdpa")
+    model = model.to(device, torch.bfloat16).eval()
+    real = torch.ones(2, length, dtype=torch.bool, device=device)
+    real[1, {"none": slice(0), "left": slice(length // 3), "right": slice(-length // 3, None)}[padding]] = False
+    inputs = {"input_ids": torch.randint(1000, real.shape, device=device), "use_cache": False}
+    if padding != "none":
+        inputs["attention_mask"] = real.long()
+    options = {"ext.force": device == "cpu", "ext.strict": True}
+    compiled = torch.compile(model, backend="ext", options=options, fullgraph=True)
+    with torch.no_grad():
+        exact = copy.deepcopy(model).float()(**inputs).logits[real]
+        ours, eager = ((m(**inputs).logits[real] - exact).abs() for m in (compiled, model))
+        assert len(op_runs) == 2
+        assert ours.mean() <= eager.mean()
+        if device == "cuda":
+            with torch.profiler.profile() as profile:
+                compiled(**inputs)
+                torch.cuda.synchronize()
+            assert [event.name for event in profile.events()].count(KERNEL_NAME) == 2

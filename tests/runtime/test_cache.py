@@ -1,0 +1,118 @@
+import dataclasses
+import multiprocessing
+import os
+import signal
+from pathlib import Path
+
+import pytest
+
+from torchext.runtime import cache, compiler
+
+SOURCE = compiler.KernelSource(
+    "fill", 'extern "C" __global__ void fill(int* x) { x[threadIdx.x] = 7; }', "sm_90a"
+)
+processes = multiprocessing.get_context("fork")  # the children need no second import of torch
+pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHEXT_CACHE_DIR", str(tmp_path / "kernels"))
+    return tmp_path / "kernels"
+
+
+@pytest.fixture(scope="module")
+def right():
+    return compiler.compile_kernel(SOURCE).cubin
+
+
+def test_a_second_use_compiles_nothing(right, monkeypatch):
+    assert compiler.cubin(SOURCE) == right
+    monkeypatch.delattr(compiler, "compile_kernel")
+    assert compiler.cubin(SOURCE) == right
+
+
+def test_the_key_covers_everything_that_shapes_a_kernel(monkeypatch):
+    sources = [dataclasses.replace(SOURCE, code="//"), dataclasses.replace(SOURCE, target="sm_80")]
+    keys = {compiler.cache_key(source) for source in (SOURCE, *sources)}
+    edited = compiler.headers() | {"sm90/tile.cuh": b""}
+    for name, value in [
+        ("headers", lambda: edited),
+        ("compiler_version", lambda: (99, 0)),
+        ("_OPTIONS", ("-G",)),
+    ]:
+        monkeypatch.setattr(compiler, name, value)
+        keys.add(compiler.cache_key(SOURCE))
+    assert len(keys) == 6
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda b: b"", lambda b: b[: len(b) // 2], lambda b: b[:-99] + b"x" + b[-98:]]
+)
+def test_a_damaged_entry_is_replaced(damage, right, folder):
+    compiler.cubin(SOURCE)
+    (entry,) = folder.iterdir()
+    whole = entry.read_bytes()
+    entry.write_bytes(damage(whole))
+    assert compiler.cubin(SOURCE) == right
+    assert entry.read_bytes() == whole
+
+
+def test_an_entry_under_another_name_is_not_used(folder):
+    cache.write("a", b"payload")
+    (folder / "a.kernel").rename(folder / "b.kernel")
+    assert cache.read("b") is None
+
+
+def run_in_processes(function, count):
+    children = [processes.Process(target=function) for _ in range(count)]
+    for child in children:
+        child.start()
+    for child in children:
+        child.join(120)
+    return [child.exitcode for child in children]
+
+
+def test_eight_processes_at_once(right, folder):
+    together = processes.Barrier(8)
+
+    def use():
+        together.wait()
+        assert all(compiler.cubin(SOURCE) == right for _ in range(20))
+
+    assert run_in_processes(use, 8) == [0] * 8
+    assert [entry.suffix for entry in folder.iterdir()] == [".kernel"]
+
+
+def test_a_process_killed_while_writing(right):
+    def die_half_way():
+        def write_half(path, data):
+            with open(path, "wb") as file:
+                file.write(data[: len(data) // 2])
+            os.kill(os.getpid(), signal.SIGKILL)
+
+        Path.write_bytes = write_half
+        compiler.cubin(SOURCE)
+
+    assert run_in_processes(die_half_way, 1) == [-signal.SIGKILL]
+    assert cache.read(compiler.cache_key(SOURCE)) is None
+    assert compiler.cubin(SOURCE) == right
+
+
+def test_a_read_only_folder(right, folder):
+    folder.mkdir(mode=0o555)
+
+    def use():
+        if os.geteuid() == 0:  # root may write anywhere
+            compiler.cache_key(SOURCE)
+            os.seteuid(65534)
+        with pytest.warns(UserWarning, match="cannot write to its kernel cache"):
+            assert compiler.cubin(SOURCE) == right
+
+    assert run_in_processes(use, 1) == [0]
+    assert not list(folder.iterdir())
+
+
+def test_a_compile_error_shows_the_compilers_message():
+    with pytest.raises(RuntimeError, match=r'(?s)could not compile broken.*"oops" is undefined'):
+        compiler.cubin(compiler.KernelSource("broken", "int x = oops;", "sm_90a"))

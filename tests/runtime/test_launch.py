@@ -1,0 +1,65 @@
+import ctypes
+
+import pytest
+import torch
+
+from torchext.runtime import driver
+from torchext.runtime.compiler import KernelSource, entry_point
+from torchext.runtime.launch import (
+    FloatArgument,
+    IntArgument,
+    Launch,
+    Pointer,
+    TensorMap,
+    f32,
+    i32,
+    lay_out,
+)
+
+
+def test_fields_are_laid_out_as_in_c():
+    class Inner(ctypes.Structure):
+        _fields_ = (("pointer", ctypes.c_void_p), ("count", ctypes.c_int))
+
+    class Outer(ctypes.Structure):
+        _fields_ = (
+            ("first", ctypes.c_int),
+            ("inner", Inner),
+            ("empty", ctypes.c_char),
+            ("last", ctypes.c_float),
+        )
+
+    layout = lay_out((*i32(5), (Pointer(3), *i32(-2)), (), f32(1.5)))
+    assert bytes(layout.data) == bytes(Outer(5, Inner(None, -2), 0, 1.5))
+    assert layout.slots == [(Outer.inner.offset, Pointer(3))]
+
+
+def test_a_tensor_map_is_aligned_to_64_bytes():
+    layout = lay_out((*i32(1), TensorMap(0, 2, (8,), (), (8,)), *i32(2)))
+    assert layout.slots[0][0] == 64 and len(layout.data) == 256
+
+
+KERNEL = """
+struct Sum {
+  struct Params { double* out; int fixed; long long whole; double real; };
+  static __device__ void run(const Params& p) { *p.out = p.fixed + p.whole + p.real; }
+};
+"""
+SOURCE = KernelSource("sum", KERNEL + entry_point("sum", "Sum", 32), "sm_90a")
+
+
+@pytest.mark.gpu
+def test_slots_are_filled_on_each_run():
+    parameter = (Pointer(1), *i32(100), IntArgument(1), FloatArgument(0))
+    ready = driver.prepare(Launch(SOURCE, 1, 32, 0, parameter), 0)
+    out = torch.zeros(1, dtype=torch.float64, device="cuda")
+    for whole in (-(2**40), 7):
+        ready.run(driver.current_stream(0), [0, out.data_ptr()], [0, whole], [0.5])
+        assert out.item() == 100.5 + whole
+
+
+@pytest.mark.gpu
+def test_a_parameter_of_the_wrong_size_is_refused():
+    ready = driver.prepare(Launch(SOURCE, 1, 32, 0, (Pointer(0),)), 0)
+    with pytest.raises(RuntimeError, match="8 bytes of parameters, but its kernel takes 32"):
+        ready.run(0, [0], [], [])

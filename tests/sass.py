@@ -1,0 +1,70 @@
+"""Reads the machine code of a compiled kernel."""
+
+import re
+import subprocess
+import tempfile
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+
+_LINE = re.compile(r"\s*/\*([0-9a-f]{4,})\*/\s+(@\S+ )?\s*(\S+)\s*(.*?)\s*;")
+
+
+@dataclass
+class Instruction:
+    address: int
+    guarded: bool
+    opcode: str
+    operands: list
+
+
+def disassemble(cubin):
+    cuobjdump = Path(find_spec("triton").origin).parent / "backends/nvidia/bin/cuobjdump"
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        text = subprocess.check_output([cuobjdump, "-sass", file.name], text=True)
+    matches = filter(None, map(_LINE.match, text.splitlines()))
+    return [Instruction(int(m[1], 16), bool(m[2]), m[3], m[4].split(", ")) for m in matches]
+
+
+def _register(operand):
+    return int(operand[1:]) if re.fullmatch(r"R\d+", operand) else None
+
+
+def _written(instruction):
+    """The registers that an ordinary instruction writes."""
+    opcode, operands = instruction.opcode, instruction.operands
+    if opcode.startswith(("HGMMA", "BAR", "ST")):
+        return set()
+    first = _register(operands[opcode.startswith("SHFL")])
+    wide = ".64" in opcode or ".WIDE" in opcode or opcode == "CS2R"
+    count = 4 if ".128" in opcode else 2 if wide else 1
+    return set() if first is None else set(range(first, first + count))
+
+
+def overwritten_wgmma_operands(code):
+    """Instructions that write a register which a running wgmma may still read as its A operand."""
+    position = {instruction.address: i for i, instruction in enumerate(code)}
+    found = []
+    for start, product in enumerate(code):
+        first = _register(product.operands[1]) if product.opcode.startswith("HGMMA") else None
+        if first is None:
+            continue
+        seen, waiting = set(), [start + 1]
+        while waiting:
+            i = waiting.pop()
+            instruction = code[i]
+            finished = instruction.opcode.startswith("WARPGROUP.DEPBAR")
+            if i in seen or (finished and instruction.operands[-1] == "0x0"):
+                continue
+            seen.add(i)
+            if _written(instruction) & set(range(first, first + 4)):
+                found.append(instruction)
+            branches = instruction.opcode.startswith("BRA")
+            if branches:
+                waiting.append(position[int(instruction.operands[-1], 16)])
+            conditional = instruction.guarded or len(instruction.operands) > 1
+            if conditional or not (branches or instruction.opcode == "EXIT"):
+                waiting.append(i + 1)
+    return found

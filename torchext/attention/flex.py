@@ -1,0 +1,169 @@
+"""`torchext.flex_attention`."""
+
+import math
+import warnings
+from operator import index
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import flex_attention as torch_flex
+from torch.nn.attention.flex_attention import AuxOutput, AuxRequest, BlockMask
+
+from torchext.attention import in_dynamo, op, plain, plan
+from torchext.attention.mods.recorder import Arguments
+from torchext.attention.request import Mod, Request
+from torchext.runtime import device as devices
+
+WHOLE_LENGTH_BLOCK = 2**30  # the block size of PyTorch's stand-in for no BlockMask
+
+
+@torch.compiler.assume_constant_result
+def _warn(message: str) -> None:
+    # PyTorch's own warning about an uncompiled call would only repeat the end of ours.
+    getattr(torch_flex, "_WARNINGS_SHOWN", set()).add("flex_attention_performance")
+    warnings.warn(message, stacklevel=3)
+
+
+@torch.compiler.assume_constant_result
+def _limitation(device: torch.device, dtype: torch.dtype, qk_dim: int, v_dim: int) -> str | None:
+    if device.type == "cuda":
+        return plan.limitation(devices.describe(device.index), dtype, qk_dim, v_dim)
+    return None if device.type == "cpu" else f"there is no kernel for the device {device}"
+
+
+def _blocks(block_mask: BlockMask, q_len: int, kv_len: int) -> tuple[Any, ...]:
+    q_block, kv_block = block_mask.BLOCK_SIZE
+    rows, keys = block_mask.seq_lengths
+    if (rows != q_len or keys != kv_len) and min(q_block, kv_block) != WHOLE_LENGTH_BLOCK:
+        raise ValueError(
+            f"block_mask was made for {rows} queries and {keys} keys, but there are {q_len} "
+            f"queries and {kv_len} keys"
+        )
+    partial = block_mask.kv_num_blocks, block_mask.kv_indices
+    return *partial, block_mask.full_kv_num_blocks, block_mask.full_kv_indices, q_block, kv_block
+
+
+def _masking(score_mod: Mod | None, mask_mod: Mod) -> Mod:
+    def masked(score: Tensor, b: Tensor, h: Tensor, q: Tensor, kv: Tensor) -> Tensor:
+        score = score if score_mod is None else score_mod(score, b, h, q, kv)
+        return torch.where(mask_mod(b, h, q, kv), score, -math.inf)
+
+    return masked
+
+
+def _check_tensors(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> None:
+    for name, tensor in (("query", query), ("key", key), ("value", value)):
+        if not isinstance(tensor, Tensor) or tensor.is_nested:
+            raise TypeError(f"{name} must be a dense tensor, but is a {type(tensor).__name__}")
+        if tensor.ndim != 4:
+            shape = list(tensor.shape)
+            raise ValueError(f"{name} must be [batch, heads, length, dim], but is {shape}")
+    if not enable_gqa and query.shape[1] != key.shape[1]:
+        raise ValueError(
+            f"query has {query.shape[1]} heads and key has {key.shape[1]}; pass enable_gqa=True "
+            "to share keys between heads"
+        )
+
+
+def _check_extras(
+    query: Tensor, dropout_p: float, sinks: Tensor | None, kv_lengths: Tensor | None
+) -> None:
+    if not 0 <= dropout_p <= 1:
+        raise ValueError(f"dropout_p must be between 0 and 1, but is {dropout_p}")
+    for name, tensor, dim in (("kv_lengths", kv_lengths, 0), ("sinks", sinks, 1)):
+        if tensor is not None and tensor.shape != (query.shape[dim],):
+            shape = list(tensor.shape)
+            raise ValueError(f"{name} must have shape [{query.shape[dim]}], but has {shape}")
+
+
+@torch.compiler.disable
+def _attend_now(request: Request) -> tuple[Tensor, Tensor] | None:
+    call = request.traced(Arguments(request.q.device))
+    if call.captures and torch.is_grad_enabled() and call.differentiable_inputs():
+        return None
+    return op.flex_attn(*call)
+
+
+def _attend(request: Request) -> tuple[Tensor, Tensor] | None:
+    """None if a mod turns out to capture a tensor that needs a gradient."""
+    if not torch.compiler.is_dynamo_compiling():
+        return _attend_now(request)
+    out, lse = in_dynamo.attend(request)
+    return None if out.requires_grad else (out, lse)
+
+
+def flex_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    score_mod: Mod | None = None,
+    block_mask: BlockMask | None = None,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    return_lse: bool = False,
+    kernel_options: Any = None,
+    *,
+    return_aux: AuxRequest | None = None,
+    mask_mod: Mod | None = None,
+    dropout_p: float = 0.0,
+    sinks: Tensor | None = None,
+    kv_lengths: Tensor | None = None,
+) -> Any:
+    """PyTorch's `flex_attention` on torchext's kernels. It needs no `torch.compile`.
+
+    `mask_mod` is a mask without a BlockMask; given both, a score must pass both. `sinks` holds one
+    logit a head, and `kv_lengths` the valid keys of each batch entry. `kernel_options` only reach
+    PyTorch's kernels. A call that the kernels do not cover warns and takes a slower route, as
+    docs/attention.md describes.
+    """
+    _check_tensors(query, key, value, enable_gqa)
+    if return_lse and return_aux is not None:
+        raise ValueError("return_lse and return_aux cannot both be given")
+    device = query.device
+    if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(device.type):
+        dtype = torch.get_autocast_dtype(device.type)
+        query, key, value = (t if t.dtype == torch.float64 else t.to(dtype) for t in (query, key, value))
+    if block_mask is None:
+        request = Request(query, key, value, scale, False, score_mod, mask_mod)
+    else:
+        blocks = _blocks(block_mask, query.shape[2], key.shape[2])
+        # Full blocks skip the BlockMask's own mask, so a second one joins the score_mod.
+        both = score_mod if mask_mod is None else _masking(score_mod, mask_mod)
+        request = Request(query, key, value, scale, False, both, block_mask.mask_mod, blocks)
+
+    needs_definition = dropout_p != 0 or sinks is not None or kv_lengths is not None
+    if needs_definition:
+        _check_extras(query, dropout_p, sinks, kv_lengths)
+        reason = "the kernels do not take dropout_p, sinks or kv_lengths"
+    elif return_aux is not None and return_aux.max_scores:
+        reason = "the kernels do not return max_scores"
+    elif torch.is_grad_enabled() and (query.requires_grad or key.requires_grad or value.requires_grad):
+        reason = op.NO_BACKWARD
+    else:
+        # Under Dynamo, `index` makes the dims constants.
+        reason = _limitation(device, query.dtype, index(query.shape[3]), index(value.shape[3]))
+
+    max_scores = None
+    if reason is None and (results := _attend(request)) is not None:
+        out, lse = results
+    elif needs_definition or mask_mod is not None or device.type == "cpu":
+        op.allocate(*request.with_programs("", "", Arguments(device)))  # for its checks
+        _warn(
+            f"torchext.flex_attention: {reason or op.NO_BACKWARD}. Using the plain definition, "
+            "which holds every score in memory."
+        )
+        out, lse, max_scores = plain.attend(request, dropout_p, sinks, kv_lengths)
+    else:
+        _warn(
+            f"torchext.flex_attention: {reason or op.NO_BACKWARD}. Using PyTorch's flex_attention, "
+            "which holds every score in memory unless it is compiled."
+        )
+        wanted = return_aux or AuxRequest(lse=return_lse)
+        shared = (query, key, value, score_mod, block_mask, scale, enable_gqa)
+        out, (lse, max_scores) = torch_flex.flex_attention(
+            *shared, kernel_options=kernel_options, return_aux=wanted
+        )
+    if return_aux is not None:
+        return out, AuxOutput(lse if return_aux.lse else None, max_scores if return_aux.max_scores else None)
+    return (out, lse) if return_lse else out

@@ -1,0 +1,93 @@
+"""`flex_attention` inside a function that Dynamo is tracing, for any backend.
+
+Only Dynamo can turn a mod's globals and closures into graph inputs and guard them. So it is given
+a subgraph that calls the mods on scalar tensors, between two markers. When a backend runs or
+traces that subgraph, `_with_stand_ins` replays it with the tracer's stand-ins instead, and the
+closing marker becomes `ext::flex_attn`.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer
+from torch._higher_order_ops.wrap import dynamo_bypassing_wrapper
+from torch.overrides import TorchFunctionMode
+
+from torchext.attention import op
+from torchext.attention.mods import tracing
+from torchext.attention.mods.recorder import Arguments, Recorder
+from torchext.attention.request import Request
+
+
+@torch.compiler.allow_in_graph
+def _open_mod(kind: str, q: Tensor) -> tuple[Tensor, ...]:
+    indices = [q.new_empty((), dtype=torch.int64) for _ in range(4)]
+    return (q.new_empty((), dtype=torch.float32), *indices) if kind == "score" else (*indices,)
+
+
+@torch.compiler.allow_in_graph
+def _attend(score: Any, mask: Any, blocks: tuple[Any, ...], *leading: Any) -> tuple[Tensor, Tensor]:
+    request = Request(*leading, blocks=blocks)  # type: ignore[misc]
+    out, lse = op.allocate(*request.with_programs("", "", Arguments(request.q.device)))
+    # Dynamo can then tell whether the mod captured something that needs a gradient.
+    return (out + score.to(out.dtype) if isinstance(score, Tensor) else out), lse
+
+
+@torch.compiler.allow_in_graph
+def _getitem(tensor: Tensor, key: Any) -> Tensor:
+    """Indexing, for its shape and type. The real thing would read each scalar index's value."""
+    keys = key if isinstance(key, tuple | list) else (key,)
+    return tensor[tuple(0 if isinstance(k, Tensor) and k.ndim == 0 else k for k in keys)]
+
+
+class _KeepIndexing(TorchFunctionMode):
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return (_getitem if function is Tensor.__getitem__ else function)(*args, **(kwargs or {}))
+
+
+def _with_stand_ins(module: fx.GraphModule) -> Callable[..., Any]:
+    def run(*inputs: Any) -> Any:
+        recorders: dict[str, Recorder] = {}
+        shared: list[Arguments] = []
+
+        def execute(node: fx.Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            if node.target is _open_mod:
+                kind, q = args
+                shared[:] = shared or [Arguments(q.device)]
+                recorders[kind], stand_ins = tracing.begin(kind, shared[0])
+                return stand_ins
+            if node.target is _getitem:
+                return args[0][args[1]]
+            if node.target is not _attend:
+                return tracing.execute(node, args, kwargs)
+            *results, blocks = args[:3]
+            score, mask = (
+                "" if result is None else tracing.finish(kind, recorders[kind], result)
+                for kind, result in zip(("score", "mask"), results, strict=True)
+            )
+            request = Request(*args[3:], blocks=tuple(blocks))  # type: ignore[misc]
+            arguments = shared[0] if shared else Arguments(request.q.device)
+            return op.flex_attn(*request.with_programs(score, mask, arguments))
+
+        return tracing.run_graph(module, inputs, execute)
+
+    return run
+
+
+def attend(request: Request) -> tuple[Tensor, Tensor]:
+    q, k, v, scale, causal, score_mod, mask_mod, blocks = request
+
+    def call_mods() -> tuple[Any, Any]:
+        with _KeepIndexing():
+            score = None if score_mod is None else score_mod(*_open_mod("score", q))
+            mask = None if mask_mod is None else mask_mod(*_open_mod("mask", q))
+        return score, mask
+
+    def subgraph() -> tuple[Tensor, Tensor]:
+        # Dynamo takes entering a mode for a side effect, which a subgraph may not have.
+        score, mask = _disable_side_effect_safety_checks_for_current_subtracer(call_mods)
+        return _attend(score, mask, blocks, q, k, v, scale, causal)
+
+    return dynamo_bypassing_wrapper(_with_stand_ins, subgraph)

@@ -1,0 +1,48 @@
+"""`flex_attention` by its definition, for what neither the kernels nor PyTorch's version take.
+
+It holds every score in memory, is differentiable, and accepts any mod that `vmap` does.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
+
+from torchext.attention import reference
+from torchext.attention.call import Call
+from torchext.attention.request import Mod, Request
+
+
+def _at_every_position(mod: Mod, at: dict[str, Tensor], *scores: Tensor) -> Tensor:
+    for dim in (3, 2, 1, 0):
+        in_dims = [0] * len(scores) + [0 if i == dim else None for i in range(4)]
+        mod = torch.vmap(mod, in_dims=tuple(in_dims))
+    with TransformGetItemToIndex():
+        return mod(*scores, *[index.flatten() for index in at.values()])
+
+
+def attend(
+    request: Request, dropout_p: float, sinks: Tensor | None, kv_lengths: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The output, lse and largest score of each row."""
+    q, k, v = request.q, request.k, request.v
+    call = Call(q, k, v, None, request.causal, "", "", None, None, None, *request.blocks)
+    at = reference.positions(call, 0, q.shape[2])
+    if kv_lengths is not None:
+        valid = (at["kv"] < kv_lengths.view(-1, 1))[:, None, :, None]
+        k, v = torch.where(valid, k, 0), torch.where(valid, v, 0)
+    with torch.autocast(q.device.type, enabled=False):
+        scores = reference.scaled_products(q, k, request.scale)
+        if request.score_mod is not None:
+            scores = _at_every_position(request.score_mod, at, scores).to(scores.dtype)
+        mask = None if request.mask_mod is None else _at_every_position(request.mask_mod, at)
+        scores = reference.hide(scores, mask, call, at["q"], at["kv"])
+        if kv_lengths is not None:
+            scores = scores.masked_fill(~valid.mT, -math.inf)
+        # A sink is one more score, which has no value.
+        sink = scores.new_full((), -math.inf) if sinks is None else sinks.view(-1, 1, 1)
+        scores = torch.cat([scores, sink.to(scores.dtype).expand(*scores.shape[:3], 1)], -1)
+        weights, lse = reference.softmax(scores)
+        weights = torch.nn.functional.dropout(weights[..., :-1], dropout_p)
+        return reference.weighted_values(weights, v), lse, scores.detach().amax(-1)

@@ -1,0 +1,31 @@
+"""A call of `flex_attention` whose mods are still Python functions."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from torchext.attention.call import Call
+from torchext.attention.mods.recorder import Arguments
+from torchext.attention.mods.tracing import trace
+
+Mod = Callable[..., Any]
+
+
+class Request(NamedTuple):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    scale: float | None
+    causal: bool = False
+    score_mod: Mod | None = None
+    mask_mod: Mod | None = None
+    blocks: tuple[Any, ...] = ()  # the op's four block lists and two block sizes, or nothing
+
+    def with_programs(self, score: str, mask: str, arguments: Arguments) -> Call:
+        values = (arguments.captures or None, arguments.ints or None, arguments.floats or None)
+        return Call(self.q, self.k, self.v, self.scale, self.causal, score, mask, *values, *self.blocks)
+
+    def traced(self, arguments: Arguments) -> Call:
+        score = trace(self.score_mod, "score", arguments)
+        return self.with_programs(score, trace(self.mask_mod, "mask", arguments), arguments)

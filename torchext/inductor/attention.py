@@ -1,0 +1,196 @@
+"""Swaps `scaled_dot_product_attention` and `flex_attention` nodes for `ext::flex_attn`."""
+
+import logging
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.fx.experimental.symbolic_shapes import guard_scalar, statically_known_true
+from torch.utils._pytree import tree_leaves
+
+from torchext.attention import op, plan
+from torchext.attention.flex import WHOLE_LENGTH_BLOCK
+from torchext.attention.mods import tracing
+from torchext.attention.mods.recorder import Arguments, UnsupportedModError
+from torchext.attention.mods.stand_ins import Traced
+from torchext.attention.problem import check
+from torchext.attention.request import Mod, Request
+from torchext.inductor.rewrite import Declined, Rewrite, walk
+from torchext.inductor.settings import Settings
+from torchext.runtime import device as devices
+
+log = logging.getLogger("torchext")
+
+_SDPA = (
+    torch.nn.functional.scaled_dot_product_attention,
+    torch.ops.aten.scaled_dot_product_attention,
+    torch.ops.aten.scaled_dot_product_attention.default,
+)
+_FLEX = torch.ops.higher_order.flex_attention
+# A tile has 128 rows and walks its keys alone. PyTorch's kernels for decoding split them.
+_FEW_QUERIES, _MANY_KEYS = 16, 512
+
+
+class _GraphArguments(Arguments):
+    def __init__(self, rewrite: Rewrite) -> None:
+        super().__init__(rewrite.result.device)
+        self.compute = rewrite.call  # type: ignore[method-assign]
+
+
+def _hint(size: int | torch.SymInt) -> int:
+    """The size in the example, without a guard: this only decides speed."""
+    return size if isinstance(size, int) else size.node.hint or 2**20
+
+
+def _require_kernel(q: Tensor, k: Tensor, v: Tensor, settings: Settings) -> None:
+    if q.device.type == "cuda":
+        gpu = devices.describe(q.device.index)
+        if reason := plan.limitation(gpu, q.dtype, q.shape[3], v.shape[3]):
+            raise Declined(reason)
+    elif q.device.type != "cpu" or not settings.force:
+        raise Declined(f"the tensors are on {q.device}, and the kernels need a GPU")
+    if not settings.force and _hint(q.shape[2]) <= _FEW_QUERIES and _hint(k.shape[2]) > _MANY_KEYS:
+        raise Declined("PyTorch's kernels are faster for so few queries and so many keys")
+
+
+def _attend(rewrite: Rewrite, request: Request, settings: Settings) -> tuple[Tensor, Any]:
+    dtype = rewrite.result.dtype  # differs under autocast, which custom ops do not follow
+    q, k, v = (t if t.dtype == dtype else rewrite.method("to", t, dtype) for t in request[:3])
+    _require_kernel(q, k, v, settings)
+    try:
+        call = request._replace(q=q, k=k, v=v).traced(_GraphArguments(rewrite))
+        check(call.problem())
+    except (UnsupportedModError, ValueError, TypeError) as error:
+        raise Declined(str(error)) from None
+    results = rewrite.call(op.flex_attn, *call)
+    return rewrite.call(operator.getitem, results, 0), results
+
+
+def _laid_out_like(rewrite: Rewrite, out: Tensor, original: Tensor) -> Tensor:
+    """Later nodes may view the result, so its dimensions must keep their order in memory."""
+    order = sorted(range(original.ndim), key=lambda dim: -_hint(original.stride(dim)))
+    if all(
+        statically_known_true(out.stride(dim) == original.stride(dim)) or _hint(out.shape[dim]) == 1
+        for dim in order
+    ):
+        return out
+    dense = rewrite.method("contiguous", rewrite.method("permute", out, order))
+    return rewrite.method("permute", dense, [order.index(dim) for dim in range(len(order))])
+
+
+def _dense_mask_mods(mask: Tensor | None) -> tuple[Mod | None, Mod | None]:
+    if mask is None:
+        return None, None
+    # A mask that ignores the batch or the head has its blocks classified once for all of them.
+    varies = [
+        not (statically_known_true(size == 1) or statically_known_true(stride == 0))
+        for size, stride in zip(mask.shape, mask.stride(), strict=True)
+    ]
+
+    def element(b: Any, h: Any, q: Any, kv: Any) -> Any:
+        indices = (b, h, q, kv)[4 - len(varies) :]
+        return mask[tuple(i if used else q.new_zeros(()) for i, used in zip(indices, varies, strict=True))]
+
+    if mask.dtype == torch.bool:
+        return None, element
+    return (lambda score, *position: score + element(*position)), None
+
+
+def _swap_sdpa(rewrite: Rewrite, settings: Settings, autocast: bool) -> None:
+    def bind(
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        scale: float | None = None,
+        enable_gqa: bool = False,
+    ) -> Request:
+        if guard_scalar(dropout_p) != 0:
+            raise Declined("the kernels have no dropout")
+        tensors = [query, key, value]
+        if any(t.is_nested or t.ndim != query.ndim for t in tensors) or query.ndim > 4:
+            raise Declined("q, k and v must be dense and of one rank, 4 at most")
+        for _ in range(4 - query.ndim):
+            tensors = [rewrite.method("unsqueeze", t, 0) for t in tensors]
+        if attn_mask is not None and attn_mask.is_floating_point() and autocast:
+            attn_mask = rewrite.method("to", attn_mask, rewrite.result.dtype)
+        q, k, v = tensors
+        scale = None if scale is None else float(guard_scalar(scale))
+        return Request(q, k, v, scale, bool(guard_scalar(is_causal)), *_dense_mask_mods(attn_mask))
+
+    out, _ = _attend(rewrite, bind(*rewrite.args, **rewrite.kwargs), settings)
+    for _ in range(4 - rewrite.result.ndim):
+        out = rewrite.method("squeeze", out, 0)
+    rewrite.replace(rewrite.node, _laid_out_like(rewrite, out, rewrite.result))
+
+
+def _graph_mod(rewrite: Rewrite, module: fx.GraphModule, captured: Sequence[Any]) -> Mod:
+    def execute(node: fx.Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if node.op == "get_attr" or any(isinstance(x, Traced) for x in tree_leaves((args, kwargs))):
+            return tracing.execute(node, args, kwargs)
+        # It is the same for every score, so it moves out into the surrounding graph.
+        return rewrite.add(node.op, node.target, args, kwargs, node.meta.get("example_value"))
+
+    return lambda *inputs: tracing.run_graph(module, (*inputs, *captured), execute)
+
+
+def _swap_flex(rewrite: Rewrite, settings: Settings) -> None:
+    q, k, v, score_graph, block_mask, scale, options, score_captures, mask_captures = rewrite.args
+    # PyTorch's releases differ in what lies between the first and the last entries.
+    q_len, _, *lists = block_mask[:6]
+    *block_sizes, mask_graph = block_mask[-3:]
+    no_block_mask = all(
+        statically_known_true(a == b)
+        for a, b in zip((q_len, *block_sizes), (1, WHOLE_LENGTH_BLOCK, WHOLE_LENGTH_BLOCK), strict=True)
+    )
+    outputs = list(rewrite.node.users)
+    used = {output.args[1] for output in outputs if output.users}
+    if 2 in used:
+        raise Declined("the kernels do not return max_scores")
+    if 1 in used and options.get("BACKEND") == "FLASH":
+        raise Declined("with BACKEND='FLASH', the base of lse depends on PyTorch's version")
+    mods = _graph_mod(rewrite, score_graph, score_captures), _graph_mod(rewrite, mask_graph, mask_captures)
+    blocks = () if no_block_mask else (*lists, *block_sizes)
+    request = Request(q, k, v, float(guard_scalar(scale)), False, *mods, blocks)
+    out, results = _attend(rewrite, request, settings)
+    for output in outputs:
+        if not output.users:
+            rewrite.graph.erase_node(output)
+        elif output.args[1] == 0:
+            rewrite.replace(output, _laid_out_like(rewrite, out, rewrite.result))
+        else:  # this node gives lse in base 2
+            lse = rewrite.call(operator.getitem, results, 1)
+            rewrite.replace(output, rewrite.call(operator.truediv, lse, math.log(2)))
+    rewrite.graph.erase_node(rewrite.node)
+
+
+def swap_attention(module: fx.GraphModule, settings: Settings) -> None:
+    """Each decision is logged, at level INFO, to the logger "torchext"."""
+    autocast = {kind: torch.is_autocast_enabled(kind) for kind in ("cpu", "cuda")}
+    for node, autocast_here in walk(module, autocast):
+        if node.op != "call_function" or node.target not in (*_SDPA, _FLEX):
+            continue
+        is_flex = node.target is _FLEX
+        name = "flex_attention" if is_flex else "scaled_dot_product_attention"
+        candidate = f"{name} ({tracing.source_line(node)})"
+        rewrite = Rewrite(node)
+        try:
+            if rewrite.result.requires_grad:
+                raise Declined(op.NO_BACKWARD)
+            if is_flex:
+                _swap_flex(rewrite, settings)
+            else:
+                _swap_sdpa(rewrite, settings, autocast_here.get(rewrite.result.device.type, False))
+        except Declined as reason:
+            rewrite.undo()
+            if settings.strict:
+                raise RuntimeError(f"ext.strict: declined {candidate}: {reason}") from None
+            log.info("declined %s: %s", candidate, reason)
+        else:
+            log.info("swapped %s for ext::flex_attn", candidate)
+            node.graph.owning_module.recompile()  # type: ignore[union-attr]

@@ -1,0 +1,36 @@
+"""The backend's entry point."""
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import fx
+
+from torchext.inductor.attention import swap_attention
+from torchext.inductor.settings import split_options
+
+
+class _Backend:
+    __name__ = "ext"
+
+    def __call__(
+        self,
+        module: fx.GraphModule,
+        example_inputs: Sequence[Any],
+        *,
+        mode: str | None = None,
+        options: dict[str, Any] | None = None,
+    ) -> Callable[..., Any]:
+        from torch._inductor.compile_fx import compile_fx  # slow to import
+
+        settings, inductor_config = split_options(mode, options or {})
+        swap_attention(module, settings)
+        return compile_fx(module, example_inputs, config_patches=inductor_config)  # type: ignore[return-value]
+
+    def reset(self) -> None:
+        """Called by `torch.compiler.reset`, which frees Inductor's CUDA graphs in the same way."""
+        if trees := sys.modules.get("torch._inductor.cudagraph_trees"):
+            trees.reset_cudagraph_trees()
+
+
+backend = _Backend()
