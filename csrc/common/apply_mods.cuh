@@ -53,14 +53,14 @@ class TileMod {
   EXT_DEVICE void apply(const Args& args, const StagedColumns<Mod, Keys>& staged,
                         Fragment<Keys>& scores, int q, int kv_start) const {
     using Scores = Fragment<Keys>;
-    const int kv = kv_start + Scores::first_column();
+    const int first_column = Scores::first_column(), kv = kv_start + first_column;
     const int distance = opaque(kv - q);
     const auto modified = [&](float score, int row, int i) {
       const int down = Scores::row_offset(row), right = Scores::column_offset(i);
       const Position position = {q + down, kv + right, distance + (right - down),
                                  float(distance) + float(right - down)};
       return Mod::apply(args, head_, rows_[row],
-                        staged.at(Scores::first_column() + right), score, position);
+                        staged.at(first_column + right), score, position);
     };
     if constexpr (Mod::kRolled) {
       float in_memory[Scores::kPerRow][2];
@@ -90,11 +90,12 @@ template <int Keys>
 EXT_DEVICE void clip_scores(Fragment<Keys>& scores, const AttentionSizes& sizes, int q,
                             int kv_start) {
   using Scores = Fragment<Keys>;
+  const int kv = kv_start + Scores::first_column();
   int visible[2];
 #pragma unroll
   for (int row = 0; row < 2; ++row) {
     const int end = sizes.causal ? min(sizes.kv_len, q + Scores::row_offset(row) + 1) : sizes.kv_len;
-    visible[row] = end - kv_start - Scores::first_column();
+    visible[row] = end - kv;
   }
   scores.for_each([&](float& score, int row, int i) {
     if (Scores::column_offset(i) >= visible[row]) score = -infinity();

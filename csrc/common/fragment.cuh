@@ -30,8 +30,8 @@ struct Fragment {
   // Element i of this thread's row 0 or 1.
   EXT_DEVICE float& at(int row, int i) { return values[i / 2 * 4 + row * 2 + i % 2]; }
 
-  static EXT_DEVICE int first_row() { return threadIdx.x % 32 / 4; }
-  static EXT_DEVICE int first_column() { return threadIdx.x % 4 * 2; }
+  static EXT_DEVICE int first_row() { return thread_index() % 32 / 4; }
+  static EXT_DEVICE int first_column() { return thread_index() % 4 * 2; }
   static EXT_DEVICE constexpr int row_offset(int row) { return 8 * row; }
   static EXT_DEVICE constexpr int column_offset(int i) { return i / 2 * 8 + i % 2; }
 

@@ -97,7 +97,7 @@ EXT_DEVICE T shift_left(T a, T count) {
 
 template <class T>
 EXT_DEVICE T shift_right(T a, T count) {
-  return a >> (u64(count) < 8 * sizeof(T) ? count : 8 * sizeof(T) - 1);
+  return u64(count) < 8 * sizeof(T) ? a >> count : a < 0 ? -1 : 0;
 }
 
 EXT_DEVICE i64 int_pow(i64 base, i64 exponent) {

@@ -78,13 +78,15 @@ struct f16 {
 
 // Blackwell has a three-input maximum and adds pairs of floats in one instruction.
 #if __CUDA_ARCH__ >= 1000
+constexpr bool kHasPackedArithmetic = true;
+
 EXT_DEVICE float max3(float a, float b, float c) {
   float largest;
   asm("max.f32 %0, %1, %2, %3;" : "=f"(largest) : "f"(a), "f"(b), "f"(c));
   return largest;
 }
 
-EXT_DEVICE float2 add_pairs(float2 a, float2 b) {
+EXT_DEVICE float2 add(float2 a, float2 b) {
   float2 sum;
   asm("{ .reg .b64 a, b; mov.b64 a, {%2, %3}; mov.b64 b, {%4, %5};"
       "  add.rn.f32x2 a, a, b; mov.b64 {%0, %1}, a; }"
@@ -93,9 +95,12 @@ EXT_DEVICE float2 add_pairs(float2 a, float2 b) {
   return sum;
 }
 #else
+constexpr bool kHasPackedArithmetic = false;
+
 EXT_DEVICE float max3(float a, float b, float c) { return fmaxf(fmaxf(a, b), c); }
-EXT_DEVICE float2 add_pairs(float2 a, float2 b) { return {a.x + b.x, a.y + b.y}; }
 #endif
+
+EXT_DEVICE float add(float a, float b) { return a + b; }
 
 // Keeps the compiler from moving a value's computation or use across this point.
 EXT_DEVICE void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
@@ -111,6 +116,13 @@ EXT_DEVICE void pin(T (&values)[Count]) {
 EXT_DEVICE int opaque(int value) {
   asm("" : "+r"(value));
   return value;
+}
+
+// threadIdx.x, read anew. What is derived from it then holds no register outside the code at hand.
+EXT_DEVICE u32 thread_index() {
+  u32 index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  return index;
 }
 
 EXT_DEVICE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }

@@ -27,23 +27,34 @@ EXT_DEVICE float tree_max(At at) {
   }
 }
 
-template <int Count, int First, class At>
-EXT_DEVICE float2 tree_sum_of_pairs(At at) {
+template <int Count, int First = 0, class At>
+EXT_DEVICE auto tree_add(At at) {
   if constexpr (Count == 1) {
     return at(First);
   } else {
-    constexpr int kLeft = kSerialReductions ? Count - 1 : Count / 2;
-    const float2 left = tree_sum_of_pairs<kLeft, First>(at);
-    const float2 right = tree_sum_of_pairs<Count - kLeft, First + kLeft>(at);
-    return kSerialReductions ? float2{left.x + right.x + right.y, left.y} : add_pairs(left, right);
+    const auto left = tree_add<Count / 2, First>(at);
+    return add(left, tree_add<Count - Count / 2, First + Count / 2>(at));
   }
 }
 
 // Here `at(i)` gives a pair of neighbours. It is called once for each i, in order.
 template <int Pairs, class At>
 EXT_DEVICE float tree_sum(At at) {
-  const float2 sums = tree_sum_of_pairs<Pairs, 0>(at);
-  return sums.x + sums.y;
+  const auto both = [](float2 pair) { return pair.x + pair.y; };
+  if constexpr (kSerialReductions) {
+    float sum = both(at(0));
+#pragma unroll
+    for (int i = 1; i < Pairs; ++i) {
+      const float2 pair = at(i);
+      sum = sum + pair.x + pair.y;
+    }
+    return sum;
+  } else if constexpr (kHasPackedArithmetic) {
+    return both(tree_add<Pairs>(at));
+  } else {
+    // Neighbours first: two separate trees would keep half of the values waiting in registers.
+    return tree_add<Pairs>([&](int i) { return both(at(i)); });
+  }
 }
 
 // The four neighbouring lanes that share a row of an accumulator are a quad.

@@ -13,10 +13,10 @@ struct AttentionOutput {
 };
 
 // Word j of lane i of a quad becomes word i of lane j.
-EXT_DEVICE void transpose_quad(u32 (&words)[4]) {
+EXT_DEVICE void transpose_quad(u32 (&words)[4], int quad_lane) {
 #pragma unroll
   for (int distance = 1; distance <= 2; distance *= 2) {
-    const bool upper = threadIdx.x & distance;
+    const bool upper = quad_lane & distance;
 #pragma unroll
     for (int low = 0; low < 4; ++low) {
       if (low & distance) continue;
@@ -32,7 +32,7 @@ EXT_DEVICE void transpose_quad(u32 (&words)[4]) {
 EXT_DEVICE void store_lse(const AttentionOutput& output, const AttentionSizes& sizes,
                           QueryTile tile, int q, RowPair lse) {
   // Two lanes of the quad take a row each.
-  const int row = threadIdx.x % 4, position = q + 8 * row;
+  const int row = thread_index() % 4, position = q + 8 * row;
   float* head = output.lse + (i64(tile.batch) * sizes.heads + tile.head) * sizes.q_len;
   if (row < 2 && position < sizes.q_len) head[position] = row ? lse.of[1] : lse.of[0];
 }
@@ -42,7 +42,7 @@ template <class Element, int Dim, int Columns>
 EXT_DEVICE void store_rows(const AttentionOutput& output, const AttentionSizes& sizes,
                            QueryTile tile, int q, Fragment<Columns>& sums,
                            RowPair factors) {
-  const int quad_lane = threadIdx.x % 4;
+  const int quad_lane = thread_index() % 4;
   u16* head = output.out + tile.batch * output.batch_stride + tile.head * output.head_stride;
 #pragma unroll
   for (int row = 0; row < 2; ++row) {
@@ -59,7 +59,7 @@ EXT_DEVICE void store_rows(const AttentionOutput& output, const AttentionSizes& 
         words[j] = Element::pack(sums.at(row, i) * factors.of[row],
                                  sums.at(row, i + 1) * factors.of[row]);
       }
-      transpose_quad(words);
+      transpose_quad(words, quad_lane);
       const int column = first + 8 * quad_lane;
       if constexpr (Dim % 8 == 0) {
         store_16_bytes_if(exists && (first + 32 <= Dim || column < Dim), target + column, words);

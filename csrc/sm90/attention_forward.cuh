@@ -205,7 +205,6 @@ struct AttentionForward {
       }
       if (flags & Step::kClipped) clip_scores(scores, params_.sizes, q, kv_start);
       const RowPair factors = softmax_.rebase(scores);
-      softmax_.to_exponents(scores);
       softmax_.accept(softmax_.weigh_in_place(scores));
       pin(scores.values);
       // The wait is in each branch, or ptxas would move it ahead of the exponentials.
@@ -235,12 +234,9 @@ struct AttentionForward {
       RowPair sums;
 #pragma unroll 1
       for (int rebased = 0;; rebased = opaque(1)) {
-        Scores exponents = scores;
-        softmax_.to_exponents(exponents);
-        sums = softmax_.weigh_into<Element>(weights, exponents);
+        sums = softmax_.weigh_into<Element>(weights, scores);
+        pin(weights.words);
         if (__builtin_expect(!softmax_.needs_rebase(sums) | rebased, true)) break;
-        // Going back spares the registers of a copy. Only a mod makes scores that could overflow.
-        if constexpr (!ScoreMod::kActive) softmax_.to_scores(scores = exponents);
         const RowPair factors = softmax_.rebase(scores);
         wgmma_wait<0>();
         pin(sums_.values);
@@ -271,7 +267,7 @@ struct AttentionForward {
     EXT_DEVICE bool next_is_plain() const { return (next_flags_ & ~Step::kLast) == 0; }
 
     EXT_DEVICE int first_row(QueryTile tile) const {
-      return tile.q_start + 16 * (threadIdx.x / 32 - 4) + Scores::first_row();
+      return tile.q_start + 16 * (thread_index() / 32 - 4) + Scores::first_row();
     }
 
     EXT_DEVICE void start_tile(QueryTile tile) {

@@ -43,8 +43,16 @@ def test_every_mod_under_dynamo(kind, name, op_runs):
     def attend(q, k, v):
         return torchext.flex_attention(q, k, v, **mods)
 
-    assert torch.equal(compiled(attend, "aot_eager")(*tensors), attend(*tensors))
-    assert len(op_runs) == 2
+    assert_accurate(compiled(attend, "aot_eager")(*tensors), *tensors, **mods)
+    assert len(op_runs) == 1
+
+
+@catalogue.every_mod
+def test_every_mod_in_the_plain_definition(kind, name):
+    mods = catalogue.make(kind, name, "cpu")
+    q, k, v = catalogue_qkv("cpu", dim=8)
+    out = with_one_warning("plain definition", torchext.flex_attention, q.requires_grad_(), k, v, **mods)
+    assert_accurate(out.detach(), q.detach(), k, v, **mods)
 
 
 @pytest.mark.parametrize("dim", [64, 128, 256])
@@ -80,13 +88,13 @@ WINDOW = 10
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_a_result_is_never_stale(device, backend, monkeypatch, op_runs):
     settings = types.SimpleNamespace(table=torch.randn(200, device=device), negate=False)
-    temperature = 1.0
+    temperature, shift = 1.0, 2
 
     def score_mod(s, b, h, q, kv):
         return (-s if settings.negate else s) / temperature + settings.table[kv]
 
     def mask_mod(b, h, q, kv):
-        return (q - kv).abs() < WINDOW
+        return (q - kv + shift).abs() < WINDOW
 
     attend = compiled(lambda *t: torchext.flex_attention(*t, score_mod, mask_mod=mask_mod), backend)
     tensors = random_qkv(device, 200)
@@ -96,16 +104,17 @@ def test_a_result_is_never_stale(device, backend, monkeypatch, op_runs):
 
     check()
     for step in range(10):  # more values than Dynamo would recompile for
-        monkeypatch.setitem(globals(), "WINDOW", 20 + step)
-        temperature += 0.25
+        temperature, shift = 1.25 + step / 4, 3 + step
         check()
+    monkeypatch.setitem(globals(), "WINDOW", 20)
+    check()
     settings.table.neg_()
     check()
     settings.table = torch.randn(200, device=device)
     check()
     settings.negate = True
     check()
-    assert len(op_runs) == 14
+    assert len(op_runs) == 15
 
 
 @pytest.mark.parametrize("backend", BACKENDS[1:])

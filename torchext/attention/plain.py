@@ -4,21 +4,37 @@ It holds every score in memory, is differentiable, and accepts any mod that `vma
 """
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
+from torch.overrides import TorchFunctionMode
 
 from torchext.attention import reference
 from torchext.attention.call import Call
 from torchext.attention.request import Mod, Request
 
 
+class _GatherInsteadOfSelect(TorchFunctionMode):
+    """`table[index]` reads a scalar index's value, which it does not have under `vmap`."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is not Tensor.__getitem__:
+            return function(*args, **(kwargs or {}))
+        tensor, key = args
+        keys = key if isinstance(key, tuple) else (key,)
+        if not any(isinstance(k, Tensor) for k in keys):
+            return function(tensor, key)
+        indices = [None if isinstance(k, slice) and k == slice(None) else k for k in keys]
+        indices = [tensor.new_full((), k, dtype=torch.long) if isinstance(k, int) else k for k in indices]
+        return torch.ops.aten.index(tensor, indices)
+
+
 def _at_every_position(mod: Mod, at: dict[str, Tensor], *scores: Tensor) -> Tensor:
     for dim in (3, 2, 1, 0):
         in_dims = [0] * len(scores) + [0 if i == dim else None for i in range(4)]
         mod = torch.vmap(mod, in_dims=tuple(in_dims))
-    with TransformGetItemToIndex():
+    with _GatherInsteadOfSelect():
         return mod(*scores, *[index.flatten() for index in at.values()])
 
 

@@ -225,7 +225,7 @@ class _Lowering:
             else:
                 bounded = f"bound_index<{work}>({{0}}, {size})"
             template = f"{offset}({bounded}) * {offset}({table}.strides[{dim}])"
-            terms.append(self.shared(_integer(template, [index], 3, offsets)))
+            terms.append(self.shared(_integer(template, [index], 3 if work == "i32" else 12, offsets)))
         # Summed from the least varying term up, so that the partial sums can be hoisted too.
         terms.sort(key=lambda term: term.depends)
         while len(terms) > 1:

@@ -32,6 +32,8 @@ class Traced:
         kwargs = kwargs or {}
         if name == "where" and function is Tensor.where:
             args = (args[1], args[0], *args[2:])
+        elif name in _REFLECTED and not kwargs:
+            name, args = name[1:], args[::-1]
         return _call(_find_recorder((*args, *kwargs.values())), name, *args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
@@ -261,6 +263,7 @@ _STRUCTURAL: dict[str, Callable[..., Traced]] = {
 
 _BINARY = {"add", "sub", "mul", "truediv", "floordiv", "mod", "pow"}
 _BINARY |= {"and", "or", "xor", "lshift", "rshift"}
+_REFLECTED = {f"r{name}" for name in (*_BINARY, "div")}
 
 
 def single_value(recorder: Recorder, value: Any) -> Any:

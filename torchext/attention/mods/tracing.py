@@ -1,8 +1,8 @@
 """Turns a mod, as a Python function or as a graph that Dynamo made of one, into a program."""
 
-import os
 import traceback
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from torchext.attention.mods.program import INPUTS
 from torchext.attention.mods.recorder import Arguments, Recorder, Ref, UnsupportedModError
 from torchext.attention.mods.stand_ins import Scalar, single_value
 
-_LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, __file__))
+_LIBRARIES = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[2]}/")
 _ROWS = {"score": list(INPUTS.items()), "mask": list(INPUTS.items())[1:]}
 _REFS = {kind: [Ref(i, row[1]) for i, row in enumerate(rows)] for kind, rows in _ROWS.items()}
 _CHANGE_NOTHING = (("score", "f32"), ("const", "bool", True))
