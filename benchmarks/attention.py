@@ -177,10 +177,10 @@ def with_serial_reductions(call: Callable[[], Tensor]) -> Callable[[], Tensor]:
         kernel = dataclasses.replace(launch.kernel, code=code)
         return prepare(dataclasses.replace(launch, kernel=kernel), device)
 
-    cuda._prepare.cache_clear()
+    cuda._prepared.clear()
     with mock.patch.object(driver, "prepare", serial):
         replay = replayed(call)
-    cuda._prepare.cache_clear()
+    cuda._prepared.clear()
     return replay
 
 

@@ -5,6 +5,8 @@
 //   Column column(args, head, kv)      once a block for each key, shared through shared memory
 //   apply(args, head, row, column, product, position)   for each score
 //
+// With kStreams, streamed_row(args, row) names a row of a dense 16-bit bias, which is read here, in
+// wide loads and ahead of its use. Its length is a multiple of 8, and it is aligned to 16 bytes.
 // kActive is false for the identity. kRolled asks for a loop instead of a copy for each score.
 #pragma once
 
@@ -39,7 +41,7 @@ struct StagedColumns<Mod, Keys, false> {
 };
 
 // A functor with the values that it keeps for a tile. `q` is the thread's first row.
-template <class Mod>
+template <class Mod, int Keys>
 class TileMod {
  public:
   template <class Args>
@@ -49,16 +51,41 @@ class TileMod {
     rows_[1] = Mod::row(args, head_, q + 8);
   }
 
-  template <class Args, int Keys>
+  // Starts the loads for the next call of `apply`.
+  template <class Args>
+  EXT_DEVICE void fetch(const Args& args, int kv_start) {
+    if constexpr (Mod::kStreams) {
+      const int quad_lane = thread_index() % 4;
+#pragma unroll
+      for (int row = 0; row < 2; ++row) {
+        const auto source = Mod::streamed_row(args, rows_[row]);
+        const int last = min(source.size, 1ll << 30) - 8;
+#pragma unroll
+        for (int i = 0; i < Keys / 32; ++i) {
+          load_16_bytes(streamed_[row][i], source.data + min(kv_start + 32 * i + 8 * quad_lane, last));
+        }
+        // Blocks mostly come last to first.
+        prefetch_to_l2(source.data + max(kv_start - Keys + Keys / 4 * quad_lane, 0));
+      }
+    }
+  }
+
+  template <class Args>
   EXT_DEVICE void apply(const Args& args, const StagedColumns<Mod, Keys>& staged,
-                        Fragment<Keys>& scores, int q, int kv_start) const {
+                        Fragment<Keys>& scores, int q, int kv_start) {
     using Scores = Fragment<Keys>;
+    if constexpr (Mod::kStreams) {
+      // Adds zero, but only once the scores exist: waiting for the loads must not delay a product.
+      const int quad_lane = thread_index() % 4 + (__float_as_int(scores.at(0, 0)) & kv_start >> 31);
+#pragma unroll
+      for (int i = 0; i < Keys / 16; ++i) transpose_quad(streamed_[i % 2][i / 2], quad_lane);
+    }
     const int first_column = Scores::first_column(), kv = kv_start + first_column;
     const int distance = opaque(kv - q);
     const auto modified = [&](float score, int row, int i) {
       const int down = Scores::row_offset(row), right = Scores::column_offset(i);
       const Position position = {q + down, kv + right, distance + (right - down),
-                                 float(distance) + float(right - down)};
+                                 float(distance) + float(right - down), streamed(args, row, i)};
       return Mod::apply(args, head_, rows_[row],
                         staged.at(first_column + right), score, position);
     };
@@ -81,6 +108,19 @@ class TileMod {
   }
 
  private:
+  static_assert(!(Mod::kStreams && Mod::kRolled), "a loop cannot index registers");
+
+  template <class Args>
+  EXT_DEVICE float streamed(const Args& args, int row, int i) const {
+    if constexpr (Mod::kStreams) {
+      using Element = typename decltype(Mod::streamed_row(args, rows_[0]))::Element;
+      return Element{u16(streamed_[row][i / 8][i / 2 % 4] >> (i % 2 * 16))};
+    } else {
+      return 0.f;
+    }
+  }
+
+  u32 streamed_[2][Keys / 32][4];
   typename Mod::Head head_;
   typename Mod::Row rows_[2];
 };

@@ -58,4 +58,21 @@ struct Fragment {
   }
 };
 
+// Word j of lane i of a quad becomes word i of lane j. This converts between 32 columns of a row
+// of an Operand and 16 contiguous bytes a lane.
+EXT_DEVICE void transpose_quad(u32 (&words)[4], int quad_lane) {
+#pragma unroll
+  for (int distance = 1; distance <= 2; distance *= 2) {
+    const bool upper = quad_lane & distance;
+#pragma unroll
+    for (int low = 0; low < 4; ++low) {
+      if (low & distance) continue;
+      const int high = low + distance;
+      const u32 received = __shfl_xor_sync(kAllLanes, upper ? words[low] : words[high], distance);
+      words[low] = upper ? received : words[low];
+      words[high] = upper ? words[high] : received;
+    }
+  }
+}
+
 }  // namespace ext

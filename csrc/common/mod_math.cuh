@@ -11,6 +11,7 @@ namespace ext {
 struct Position {
   i32 q, kv, distance;
   f32 real_distance;
+  f32 streamed;  // the element of the functor's streamed table, if it has one
 };
 
 template <class T, int Rank>
@@ -23,6 +24,18 @@ template <class T>
 struct Table<T, 0> {
   const T* data;
 };
+
+template <class T>
+struct TableRow {
+  using Element = T;
+  const T* data;
+  i64 size;
+};
+
+template <class T, int Rank>
+EXT_DEVICE TableRow<T> last_dimension(const Table<T, Rank>& table, i64 offset) {
+  return {table.data + offset, table.sizes[Rank - 1]};
+}
 
 template <class T>
 EXT_DEVICE T read(const T* address) {

@@ -127,6 +127,18 @@ EXT_DEVICE u32 thread_index() {
 
 EXT_DEVICE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
+// For data that is read once. ptxas would move a weak load down to its use; this one stays put.
+EXT_DEVICE void load_16_bytes(u32 (&words)[4], const void* source) {
+  asm volatile("ld.relaxed.cta.global.L1::no_allocate.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "l"(source)
+               : "memory");
+}
+
+EXT_DEVICE void prefetch_to_l2(const void* source) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(source));
+}
+
 // Left to itself, the compiler branches around such a store, or splits it into four.
 EXT_DEVICE void store_16_bytes_if(bool condition, void* target, const u32 (&words)[4]) {
   asm volatile(

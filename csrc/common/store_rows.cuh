@@ -8,25 +8,9 @@ namespace ext {
 
 struct AttentionOutput {
   u16* out;    // rows are contiguous
-  float* lse;  // [batch, heads, q_len], contiguous
+  float* lse;  // [batch, heads, q_len], contiguous; null when it is not wanted
   i64 batch_stride, head_stride, row_stride;
 };
-
-// Word j of lane i of a quad becomes word i of lane j.
-EXT_DEVICE void transpose_quad(u32 (&words)[4], int quad_lane) {
-#pragma unroll
-  for (int distance = 1; distance <= 2; distance *= 2) {
-    const bool upper = quad_lane & distance;
-#pragma unroll
-    for (int low = 0; low < 4; ++low) {
-      if (low & distance) continue;
-      const int high = low + distance;
-      const u32 received = __shfl_xor_sync(kAllLanes, upper ? words[low] : words[high], distance);
-      words[low] = upper ? received : words[low];
-      words[high] = upper ? words[high] : received;
-    }
-  }
-}
 
 // `q` is the first of the thread's two rows.
 EXT_DEVICE void store_lse(const AttentionOutput& output, const AttentionSizes& sizes,
@@ -34,7 +18,7 @@ EXT_DEVICE void store_lse(const AttentionOutput& output, const AttentionSizes& s
   // Two lanes of the quad take a row each.
   const int row = thread_index() % 4, position = q + 8 * row;
   float* head = output.lse + (i64(tile.batch) * sizes.heads + tile.head) * sizes.q_len;
-  if (row < 2 && position < sizes.q_len) head[position] = row ? lse.of[1] : lse.of[0];
+  if (output.lse && row < 2 && position < sizes.q_len) head[position] = row ? lse.of[1] : lse.of[0];
 }
 
 // Stores the first Dim columns of the thread's two rows, each multiplied by its factor.

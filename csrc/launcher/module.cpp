@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "driver.h"
+#include "signature.h"
 
 namespace py = pybind11;
 
@@ -135,4 +136,5 @@ PYBIND11_MODULE(_launcher, module) {
       .def("run", &Launch::run, py::call_guard<py::gil_scoped_release>());
   module.def("allocate_counter", &allocate_counter);
   module.def("is_capturing", &is_capturing);
+  module.def("signature", &signature);
 }

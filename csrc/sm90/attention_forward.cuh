@@ -199,6 +199,7 @@ struct AttentionForward {
         if (FollowsAnother) inverse_sums = close_softmax();
         start_tile(step(n_).tile);
       }
+      score_mod_.fetch(params_.mod_args, step(n_).kv_start);
       const auto [q, kv_start] = await_scores<FollowsAnother>(scores, flags);
       if (MaskMod::kActive && (flags & Step::kMasked)) {
         mask_mod_.apply(params_.mod_args, shared_.mask_columns[n_ % kSteps], scores, q, kv_start);
@@ -223,6 +224,7 @@ struct AttentionForward {
     // reference that the softmax has, and keeps the scores in case that will not do.
     EXT_DEVICE void plain_step(Weights& previous, Weights& weights) {
       const u32 flags = next_flags_;
+      score_mod_.fetch(params_.mod_args, step(n_).kv_start);
       Scores scores;
       issue_products<true>(scores, previous);
       await_scores<true>(scores, flags);
@@ -356,8 +358,8 @@ struct AttentionForward {
     u32 tile_ = ~0u;  // how many tiles came before the current one
     u32 next_flags_;
     OnlineSoftmax softmax_;
-    TileMod<ScoreMod> score_mod_;
-    TileMod<MaskMod> mask_mod_;
+    TileMod<ScoreMod, kKeys> score_mod_;
+    TileMod<MaskMod, kKeys> mask_mod_;
     Weights weights_, spare_weights_;
     Fragment<kVDim> sums_;
     bool sums_started_;  // false until a tile's first product, which overwrites them

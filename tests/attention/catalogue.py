@@ -49,6 +49,18 @@ def dense_bias(device):
 
 
 @score
+def two_padded_biases(device):
+    first, second = randn(device, 2, HEADS, LENGTH, LENGTH + 8, dtype=torch.float16)
+    return lambda s, b, h, q, kv: s * first[h, q // 2, kv].float().abs() + second[0, q, kv]
+
+
+@score
+def unaligned_bias(device):
+    bias = randn(device, LENGTH**2 + 1, dtype=torch.bfloat16)[1:].view(LENGTH, LENGTH)
+    return lambda s, b, h, q, kv: s + bias[q, kv]
+
+
+@score
 def strided_half_bias(device):
     bias = randn(device, LENGTH, 2 * LENGTH, dtype=torch.float16)[:, ::2].T
     return lambda s, b, h, q, kv: s + bias[q, kv]

@@ -56,7 +56,7 @@ def test_every_mod_in_the_plain_definition(kind, name):
 
 
 @pytest.mark.parametrize("dim", [64, 128, 256])
-@pytest.mark.parametrize("name", ["softcap", "alibi", "row_and_column_scales"])
+@pytest.mark.parametrize("name", ["softcap", "alibi", "row_and_column_scales", "dense_bias"])
 def test_score_and_block_mask_together(device, dtype, name, dim):
     mods = catalogue.make("score", name, device) | catalogue.make("mask", "documents", device)
     tensors = catalogue_qkv(device, dim=dim, dtype=dtype)
@@ -73,6 +73,29 @@ def test_column_values_over_a_long_row(device):
     }
     tensors = random_qkv(device, 200, 5000, batch=3)
     assert_accurate(torchext.flex_attention(*tensors, **mods), *tensors, **mods)
+
+
+@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize("kv_len", [8, 1000, 1003])
+def test_a_dense_bias_over_a_long_row(device, dtype, kv_len, dim):
+    bias = torch.randn(2, 150, kv_len, device=device).to(dtype)
+    tensors = random_qkv(device, 150, kv_len, dim, dtype=dtype)
+
+    def mod(s, b, h, q, kv):
+        return s + bias[b, q, kv]
+
+    assert_accurate(torchext.flex_attention(*tensors, mod), *tensors, mod)
+
+
+def test_numbers_of_every_kind_take_turns(device):
+    """Tracing takes shortcuts through programs that it has seen, whatever their numbers were."""
+    tensors = random_qkv(device, 40)
+    for number in (3, 0.5, 2, 2.5, -math.inf, True, 4, 2**40, 1.5):
+
+        def mod(s, b, h, q, kv, x=number):
+            return torch.where(kv * x > 50, s.abs() ** min(abs(x), 4), s + (q + 1) / (abs(x) + 1))
+
+        assert_accurate(torchext.flex_attention(*tensors, mod), *tensors, mod)
 
 
 def test_the_gyms_hardware_tanh(device):

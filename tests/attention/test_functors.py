@@ -21,14 +21,21 @@ from torchext.runtime import compiler
 from torchext.runtime.launch import FloatArgument, IntArgument, lay_out
 
 DRIVER = """
+template <class Mod>
+float streamed(const ModArgs& args, const typename Mod::Row& row, int kv) {
+  if constexpr (Mod::kStreams) return Mod::streamed_row(args, row).data[kv];
+  return NAN;
+}
+
 extern "C" void run(const ModArgs& args, const int* shape, float* score) {
   for (int b = 0; b < shape[0]; ++b)
     for (int h = 0; h < shape[1]; ++h)
       for (int q = 0; q < shape[2]; ++q)
         for (int kv = 0; kv < shape[3]; ++kv, ++score) {
           const auto head = Mod::head(args, b, h);
-          *score = Mod::apply(args, head, Mod::row(args, head, q), Mod::column(args, head, kv),
-                              *score, {q, kv, kv - q, float(kv - q)});
+          const auto row = Mod::row(args, head, q);
+          const Position at = {q, kv, kv - q, float(kv - q), streamed<Mod>(args, row, kv)};
+          *score = Mod::apply(args, head, row, Mod::column(args, head, kv), *score, at);
         }
 }
 """

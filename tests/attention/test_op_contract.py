@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention.flex_attention import create_block_mask
 
 import torchext
@@ -81,6 +82,21 @@ def test_backward_raises(device):
     out, _ = flex_attn(q, k.requires_grad_(), v)
     with pytest.raises(NotImplementedError, match="no backward kernel"):
         out.sum().backward()
+
+
+def test_forward_mode_raises(device):
+    q, k, v = random_qkv(device, 8)
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
+        torchext.flex_attention(torch.autograd.forward_ad.make_dual(q, q), k, v)
+
+
+def test_modes_and_the_profiler_see_the_op(device):
+    tensors = random_qkv(device, 8)
+    graph = make_fx(lambda *t: torchext.flex_attention(*t))(*tensors).graph
+    assert graph.find_nodes(op="call_function", target=flex_attn.default)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        torchext.flex_attention(*tensors)
+    assert "ext::flex_attn" in [event.name for event in profile.events()]
 
 
 @pytest.mark.parametrize("strict", [False, True])

@@ -156,7 +156,7 @@ def test_every_mod_through_pytorchs_flex(kind, name, op_runs):
 
 DECLINED = {
     "no backward kernel": lambda q, k, v: sdpa(q, k, v),
-    "no dropout": lambda q, k, v: sdpa(q, k, v, dropout_p=1.0),
+    "no dropout": lambda q, k, v: sdpa(q, k, v * 0, dropout_p=0.5),
     "4 at most": lambda q, k, v: sdpa(q[None], k[None], v[None]),
     "k has batch 2": lambda q, k, v: sdpa(q[:1], k, v),
     "`sinh` is not supported": lambda *t: flex_attention(*t, lambda s, *_: s.sinh() / 9),

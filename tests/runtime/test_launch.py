@@ -39,6 +39,15 @@ def test_a_tensor_map_is_aligned_to_64_bytes():
     assert layout.slots[0][0] == 64 and len(layout.data) == 256
 
 
+def test_a_signature_tells_layouts_apart_but_not_addresses():
+    tensor = torch.zeros(9, 8)[:8]
+    shifted = tensor.as_strided((8, 8), (8, 1), 1)
+    others = [tensor.T, tensor[:4], tensor.view(torch.int32), tensor[None], shifted, None]
+    assert len({driver.signature([t])[0] for t in (tensor, *others)}) == 1 + len(others)
+    assert driver.signature([tensor.clone()])[0] == driver.signature([tensor])[0]
+    assert driver.signature([tensor, None, shifted])[1] == [tensor.data_ptr(), shifted.data_ptr()]
+
+
 KERNEL = """
 struct Sum {
   struct Params { double* out; int fixed; long long whole; double real; };

@@ -1,11 +1,11 @@
 """The arguments of `ext::flex_attn`, as one value."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
 
-from torchext.attention.problem import Problem, spec
+from torchext.attention.problem import Problem, Spec, spec
 
 SCHEMA = (
     "flex_attn(Tensor q, Tensor k, Tensor v, float? scale=None, bool causal=False, "
@@ -41,10 +41,10 @@ class Call(NamedTuple):
     def lists(self) -> tuple[Tensor | None, ...]:
         return self.kv_num_blocks, self.kv_indices, self.full_kv_num_blocks, self.full_kv_indices
 
-    def differentiable_inputs(self) -> list[Tensor]:
-        return [t for t in (self.q, self.k, self.v, *(self.captures or ())) if t.requires_grad]
+    def differentiable_inputs(self) -> tuple[Tensor, ...]:
+        return self.q, self.k, self.v, *(self.captures or ())
 
-    def problem(self) -> Problem:
+    def problem(self, spec: Callable[[Tensor], Spec] = spec) -> Problem:
         return Problem(
             spec(self.q),
             spec(self.k),

@@ -1,5 +1,6 @@
 """`torchext.flex_attention`."""
 
+import functools
 import math
 import warnings
 from operator import index
@@ -27,6 +28,11 @@ def _warn(message: str) -> None:
 
 @torch.compiler.assume_constant_result
 def _limitation(device: torch.device, dtype: torch.dtype, qk_dim: int, v_dim: int) -> str | None:
+    return _find_limitation(device, dtype, qk_dim, v_dim)  # Dynamo would look inside a cache
+
+
+@functools.cache
+def _find_limitation(device: torch.device, dtype: torch.dtype, qk_dim: int, v_dim: int) -> str | None:
     if device.type == "cuda":
         return plan.limitation(devices.describe(device.index), dtype, qk_dim, v_dim)
     return None if device.type == "cpu" else f"there is no kernel for the device {device}"
@@ -77,18 +83,18 @@ def _check_extras(
             raise ValueError(f"{name} must have shape [{query.shape[dim]}], but has {shape}")
 
 
+# The two ways to our op. Each gives None if a mod captures a tensor that needs a gradient.
+
+
 @torch.compiler.disable
-def _attend_now(request: Request) -> tuple[Tensor, Tensor] | None:
+def _attend_now(request: Request, with_lse: bool) -> tuple[Tensor, Any] | None:
     call = request.traced(Arguments(request.q.device))
-    if call.captures and torch.is_grad_enabled() and call.differentiable_inputs():
+    if call.captures and torch.is_grad_enabled() and torch._C._any_requires_grad(call.captures):
         return None
-    return op.flex_attn(*call)
+    return op.call_without_gradients(call, with_lse)
 
 
-def _attend(request: Request) -> tuple[Tensor, Tensor] | None:
-    """None if a mod turns out to capture a tensor that needs a gradient."""
-    if not torch.compiler.is_dynamo_compiling():
-        return _attend_now(request)
+def _attend_in_graph(request: Request, with_lse: bool) -> tuple[Tensor, Any] | None:
     out, lse = in_dynamo.attend(request)
     return None if out.requires_grad else (out, lse)
 
@@ -145,7 +151,8 @@ def flex_attention(
         reason = _limitation(device, query.dtype, index(query.shape[3]), index(value.shape[3]))
 
     max_scores = None
-    if reason is None and (results := _attend(request)) is not None:
+    attend = _attend_in_graph if torch.compiler.is_dynamo_compiling() else _attend_now
+    if reason is None and (results := attend(request, return_lse or bool(return_aux))) is not None:
         out, lse = results
     elif needs_definition or mask_mod is not None or device.type == "cpu":
         op.allocate(*request.with_programs("", "", Arguments(device)))  # for its checks

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from torchext.attention import cuda, reference
 from torchext.attention.call import SCHEMA, Call
@@ -31,13 +32,17 @@ def _cpu(*args: Any) -> tuple[Tensor, Tensor]:
     return out, lse
 
 
+def _cuda(*args: Any) -> tuple[Tensor, Tensor]:
+    return cuda.run(Call(*args))
+
+
 def _below_autograd(keyset: torch.DispatchKeySet, args: tuple[Any, ...]) -> tuple[Tensor, Tensor]:
     with torch._C._AutoDispatchBelowAutograd():
         return flex_attn.redispatch(keyset & torch._C._after_autograd_keyset, *args)
 
 
 class _ForwardOnly(torch.autograd.Function):
-    """Makes a backward pass fail, where it would otherwise leave gradients out in silence."""
+    """Makes differentiation fail, where it would otherwise leave derivatives out in silence."""
 
     @staticmethod
     def forward(ctx: Any, keyset: Any, args: Any, *inputs: Tensor) -> tuple[Tensor, Tensor]:
@@ -49,18 +54,40 @@ class _ForwardOnly(torch.autograd.Function):
 
 
 def _autograd(keyset: torch.DispatchKeySet, *args: Any) -> tuple[Tensor, Tensor]:
-    if torch.is_grad_enabled() and torch._C._any_requires_grad(*args):
+    backward = torch.is_grad_enabled() and torch._C._any_requires_grad(*args)
+    if backward or forward_ad._current_level >= 0:
         return _ForwardOnly.apply(keyset, args, *Call(*args).differentiable_inputs())
     if keyset.raw_repr() in _PLAIN_CUDA_KEYSETS:  # a second trip through the dispatcher is slow
-        return cuda.attend(*args)
+        return _cuda(*args)
     return _below_autograd(keyset, args)
 
 
+def _is_watched() -> bool:
+    """Whether anything on this thread intercepts, transforms or records operators."""
+    return bool(
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+        or torch.autograd._profiler_enabled()
+        or forward_ad._current_level >= 0
+    )
+
+
+def call_without_gradients(call: Call, with_lse: bool) -> tuple[Tensor, Any]:
+    """The op, around the dispatcher where that would add nothing but a third of the host time."""
+    for tensor in call.differentiable_inputs():
+        if type(tensor) not in _PLAIN_TYPES or tensor.is_neg():
+            return flex_attn(*call)
+    return cuda.run(call, with_lse) if call.q.is_cuda and not _is_watched() else flex_attn(*call)
+
+
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _Key = torch._C.DispatchKey
 _PLAIN_CUDA = torch.DispatchKeySet(_Key.CUDA).add(_Key.AutogradCUDA)
 _PLAIN_CUDA_KEYSETS = {_PLAIN_CUDA.raw_repr(), _PLAIN_CUDA.add(_Key.ADInplaceOrView).raw_repr()}
 
 _library.impl("flex_attn", _cpu, "CPU")
-_library.impl("flex_attn", cuda.attend, "CUDA")
+_library.impl("flex_attn", _cuda, "CUDA")
 _library.impl("flex_attn", _autograd, "Autograd", with_keyset=True)
 torch.library.register_fake("ext::flex_attn", allocate, lib=_library)

@@ -65,10 +65,18 @@ def has_wide_ints(ints: Sequence[int]) -> bool:
     return bool(ints) and max(map(abs, ints)) >= NARROW_LIMIT
 
 
-def tma_can_read(tensor: Spec) -> bool:
-    """Its address must be a multiple of 16 too."""
+def has_aligned_rows(tensor: Spec) -> bool:
+    """Whether the rows of a 16-bit tensor are contiguous and start at multiples of 16 bytes."""
     *outer, (dim, dim_stride) = zip(tensor.shape, tensor.strides, strict=True)
-    return (dim == 1 or dim_stride == 1) and all(n == 1 or stride % 8 == 0 for n, stride in outer)
+    aligned = tensor.aligned and all(n == 1 or stride % 8 == 0 for n, stride in outer)
+    return aligned and (dim == 1 or dim_stride == 1)
+
+
+def _can_stream(table: Spec, kv_len: int) -> bool:
+    """Whether its rows can be read eight keys at a time."""
+    if table.dtype not in _ELEMENTS or not table.shape:
+        return False
+    return table.shape[-1] >= kv_len and table.shape[-1] % 8 == 0 and has_aligned_rows(table)
 
 
 def _broadcast_strides(tensor: Spec) -> list[int]:
@@ -130,7 +138,9 @@ class _Planner:
     def functor(self, name: str, program: Program | None) -> functor.Functor:
         sizes = (self.batch, self.heads, self.q_len, self.kv_len)
         wide = self.wide_ints or _needs_wide_indices([table for _, table in self.tables], sizes)
-        return functor.generate(name, program, wide)
+        tables = enumerate(self.problem.captures if program is self.score else ())
+        streamable = frozenset(slot for slot, table in tables if _can_stream(table, self.kv_len))
+        return functor.generate(name, program, wide, streamable)
 
     def mod_arguments(self) -> tuple[str, Field]:
         problem = self.problem

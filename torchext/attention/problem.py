@@ -19,6 +19,7 @@ class Spec(NamedTuple):
     strides: tuple[int, ...]
     dtype: torch.dtype
     device: torch.device
+    aligned: bool = True  # its address, to 16 bytes
 
 
 def spec(tensor: Tensor) -> Spec:

@@ -43,6 +43,10 @@ def current_stream(device: int) -> int:
     return torch._C._cuda_getCurrentRawStream(device)
 
 
+# Takes a list of tensors and Nones. Gives a key for all that a plan depends on, and the addresses.
+signature = functools.partial(_launcher.signature, vars(torch.Tensor)["__dlpack_c_exchange_api__"])
+
+
 _stream_counter = functools.cache(_launcher.allocate_counter)
 
 

@@ -74,13 +74,14 @@ def _choose_kept(result: Expression) -> dict[int, list[Expression]]:
     kept: dict[int, list[Expression]] = {HEAD: [], ROW: [], COLUMN: []}
     wanted_in: dict[Expression, set[int]] = {value: set() for value in order}
     wanted_in[result].add(SCORE)
+    row_offsets = {value.operands[0] for value in order if value.streams}
     for value in reversed(order):
         parts, home = wanted_in[value], value.depends
         if home in kept and parts - {home} and not _is_free(value):
             fits = sum(map(_words, [*kept[home], value])) <= _WORDS[home]
             worth_it = home == HEAD or total_cost[value] >= _WORTH_KEEPING
-            only_source = value.template in ("batch_index", "head_index")
-            if (fits and worth_it) or only_source:
+            required = value.template in ("batch_index", "head_index") or value in row_offsets
+            if (fits and worth_it) or required:
                 kept[home].append(value)
                 parts = {home}
         for operand in value.operands:
@@ -114,8 +115,8 @@ def _body(
 
 
 @functools.lru_cache(maxsize=256)
-def generate(name: str, program: Program | None, wide: bool) -> Functor:
-    result = lower(program, wide) if program else Expression("f32", "product", depends=SCORE)
+def generate(name: str, program: Program | None, wide: bool, streamable: frozenset[int] = frozenset()) -> Functor:
+    result = lower(program, wide, streamable) if program else Expression("f32", "product", depends=SCORE)
     kept = _choose_kept(result)
     lines = []
     for part, values in kept.items():
@@ -131,10 +132,21 @@ def generate(name: str, program: Program | None, wide: bool) -> Functor:
         returned = results[0] if part == SCORE else f"{{{', '.join(results)}}}"
         lines.append(f"static EXT_DEVICE {_SIGNATURES[part]} {{")
         if part == SCORE:
-            statements.insert(0, "[[maybe_unused]] const auto [q, kv, distance, real_distance] = at;")
+            statements.insert(0, "[[maybe_unused]] const auto [q, kv, distance, real_distance, streamed] = at;")
         lines += [f"  {line}" for line in (*statements, f"return {returned};")]
         lines.append("}")
+    streamed = next((value for value in _in_order([result], set()) if value.streams), None)
+    if streamed and costs[SCORE] > _MOST_UNROLLED:  # a loop cannot index the stream's registers
+        return generate(name, program, wide)
+    if streamed:
+        table, offset = streamed.streams, kept[ROW].index(streamed.operands[0])
+        lines += [
+            "static EXT_DEVICE auto streamed_row(const ModArgs& args, const Row& row) {",
+            f"  return last_dimension({table}, row.v{offset});",
+            "}",
+        ]
     flags = {
+        "kStreams": bool(streamed),
         "kActive": program is not None,
         "kHasColumns": bool(kept[COLUMN]),
         "kRolled": costs[SCORE] > _MOST_UNROLLED,
@@ -147,7 +159,7 @@ def generate(name: str, program: Program | None, wide: bool) -> Functor:
     return Functor(
         code="\n".join([f"struct {name} {{", *(f"  {line}" for line in lines), "};", ""]),
         column_bytes=4 * (words[COLUMN] + -words[COLUMN] % alignment),
-        kept_registers=words[HEAD] + 2 * words[ROW],
+        kept_registers=words[HEAD] + 2 * words[ROW] + 32 * bool(streamed),
         cost=costs[SCORE],
     )
 

@@ -34,6 +34,7 @@ class Expression:
     depends: int = HEAD
     cost: int = 0  # a rough count of instructions, without the operands'
     range: ranges.Range = (0, 1)
+    streams: str = ""  # the table whose row, at the operand's offset, the kernel reads ahead
 
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^"}
@@ -187,7 +188,8 @@ def _smooth_ops(program: Program) -> set[int]:
 
 
 class _Lowering:
-    def __init__(self, wide: bool) -> None:
+    def __init__(self, wide: bool, streamable: frozenset[int]) -> None:
+        self.streamable = streamable
         self.wide = wide
         self.positions = (0, _I32[1] if wide else NARROW_LIMIT + _PAST_THE_END)
         self.known: dict[tuple[object, ...], Expression] = {}
@@ -226,10 +228,17 @@ class _Lowering:
                 bounded = f"bound_index<{work}>({{0}}, {size})"
             template = f"{offset}({bounded}) * {offset}({table}.strides[{dim}])"
             terms.append(self.shared(_integer(template, [index], 3 if work == "i32" else 12, offsets)))
+        by_row = {term.depends for term in terms[:-1]} - {HEAD} == {ROW}
+        streams = op.slot in self.streamable and by_row and indices[-1].template == "kv"
+        if streams:
+            self.streamable = frozenset()  # there are registers for one
+            del terms[-1]
         # Summed from the least varying term up, so that the partial sums can be hoisted too.
         terms.sort(key=lambda term: term.depends)
         while len(terms) > 1:
             terms[:2] = [self.shared(_integer("{0} + {1}", terms[:2], 1, offsets))]
+        if streams:
+            return Expression("f32", "streamed", (terms[0],), ROW | COLUMN, 2, streams=table)
         template = f"read({table}.data + {{0}})" if terms else f"read({table}.data)"
         if op.type in INTEGERS:
             return _integer(template, terms, 6, integer_range(op.type))
@@ -271,9 +280,12 @@ class _Lowering:
         return _float_arithmetic(op, operands, smooth)
 
 
-def lower(program: Program, wide: bool) -> Expression:
-    """The new score. A mask gives the old score or minus infinity."""
-    lowering = _Lowering(wide)
+def lower(program: Program, wide: bool, streamable: frozenset[int]) -> Expression:
+    """The new score. A mask gives the old score or minus infinity.
+
+    `streamable` holds the slots of the captured tensors whose layout suits streaming.
+    """
+    lowering = _Lowering(wide, streamable)
     smooth = _smooth_ops(program)
     values: dict[int, Expression] = {}
     for position in program.live():

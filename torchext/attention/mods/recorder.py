@@ -1,9 +1,9 @@
 """Records typed ops, with PyTorch's rules of promotion.
 
-Mods are traced on every call, which is why a result is never stale. So this is a hot path.
+Mods are traced on every call, which is why a result is never stale. To make that quick, all the
+programs seen so far form a tree of prefixes, and tracing a known program only walks down it.
 """
 
-import functools
 import math
 import numbers
 from collections.abc import Callable
@@ -30,6 +30,28 @@ class Ref(NamedTuple):
 
     position: int
     type: str
+
+
+class Prefix:
+    """The first ops of a program. `row` is the last of them."""
+
+    __slots__ = ("children", "parent", "ref", "row", "shortcuts", "texts")
+
+    def __init__(self, parent: "Prefix | None" = None, row: tuple[Any, ...] = ("", "")) -> None:
+        self.parent = parent
+        self.row = row
+        self.ref: Ref = Ref(parent.ref.position + 1 if parent else -1, row[1])
+        self.children: dict[tuple[Any, ...], Prefix] = {}
+        # Where whole operations lead from here, and the finished programs, by their results.
+        self.shortcuts: dict[tuple[Any, ...], tuple[Prefix, Ref, type | None]] = {}
+        self.texts: dict[int, str] = {}
+
+    def rows(self) -> list[tuple[Any, ...]]:
+        rows, prefix = [], self
+        while prefix.parent:
+            rows.append(prefix.row)
+            prefix = prefix.parent
+        return rows[::-1]
 
 
 class Arguments:
@@ -82,8 +104,8 @@ def _promote(a: str, b: str) -> str:
 
 
 _PROMOTED = {(a, b): _promote(a, b) for a in (*DTYPES, *_WEAK) for b in (*DTYPES, *_WEAK)}
+_INDEX_KINDS = {"int", "i64", "i32", "i16", "i8"}  # PyTorch takes bool and uint8 as masks
 _ON_BOOLS = {"add": "or", "max": "or", "mul": "and", "min": "and"}
-_serialize = functools.lru_cache(maxsize=1024)(program.serialize)
 
 
 def type_of_dtype(dtype: torch.dtype) -> str:
@@ -105,22 +127,34 @@ def _kind(operand: Any) -> str:
 class Recorder:
     """An operand is a Ref or a number. Numbers become run-time arguments."""
 
-    __slots__ = ("arguments", "rows")
+    __slots__ = ("arguments", "prefix")
 
-    def __init__(self, arguments: Arguments) -> None:
+    def __init__(self, arguments: Arguments, prefix: Prefix) -> None:
         self.arguments = arguments
-        self.rows: list[tuple[Any, ...]] = []
+        self.prefix = prefix
 
     def emit(self, *row: Any) -> Ref:
-        self.rows.append(row)
-        return tuple.__new__(Ref, (len(self.rows) - 1, row[1]))
+        child = self.prefix.children.get(row)
+        if child is None:
+            if self.prefix.ref.position + 1 == program.MAX_OPS:
+                raise UnsupportedModError(f"more than {program.MAX_OPS} operations are not supported")
+            child = self.prefix.children[row] = Prefix(self.prefix, row)
+        self.prefix = child
+        return child.ref
 
-    def finish(self, result: Ref) -> str:
-        if len(self.rows) > program.MAX_OPS:
-            raise UnsupportedModError(
-                f"it has {len(self.rows)} operations, and at most {program.MAX_OPS} are supported"
-            )
-        return _serialize(tuple(self.rows), result.position)
+    def learn(self, key: tuple[Any, ...], record: Callable[[], Ref]) -> Ref:
+        """Records an operation, and leaves a shortcut to its end under `key`.
+
+        The key must determine the ops. The operation may take one number, which the user of the
+        shortcut adds to the arguments, as the type that the shortcut gives.
+        """
+        start, ints, floats = self.prefix, len(self.arguments.ints), len(self.arguments.floats)
+        ref = record()
+        taken = [int] * (len(self.arguments.ints) - ints)
+        taken += [float] * (len(self.arguments.floats) - floats)  # type: ignore[list-item]
+        if len(taken) == sum(part is int or part is float for part in key):
+            start.shortcuts[key] = self.prefix, ref, taken[0] if taken else None
+        return ref
 
     def constant(self, value: float, type_name: str) -> Ref:
         """A number that is part of the program, and so of the compiled kernel."""
@@ -191,9 +225,8 @@ class Recorder:
     def load(self, tensor: Tensor, indices: list[Any]) -> Ref:
         positions = []
         for index in indices:
-            kind = _kind(index)
-            if kind not in ("int", "i64", "i32", "i16", "i8"):
-                # PyTorch takes bool and uint8 indices as masks.
+            kind = index.type if type(index) is Ref else _kind(index)
+            if kind not in _INDEX_KINDS:
                 raise UnsupportedModError(f"an index of type {kind} is not supported")
             positions.append((index if type(index) is Ref else self.cast(index, "i64")).position)
         slot = self.arguments.capture(tensor)

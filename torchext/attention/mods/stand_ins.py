@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from torchext.attention.mods.operations import OPERATIONS
-from torchext.attention.mods.program import DTYPES, FLOATS
+from torchext.attention.mods.program import COMPARISONS, DTYPES, FLOATS, FUNCTIONS
 from torchext.attention.mods.recorder import Recorder, Ref, UnsupportedModError
 
 MAX_VECTOR = 256
+_GETITEM = Tensor.__getitem__
 
 
 class Traced:
@@ -26,7 +27,11 @@ class Traced:
     def __torch_function__(
         cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
+        if function is _GETITEM and (element := _quick_element(*args)) is not None:
+            return element
         name = _function_name(function)
+        if name in FUNCTIONS and len(args) == 1 and type(args[0]) is Scalar and not kwargs:
+            return _quick_function(name, args[0])
         if name in ("getitem", "index"):
             return _index(_find_recorder(args), *args)
         kwargs = kwargs or {}
@@ -35,13 +40,6 @@ class Traced:
         elif name in _REFLECTED and not kwargs:
             name, args = name[1:], args[::-1]
         return _call(_find_recorder((*args, *kwargs.values())), name, *args, **kwargs)
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        if name not in OPERATIONS and name not in _STRUCTURAL:
-            raise UnsupportedModError(f"`{name}` is not supported")
-        return functools.partial(_call, self.recorder, name, self)
 
     def __getitem__(self, key: Any) -> "Traced":
         return _index(self.recorder, self, key)
@@ -80,6 +78,14 @@ class Scalar(Traced):
     @property
     def dtype(self) -> torch.dtype:
         return DTYPES[self.ref.type]
+
+    # PyTorch's and_masks and or_masks start with these.
+
+    def new_ones(self, *args: Any, **kwargs: Any) -> "Scalar":
+        return Scalar(self.recorder, OPERATIONS["new_ones"](self.recorder, self.ref, *args, **kwargs))
+
+    def new_zeros(self, *args: Any, **kwargs: Any) -> "Scalar":
+        return Scalar(self.recorder, OPERATIONS["new_zeros"](self.recorder, self.ref, *args, **kwargs))
 
 
 class Vector(Traced):
@@ -176,6 +182,31 @@ def _call(recorder: Recorder, name: str, /, *args: Any, **kwargs: Any) -> Traced
         return Vector(recorder, [element(i) for i in range(max(lengths))])
     except (TypeError, KeyError, AttributeError) as error:
         raise UnsupportedModError(f"`{name}` is not supported with these arguments") from error
+
+
+def _by_shortcut(recorder: Recorder, key: tuple[Any, ...], record: Callable[[], Ref]) -> Scalar:
+    """An operation that takes no number."""
+    shortcut = recorder.prefix.shortcuts.get(key)
+    if shortcut is None:
+        return Scalar(recorder, recorder.learn(key, record))
+    recorder.prefix, ref, _ = shortcut
+    return Scalar(recorder, ref)
+
+
+def _quick_function(name: str, x: Scalar) -> Scalar:
+    return _by_shortcut(x.recorder, (name, x.ref), lambda: x.recorder.arithmetic(name, x.ref))
+
+
+def _quick_element(tensor: Tensor, key: Any) -> Scalar | None:
+    """The usual look-up, with a Scalar for each dimension; None for any other."""
+    if type(key) is Scalar and tensor.ndim == 1:
+        recorder, refs = key.recorder, [key.ref]
+    elif type(key) is tuple and [type(k) for k in key] == [Scalar] * tensor.ndim:
+        recorder, refs = key[0].recorder, [k.ref for k in key]
+    else:
+        return None
+    operation = recorder.arguments.capture(tensor), tensor.dtype, *refs
+    return _by_shortcut(recorder, operation, lambda: recorder.load(tensor, refs))
 
 
 def _index(recorder: Recorder, source: Any, key: Any) -> Traced:
@@ -275,26 +306,52 @@ def single_value(recorder: Recorder, value: Any) -> Any:
 
 
 def _operator(name: str, reflected: bool = False) -> Callable[..., Traced]:
-    operation = OPERATIONS[name]
+    """An operator method of any stand-in."""
+    return lambda a, b: _call(a.recorder, name, *((b, a) if reflected else (a, b)))
 
-    def method(self: Traced, other: Any) -> Traced:
-        recorder = self.recorder
-        if type(self) is Scalar and type(other) in (Scalar, int, float):  # nearly always
-            a, b = self.ref, other.ref if type(other) is Scalar else other
-            ref = operation(recorder, b, a) if reflected else operation(recorder, a, b)
-            return Scalar(recorder, ref)
-        return _call(recorder, name, *((other, self) if reflected else (self, other)))
+
+def _quick_operator(name: str, reflected: bool = False) -> Callable[..., Traced]:
+    """The same for a Scalar, by a shortcut if the other operand is one too, or a plain number."""
+    general = _operator(name, reflected)
+
+    def record(a: Scalar, b: Any) -> Ref:
+        return general(a, b).ref  # type: ignore[attr-defined]
+
+    def method(self: Scalar, other: Any) -> Traced:
+        kind, recorder = type(other), self.recorder
+        if kind is Scalar:
+            key = general, self.ref, other.ref
+        elif (kind is int or kind is float) and -(2**63) <= other < 2**63:
+            key = general, self.ref, kind
+        else:
+            return general(self, other)
+        shortcut = recorder.prefix.shortcuts.get(key)
+        if shortcut is None:
+            return Scalar(recorder, recorder.learn(key, functools.partial(record, self, other)))
+        recorder.prefix, ref, taken_as = shortcut
+        if taken_as is int:
+            recorder.arguments.ints.append(other)
+        elif taken_as is float:
+            recorder.arguments.floats.append(float(other))
+        return Scalar(recorder, ref)
 
     return method
 
 
-def _unary_operator(name: str) -> Callable[..., Traced]:
-    return lambda self: _call(self.recorder, name, self)
+def _method(name: str) -> Callable[..., Traced]:
+    return lambda self, *args, **kwargs: _call(self.recorder, name, self, *args, **kwargs)
 
 
-for _name in (*_BINARY, "eq", "ne", "lt", "le", "gt", "ge"):
-    setattr(Traced, f"__{_name}__", _operator(_name))
-for _name in _BINARY:
-    setattr(Traced, f"__r{_name}__", _operator(_name, reflected=True))
+for _name in (*_BINARY, *COMPARISONS):
+    for _reflected in (False, True)[: 1 + (_name in _BINARY)]:
+        _dunder = f"__{'r' * _reflected}{_name}__"
+        setattr(Traced, _dunder, _operator(_name, _reflected))
+        if _name != "pow":  # whose ops depend on the exponent's value
+            setattr(Scalar, _dunder, _quick_operator(_name, _reflected))
 for _name in ("neg", "pos", "abs", "invert"):
-    setattr(Traced, f"__{_name}__", _unary_operator(_name))
+    setattr(Traced, f"__{_name}__", _method(_name))
+# Every method of a tensor, so that an unsupported one is named as such. `__getattr__` would do too,
+# but slows every attribute down.
+for _name in dir(Tensor):
+    if not _name.startswith("_") and not hasattr(Traced, _name):
+        setattr(Traced, _name, _method(_name))

@@ -1,5 +1,6 @@
 """Turns a mod, as a Python function or as a graph that Dynamo made of one, into a program."""
 
+import functools
 import traceback
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -8,29 +9,42 @@ from typing import Any
 import torch
 from torch import fx
 
-from torchext.attention.mods.program import INPUTS
-from torchext.attention.mods.recorder import Arguments, Recorder, Ref, UnsupportedModError
+from torchext.attention.mods.program import INPUTS, serialize
+from torchext.attention.mods.recorder import Arguments, Prefix, Recorder, Ref, UnsupportedModError
 from torchext.attention.mods.stand_ins import Scalar, single_value
 
 _LIBRARIES = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[2]}/")
-_ROWS = {"score": list(INPUTS.items()), "mask": list(INPUTS.items())[1:]}
-_REFS = {kind: [Ref(i, row[1]) for i, row in enumerate(rows)] for kind, rows in _ROWS.items()}
 _CHANGE_NOTHING = (("score", "f32"), ("const", "bool", True))
+_EMPTY = Prefix()
+
+
+@functools.cache
+def _inputs(kind: str) -> tuple[Prefix, list[Ref]]:
+    recorder = Recorder(Arguments(torch.device("cpu")), _EMPTY)
+    refs = [recorder.emit(*row) for row in INPUTS.items() if kind == "score" or row[0] != "score"]
+    return recorder.prefix, refs
 
 
 def begin(kind: str, arguments: Arguments) -> tuple[Recorder, list[Scalar]]:
     """A new program of the kind "score" or "mask", and the inputs to call its mod with."""
-    recorder = Recorder(arguments)
-    recorder.rows += _ROWS[kind]
-    return recorder, [Scalar(recorder, ref) for ref in _REFS[kind]]
+    prefix, refs = _inputs(kind)
+    recorder = Recorder(arguments, prefix)
+    return recorder, [Scalar(recorder, ref) for ref in refs]
 
 
 def finish(kind: str, recorder: Recorder, returned: Any) -> str:
     value = returned.ref if type(returned) is Scalar else single_value(recorder, returned)
-    if kind == "mask" and recorder.common_type(value, value) != "bool":
-        raise UnsupportedModError("a boolean must be returned")
-    result = recorder.cast(value, "bool" if kind == "mask" else "f32")
-    return "" if recorder.rows[result.position] in _CHANGE_NOTHING else recorder.finish(result)
+    result, wanted = value, "bool" if kind == "mask" else "f32"
+    if type(value) is not Ref or value.type != wanted:
+        if kind == "mask" and type(value) is not bool:
+            raise UnsupportedModError("a boolean must be returned")
+        result = recorder.cast(value, wanted)
+    text = recorder.prefix.texts.get(result.position)
+    if text is None:
+        rows = recorder.prefix.rows()
+        text = "" if rows[result.position] in _CHANGE_NOTHING else serialize(rows, result.position)
+        recorder.prefix.texts[result.position] = text
+    return text
 
 
 def _users_line(error: Exception, mod: Callable[..., Any]) -> str:
