@@ -70,7 +70,8 @@ def compare(label: str, q: Tensor, scores: int, calls: Calls) -> list[float]:
 
 
 def summarise(label: str, ratios: list[float]) -> None:
-    print(f"{label}: geometric mean {statistics.geometric_mean(ratios):.3f}x, least {min(ratios):.2f}x")
+    mean = statistics.geometric_mean(ratios)
+    print(f"{label}: geometric mean {mean:.3f}x, least {min(ratios):.2f}x")
 
 
 def plain_problems() -> Iterator[tuple[str, list[Tensor], bool, int]]:
@@ -203,14 +204,14 @@ def host() -> None:
         **flex_calls(qkv, mods["alibi"][0], mods["document"][1]),
     }
     times: dict[str, list[float]] = {name: [] for name in calls}
-    for _ in range(15):
+    for _ in range(60):
         for name, call in calls.items():
             call()
             torch.cuda.synchronize()
             start = time.perf_counter()
-            for _ in range(200):
+            for _ in range(100):
                 call()
-            times[name].append((time.perf_counter() - start) / 200 * 1e6)
+            times[name].append((time.perf_counter() - start) / 100 * 1e6)
     sdpa, op, flex, ours = map(statistics.median, times.values())
     print(f"SDPA {sdpa:.1f}  op {op:.1f}  {op / sdpa:.2f}x")
     print(f"ALiBi and documents: FlexAttention {flex:.1f}  ours {ours:.1f}  {ours / flex:.2f}x")

@@ -1,4 +1,5 @@
-// Applies generated functors to a fragment of scores. A functor is split by what its work depends on:
+// Applies generated functors to a fragment of scores. A functor is split by what its work depends
+// on:
 //
 //   Head   head(args, batch, head)     once a tile
 //   Row    row(args, head, q)          once a tile for each row
@@ -62,7 +63,8 @@ class TileMod {
         const int last = min(source.size, 1ll << 30) - 8;
 #pragma unroll
         for (int i = 0; i < Keys / 32; ++i) {
-          load_16_bytes(streamed_[row][i], source.data + min(kv_start + 32 * i + 8 * quad_lane, last));
+          load_16_bytes(streamed_[row][i],
+                        source.data + min(kv_start + 32 * i + 8 * quad_lane, last));
         }
         // Blocks mostly come last to first.
         prefetch_to_l2(source.data + max(kv_start - Keys + Keys / 4 * quad_lane, 0));
@@ -86,8 +88,7 @@ class TileMod {
       const int down = Scores::row_offset(row), right = Scores::column_offset(i);
       const Position position = {q + down, kv + right, distance + (right - down),
                                  float(distance) + float(right - down), streamed(args, row, i)};
-      return Mod::apply(args, head_, rows_[row],
-                        staged.at(first_column + right), score, position);
+      return Mod::apply(args, head_, rows_[row], staged.at(first_column + right), score, position);
     };
     if constexpr (Mod::kRolled) {
       float in_memory[Scores::kPerRow][2];
@@ -134,7 +135,8 @@ EXT_DEVICE void clip_scores(Fragment<Keys>& scores, const AttentionSizes& sizes,
   int visible[2];
 #pragma unroll
   for (int row = 0; row < 2; ++row) {
-    const int end = sizes.causal ? min(sizes.kv_len, q + Scores::row_offset(row) + 1) : sizes.kv_len;
+    const int end =
+        sizes.causal ? min(sizes.kv_len, q + Scores::row_offset(row) + 1) : sizes.kv_len;
     visible[row] = end - kv;
   }
   scores.for_each([&](float& score, int row, int i) {

@@ -107,7 +107,9 @@ class OnlineSoftmax {
     RowPair sums;
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      const auto weight = [&](int i) { return fast_exp2(fmaf(scores.at(row, i), log2_scale_, bias_[row])); };
+      const auto weight = [&](int i) {
+        return fast_exp2(fmaf(scores.at(row, i), log2_scale_, bias_[row]));
+      };
       sums.of[row] = tree_sum<Columns / 8>([&](int pair) {
         const float2 weights = {weight(2 * pair), weight(2 * pair + 1)};
         keep(row, pair, weights);

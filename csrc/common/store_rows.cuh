@@ -24,8 +24,7 @@ EXT_DEVICE void store_lse(const AttentionOutput& output, const AttentionSizes& s
 // Stores the first Dim columns of the thread's two rows, each multiplied by its factor.
 template <class Element, int Dim, int Columns>
 EXT_DEVICE void store_rows(const AttentionOutput& output, const AttentionSizes& sizes,
-                           QueryTile tile, int q, Fragment<Columns>& sums,
-                           RowPair factors) {
+                           QueryTile tile, int q, Fragment<Columns>& sums, RowPair factors) {
   const int quad_lane = thread_index() % 4;
   u16* head = output.out + tile.batch * output.batch_stride + tile.head * output.head_stride;
 #pragma unroll
@@ -40,8 +39,8 @@ EXT_DEVICE void store_rows(const AttentionOutput& output, const AttentionSizes& 
       for (int j = 0; j < 4; ++j) {
         if (first + 8 * j >= Dim) continue;
         const int i = first / 4 + 2 * j;
-        words[j] = Element::pack(sums.at(row, i) * factors.of[row],
-                                 sums.at(row, i + 1) * factors.of[row]);
+        words[j] =
+            Element::pack(sums.at(row, i) * factors.of[row], sums.at(row, i + 1) * factors.of[row]);
       }
       transpose_quad(words, quad_lane);
       const int column = first + 8 * quad_lane;

@@ -24,7 +24,8 @@ Driver open_driver() {
 // cuda.h renames some functions (cuMemAlloc_v2), so names are expanded before they are quoted.
 #define EXT_QUOTE(name) #name
 #define EXT_LOAD(name) \
-  functions.name = reinterpret_cast<decltype(functions.name)>(find_symbol(library, EXT_QUOTE(name)));
+  functions.name =     \
+      reinterpret_cast<decltype(functions.name)>(find_symbol(library, EXT_QUOTE(name)));
   EXT_DRIVER_FUNCTIONS(EXT_LOAD)
   return functions;
 }

@@ -38,7 +38,8 @@ void check(CUresult result, const char* action);
 // The context that PyTorch uses for a device.
 CUcontext primary_context(int device);
 
-// Makes a context current for a scope. A new thread has none, and a tensor may be on another device.
+// Makes a context current for a scope. A new thread has none, and a tensor may be on another
+// device.
 class ContextScope {
  public:
   explicit ContextScope(CUcontext context);

@@ -70,7 +70,8 @@ struct TensorMap {
 
 template <class T>
 void apply(char* parameter, const std::vector<Patch>& patches, const std::vector<T>& values) {
-  for (auto [offset, index] : patches) std::memcpy(parameter + offset, &values.at(index), sizeof(T));
+  for (auto [offset, index] : patches)
+    std::memcpy(parameter + offset, &values.at(index), sizeof(T));
 }
 
 struct Launch {
@@ -115,7 +116,8 @@ uint64_t allocate_counter(int device, uintptr_t stream) {
 bool is_capturing(uintptr_t stream) {
   if (!stream) return false;  // The default stream cannot be captured.
   CUstreamCaptureStatus status;
-  check(driver().cuStreamIsCapturing(reinterpret_cast<CUstream>(stream), &status), "query a stream");
+  check(driver().cuStreamIsCapturing(reinterpret_cast<CUstream>(stream), &status),
+        "query a stream");
   return status != CU_STREAM_CAPTURE_STATUS_NONE;
 }
 

@@ -20,7 +20,8 @@ struct alignas(1024) Tile {
     done.arrive_expecting(sizeof(bytes));
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
-      tma_load(shared_address(bytes) + panel * kPanelBytes, map, done, 64 * panel, row, head, batch);
+      tma_load(shared_address(bytes) + panel * kPanelBytes, map, done, 64 * panel, row, head,
+               batch);
     }
   }
 

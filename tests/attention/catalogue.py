@@ -99,12 +99,16 @@ def activations(device):
 
 @score
 def reflected_operators(device):
-    return lambda s, b, h, q, kv: (1 - s) + 3 / (kv + 1) + 900 // (q + 9) % 2 + 17 % (h + 2) + 2**-s.abs()
+    return lambda s, b, h, q, kv: (
+        (1 - s) + 3 / (kv + 1) + 900 // (q + 9) % 2 + 17 % (h + 2) + 2 ** -s.abs()
+    )
 
 
 @score
 def waves(device):
-    return lambda s, b, h, q, kv: s + torch.sin((q - kv) / 64) + torch.cos(kv / 128) * 0.9 ** (h + 1)
+    return lambda s, b, h, q, kv: (
+        s + torch.sin((q - kv) / 64) + torch.cos(kv / 128) * 0.9 ** (h + 1)
+    )
 
 
 @score

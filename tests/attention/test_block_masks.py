@@ -72,7 +72,9 @@ def test_bad_counts_and_indices_are_bounded(device, block):
     results = torch.ops.ext.flex_attn(
         *tensors, kv_num_blocks=counts, kv_indices=indices, q_block=block, kv_block=block
     )
-    assert_accurate(results, *tensors, mask_mod=lambda b, h, q, kv: q // block + kv // block * 2 == 2)
+    assert_accurate(
+        results, *tensors, mask_mod=lambda b, h, q, kv: q // block + kv // block * 2 == 2
+    )
 
 
 def test_table_indices_are_bounded(device):

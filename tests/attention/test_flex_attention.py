@@ -1,8 +1,11 @@
 """`torchext.flex_attention`, called directly and inside `torch.compile`."""
 
 import math
+import threading
 import types
 import warnings
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -18,11 +21,15 @@ BACKENDS = [None, "ext", "inductor"]
 
 
 def compiled(function, backend, **options):
-    return torch.compile(function, backend=backend, fullgraph=True, **options) if backend else function
+    return (
+        torch.compile(function, backend=backend, fullgraph=True, **options) if backend else function
+    )
 
 
 def catalogue_qkv(device, **sizes):
-    return random_qkv(device, catalogue.LENGTH, batch=catalogue.BATCH, heads=catalogue.HEADS, **sizes)
+    return random_qkv(
+        device, catalogue.LENGTH, batch=catalogue.BATCH, heads=catalogue.HEADS, **sizes
+    )
 
 
 @catalogue.every_mod
@@ -51,7 +58,9 @@ def test_every_mod_under_dynamo(kind, name, op_runs):
 def test_every_mod_in_the_plain_definition(kind, name):
     mods = catalogue.make(kind, name, "cpu")
     q, k, v = catalogue_qkv("cpu", dim=8)
-    out = with_one_warning("plain definition", torchext.flex_attention, q.requires_grad_(), k, v, **mods)
+    out = with_one_warning(
+        "plain definition", torchext.flex_attention, q.requires_grad_(), k, v, **mods
+    )
     assert_accurate(out.detach(), q.detach(), k, v, **mods)
 
 
@@ -96,6 +105,30 @@ def test_numbers_of_every_kind_take_turns(device):
             return torch.where(kv * x > 50, s.abs() ** min(abs(x), 4), s + (q + 1) / (abs(x) + 1))
 
         assert_accurate(torchext.flex_attention(*tensors, mod), *tensors, mod)
+
+
+def test_tracing_keeps_no_tensor_alive():
+    table = torch.randn(8)
+    alive = weakref.ref(table)
+    torchext.flex_attention(*random_qkv("cpu", 8), lambda s, b, h, q, kv: s + alive()[kv])
+    del table
+    assert alive() is None
+
+
+def test_threads_trace_at_once():
+    tensors, together = random_qkv("cpu", 16), threading.Barrier(4)
+
+    def attend(window):
+        def mod(b, h, q, kv):
+            near = (q - kv).abs()
+            together.wait(60)
+            return near < window
+
+        return torchext.flex_attention(*tensors, mask_mod=mod)
+
+    with ThreadPoolExecutor(4) as pool:
+        for window, out in enumerate(pool.map(attend, range(1, 9)), 1):
+            assert_accurate(out, *tensors, mask_mod=lambda b, h, q, kv, w=window: abs(q - kv) < w)
 
 
 def test_the_gyms_hardware_tanh(device):

@@ -53,7 +53,9 @@ def run_on_host(folder, call, kind, products, wide):
     source.write_text(f"{prelude}{functors}using Mod = {kind.title()}Mod;{DRIVER}")
     library = source.with_suffix(".so")
     # Any overflow that the range analysis missed ends the test.
-    flags = "-std=c++20 -O1 -shared -fPIC -ffp-contract=off -fsanitize=undefined -fno-sanitize-recover"
+    flags = (
+        "-std=c++20 -O1 -shared -fPIC -ffp-contract=off -fsanitize=undefined -fno-sanitize-recover"
+    )
     subprocess.run(["c++", *flags.split(), f"-I{folder}", source, "-o", library], check=True)
 
     layout = lay_out(launch.parameter[-1])
@@ -105,7 +107,7 @@ INTEGER_OPERATIONS = {
 @pytest.mark.parametrize("integer_type", [torch.int64, torch.int32, torch.uint8])
 @pytest.mark.parametrize("operation", INTEGER_OPERATIONS)
 def test_functor_equals_the_definition_at_the_edges(operation, integer_type, tmp_path):
-    """Where Python raises, as for a zero divisor or an index outside a table, a program does not."""
+    """A program has a result for a zero divisor, and for an index outside a table."""
     values = EDGES.to(integer_type)
 
     def mod(s, b, h, q, kv):

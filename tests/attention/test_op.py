@@ -19,7 +19,16 @@ def check(q, k, v, is_causal=False, scale=None):
 @pytest.mark.parametrize("is_causal", [False, True])
 @pytest.mark.parametrize("dim", [64, 128, 256])
 def test_lengths_around_the_tiles(device, dtype, dim, is_causal):
-    lengths = [(1, 1), (1, 300), (63, 65), (127, 129), (128, 128), (129, 127), (300, 1), (257, 1300)]
+    lengths = [
+        (1, 1),
+        (1, 300),
+        (63, 65),
+        (127, 129),
+        (128, 128),
+        (129, 127),
+        (300, 1),
+        (257, 1300),
+    ]
     for q_len, kv_len in [*lengths, (1100, 1100)]:
         check(*random_qkv(device, q_len, kv_len, dim, dtype=dtype), is_causal)
 

@@ -14,6 +14,7 @@ from tests.attention.accuracy import assert_accurate, causal, random_qkv
 from torchext.attention import plan
 from torchext.attention.mods.recorder import Arguments
 from torchext.attention.request import Request
+from torchext.runtime import driver
 from torchext.runtime.device import Gpu
 
 flex_attn = torch.ops.ext.flex_attn
@@ -63,9 +64,9 @@ def test_bad_input_raises_before_any_work(device, message, op_runs):
 
 @pytest.mark.gpu
 def test_what_the_kernels_lack_raises():
-    with pytest.raises(NotImplementedError, match="dims up to 256, not 64 .* and 264"):
+    with pytest.raises(NotImplementedError, match=r"dims up to 256, not 64 .* and 264"):
         flex_attn(*random_qkv("cuda", 8, v_dim=264))
-    with pytest.raises(NotImplementedError, match="not torch.float32"):
+    with pytest.raises(NotImplementedError, match=r"not torch\.float32"):
         flex_attn(*random_qkv("cuda", 8, dtype=torch.float32))
     q, k, v = random_qkv("cuda", 8)
     with pytest.raises(ValueError, match="k is on cpu, but q is on cuda"):
@@ -163,17 +164,14 @@ def test_nothing_is_written_around_the_results(v_dim, monkeypatch):
     q, k, v = (t.contiguous() for t in random_qkv("cuda", 130, v_dim=v_dim))
     band, buffers = 2**16, []
 
-    def guarded(tensor, shape, *strides, dtype=None):
+    def guarded(shape, strides, dtype, device):
         size = math.prod(shape)
-        buffers.append(torch.full((size + 2 * band,), -7, dtype=dtype or q.dtype, device="cuda"))
+        buffers.append(torch.full((size + 2 * band,), -7, dtype=dtype, device=device))
         return buffers[-1][band:-band].view(shape)
 
-    monkeypatch.setattr(torch.Tensor, "new_empty_strided", guarded)
-    monkeypatch.setattr(torch.Tensor, "new_empty", guarded)
-    results = flex_attn(q, k, v)
-    monkeypatch.undo()
-    assert_accurate(results, q, k, v)
-    assert len(buffers) >= 2
+    monkeypatch.setattr(driver, "empty", guarded)
+    assert_accurate(flex_attn(q, k, v), q, k, v)
+    assert len(buffers) == 2
     assert all((b[:band] == -7).all() and (b[-band:] == -7).all() for b in buffers)
 
 

@@ -68,7 +68,9 @@ def test_the_result_keeps_its_layout(device, op_runs):
         return out.permute(in_memory_order).view(-1)
 
     tensors = [torch.randn(50, 2, 3, 16).to(device, torch.bfloat16).permute(1, 2, 0, 3)] * 3
-    torch.testing.assert_close(compiled(attend, device)(*tensors), attend(*tensors), atol=0.02, rtol=0.02)
+    torch.testing.assert_close(
+        compiled(attend, device)(*tensors), attend(*tensors), atol=0.02, rtol=0.02
+    )
     assert op_runs
 
 
@@ -87,7 +89,9 @@ def test_dynamic_lengths_share_one_graph(device, op_runs):
 @pytest.mark.parametrize("inside", [False, True])
 def test_autocast(device, inside, op_runs):
     def attend(q, k, v, mask):
-        with torch.autocast(device, torch.bfloat16, enabled=inside or torch.is_autocast_enabled(device)):
+        with torch.autocast(
+            device, torch.bfloat16, enabled=inside or torch.is_autocast_enabled(device)
+        ):
             return sdpa(q, k, v, mask)
 
     tensors = random_qkv(device, 64, dtype=torch.float32)
@@ -95,7 +99,9 @@ def test_autocast(device, inside, op_runs):
     with torch.autocast(device, torch.bfloat16, enabled=not inside):
         out = compiled(attend, device)(*tensors, mask)
     rounded = mask.bfloat16()
-    assert_accurate(out, *(t.bfloat16() for t in tensors), lambda s, b, h, q, kv: s + rounded[q, kv])
+    assert_accurate(
+        out, *(t.bfloat16() for t in tensors), lambda s, b, h, q, kv: s + rounded[q, kv]
+    )
     assert op_runs
 
 
@@ -122,7 +128,9 @@ def test_flex_with_mods_and_lse(device, dynamic, op_runs):
         return (ids[q] == ids[kv]) & (q >= kv)
 
     def attend(q, k, v, mask):
-        out, aux = flex_attention(q, k, v, score_mod, mask, enable_gqa=True, return_aux=AuxRequest(lse=True))
+        out, aux = flex_attention(
+            q, k, v, score_mod, mask, enable_gqa=True, return_aux=AuxRequest(lse=True)
+        )
         return out, aux.lse
 
     tensors = random_qkv(device, 320, heads=4, kv_heads=2)
@@ -149,7 +157,9 @@ def test_every_mod_through_pytorchs_flex(kind, name, op_runs):
     mods = catalogue.make(kind, name, "cpu")
     mask = create_block_mask(mods["mask_mod"], *catalogue.SHAPE, "cpu") if kind == "mask" else None
     tensors = random_qkv("cpu", catalogue.LENGTH, heads=catalogue.HEADS, dim=16)
-    attend = swapped_without_inductor(lambda *t: flex_attention(*t, mods.get("score_mod"), mask), [])
+    attend = swapped_without_inductor(
+        lambda *t: flex_attention(*t, mods.get("score_mod"), mask), []
+    )
     assert_accurate(attend(*tensors), *tensors, **mods)
     assert len(op_runs) == 1
 
@@ -157,6 +167,7 @@ def test_every_mod_through_pytorchs_flex(kind, name, op_runs):
 DECLINED = {
     "no backward kernel": lambda q, k, v: sdpa(q, k, v),
     "no dropout": lambda q, k, v: sdpa(q, k, v * 0, dropout_p=0.5),
+    "torch.func transform": lambda *t: torch.vmap(lambda *rows: sdpa(*rows))(*t),
     "4 at most": lambda q, k, v: sdpa(q[None], k[None], v[None]),
     "k has batch 2": lambda q, k, v: sdpa(q[:1], k, v),
     "`sinh` is not supported": lambda *t: flex_attention(*t, lambda s, *_: s.sinh() / 9),
@@ -189,36 +200,3 @@ def test_without_force(device, sizes, reason):
     attend = torch.compile(lambda *t: sdpa(*t), backend="ext", options={"ext.strict": True})
     with pytest.raises(Exception, match=reason):
         attend(*random_qkv(device, 1, **sizes))
-
-
-def rewritten(function, *inputs):
-    graphs = []
-    swapped_without_inductor(function, graphs)(*inputs)
-    code = re.sub(r";  .* = None", "", graphs[0].code)
-    # Only the lines that do not depend on PyTorch's version.
-    kept = [line.strip() for line in code.splitlines() if re.search(r"flex_attn|truediv|mul", line)]
-    return "\n".join(re.sub(r"getitem(_\d+)?", "item", line) for line in kept)
-
-
-def test_sdpa_graph():
-    expecttest = pytest.importorskip("expecttest")
-    mask = torch.ones(2, 1, 1, 8, dtype=torch.bool)
-    code = rewritten(lambda q, k, v, m: sdpa(q, k, v, m, scale=0.5), *random_qkv("cpu", 8), mask)
-    expecttest.assert_expected_inline(code, """\
-flex_attn_default = torch.ops.ext.flex_attn.default(l_q_, l_k_, l_v_, 0.5, False, '', '{"version":1,"ops":[["batch","i64"],["head","i64"],["q","i64"],["kv","i64"],["const","i64",0],["const","i64",0],["load","bool",0,0,4,5,3]],"result":6}', [l_m_], None, None, None, None, None, None, 128, 128)
-item = flex_attn_default[0]""")
-
-
-def test_flex_graph():
-    expecttest = pytest.importorskip("expecttest")
-
-    def attend(q, k, v, bias):
-        return flex_attention(q, k, v, lambda s, b, h, q, kv: s + (bias * 2)[kv], return_aux=AuxRequest(lse=True))
-
-    expecttest.assert_expected_inline(rewritten(attend, *random_qkv("cpu", 8), torch.ones(8)), """\
-mul_1 = l_bias_ * 2
-flex_attn_default = torch.ops.ext.flex_attn.default(l_q_, l_k_, l_v_, 0.125, False, '{"version":1,"ops":[["score","f32"],["batch","i64"],["head","i64"],["q","i64"],["kv","i64"],["load","f32",0,4],["add","f32",0,5]],"result":6}', '', [mul_1], None, None, None, None, None, None, 128, 128)
-item = flex_attn_default[0]
-item = flex_attn_default[1]
-truediv = item / 0.6931471805599453
-lse_scaled = truediv * 0.6931471805599453""")

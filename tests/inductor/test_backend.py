@@ -106,7 +106,10 @@ def test_llama(device, padding, op_runs):
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="sdpa")
     model = model.to(device, torch.bfloat16).eval()
     real = torch.ones(2, length, dtype=torch.bool, device=device)
-    real[1, {"none": slice(0), "left": slice(length // 3), "right": slice(-length // 3, None)}[padding]] = False
+    real[
+        1,
+        {"none": slice(0), "left": slice(length // 3), "right": slice(-length // 3, None)}[padding],
+    ] = False
     inputs = {"input_ids": torch.randint(1000, real.shape, device=device), "use_cache": False}
     if padding != "none":
         inputs["attention_mask"] = real.long()

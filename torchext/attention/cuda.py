@@ -71,11 +71,13 @@ def _run_on_copies(call: Call, prepared: _Prepared, with_lse: bool) -> tuple[Ten
 
 def run(call: Call, with_lse: bool = True) -> tuple[Tensor, Any]:
     """The output, and lse or None."""
-    q, k, v, scale, causal, score, mask, captures, ints, floats, *lists, q_block, kv_block = call
-    ints, floats = ints or (), floats or ()
-    signature, addresses = driver.signature([q, k, v, *lists, *(captures or ())])
+    q, ints, floats = call.q, call.ints or (), call.floats or ()
+    signature, addresses = driver.signature(
+        [q, call.k, call.v, *call.lists, *(call.captures or ())]
+    )
     wide = plan.has_wide_ints(ints)
-    key = signature, scale, causal, score, mask, len(ints), len(floats), q_block, kv_block, wide
+    options = call.scale, call.causal, call.score_program, call.mask_program
+    key = signature, options, call.q_block, call.kv_block, len(ints), len(floats), wide
     prepared = _prepared.get(key)
     if prepared is None:
         if len(_prepared) >= _MOST_PREPARED:
@@ -84,15 +86,17 @@ def run(call: Call, with_lse: bool = True) -> tuple[Tensor, Any]:
     device, shape, strides, launches, workspace_bytes, copy_first = prepared
     if copy_first:
         return _run_on_copies(call, prepared, with_lse)
-    out = q.new_empty_strided(shape, strides)
-    lse = q.new_empty(shape[:3], dtype=torch.float32) if with_lse else None
+    out = driver.empty(shape, strides, q.dtype, device)
+    lse = None
+    if with_lse:
+        lse = driver.empty(shape[:3], (shape[1] * shape[2], shape[2], 1), torch.float32, device)
     if not launches:
         return out.zero_(), None if lse is None else lse.fill_(-math.inf)
     stream = driver.current_stream(device)
     counter, _counter_owner = driver.work_counter(device, stream)
     addresses[:0] = out.data_ptr(), 0 if lse is None else lse.data_ptr(), counter
     if workspace_bytes:
-        workspaces = [q.new_empty(size, dtype=torch.uint8) for size in workspace_bytes]
+        workspaces = [driver.empty((size,), (1,), torch.uint8, device) for size in workspace_bytes]
         addresses += [workspace.data_ptr() for workspace in workspaces]
     for launch in launches:
         launch.run(stream, addresses, ints, floats)

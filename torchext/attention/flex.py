@@ -22,7 +22,8 @@ WHOLE_LENGTH_BLOCK = 2**30  # the block size of PyTorch's stand-in for no BlockM
 @torch.compiler.assume_constant_result
 def _warn(message: str) -> None:
     # PyTorch's own warning about an uncompiled call would only repeat the end of ours.
-    getattr(torch_flex, "_WARNINGS_SHOWN", set()).add("flex_attention_performance")
+    shown: set[str] = getattr(torch_flex, "_WARNINGS_SHOWN", set())
+    shown.add("flex_attention_performance")
     warnings.warn(message, stacklevel=3)
 
 
@@ -32,7 +33,9 @@ def _limitation(device: torch.device, dtype: torch.dtype, qk_dim: int, v_dim: in
 
 
 @functools.cache
-def _find_limitation(device: torch.device, dtype: torch.dtype, qk_dim: int, v_dim: int) -> str | None:
+def _find_limitation(
+    device: torch.device, dtype: torch.dtype, qk_dim: int, v_dim: int
+) -> str | None:
     if device.type == "cuda":
         return plan.limitation(devices.describe(device.index), dtype, qk_dim, v_dim)
     return None if device.type == "cpu" else f"there is no kernel for the device {device}"
@@ -58,18 +61,13 @@ def _masking(score_mod: Mod | None, mask_mod: Mod) -> Mod:
     return masked
 
 
-def _check_tensors(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> None:
-    for name, tensor in (("query", query), ("key", key), ("value", value)):
-        if not isinstance(tensor, Tensor) or tensor.is_nested:
-            raise TypeError(f"{name} must be a dense tensor, but is a {type(tensor).__name__}")
-        if tensor.ndim != 4:
-            shape = list(tensor.shape)
-            raise ValueError(f"{name} must be [batch, heads, length, dim], but is {shape}")
-    if not enable_gqa and query.shape[1] != key.shape[1]:
-        raise ValueError(
-            f"query has {query.shape[1]} heads and key has {key.shape[1]}; pass enable_gqa=True "
-            "to share keys between heads"
-        )
+def _shape(name: str, tensor: Tensor) -> torch.Size:
+    if not isinstance(tensor, Tensor) or tensor.is_nested:
+        raise TypeError(f"{name} must be a dense tensor, but is a {type(tensor).__name__}")
+    shape = tensor.shape
+    if len(shape) != 4:
+        raise ValueError(f"{name} must be [batch, heads, length, dim], but is {list(shape)}")
+    return shape
 
 
 def _check_extras(
@@ -88,9 +86,11 @@ def _check_extras(
 
 @torch.compiler.disable
 def _attend_now(request: Request, with_lse: bool) -> tuple[Tensor, Any] | None:
-    call = request.traced(Arguments(request.q.device))
-    if call.captures and torch.is_grad_enabled() and torch._C._any_requires_grad(call.captures):
-        return None
+    arguments = Arguments(request.q.device)
+    call = request.traced(arguments)
+    for tensor in arguments.captures:
+        if tensor.requires_grad and torch.is_grad_enabled():
+            return None
     return op.call_without_gradients(call, with_lse)
 
 
@@ -123,17 +123,25 @@ def flex_attention(
     PyTorch's kernels. A call that the kernels do not cover warns and takes a slower route, as
     docs/attention.md describes.
     """
-    _check_tensors(query, key, value, enable_gqa)
+    _, heads, q_len, qk_dim = _shape("query", query)
+    _, kv_heads, kv_len, _ = _shape("key", key)
+    v_dim = _shape("value", value)[3]
+    if not enable_gqa and heads != kv_heads:
+        raise ValueError(
+            f"query has {heads} heads and key has {kv_heads}; pass enable_gqa=True to share keys"
+        )
     if return_lse and return_aux is not None:
         raise ValueError("return_lse and return_aux cannot both be given")
     device = query.device
     if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(device.type):
         dtype = torch.get_autocast_dtype(device.type)
-        query, key, value = (t if t.dtype == torch.float64 else t.to(dtype) for t in (query, key, value))
+        query, key, value = (
+            t if t.dtype == torch.float64 else t.to(dtype) for t in (query, key, value)
+        )
     if block_mask is None:
         request = Request(query, key, value, scale, False, score_mod, mask_mod)
     else:
-        blocks = _blocks(block_mask, query.shape[2], key.shape[2])
+        blocks = _blocks(block_mask, q_len, kv_len)
         # Full blocks skip the BlockMask's own mask, so a second one joins the score_mod.
         both = score_mod if mask_mod is None else _masking(score_mod, mask_mod)
         request = Request(query, key, value, scale, False, both, block_mask.mask_mod, blocks)
@@ -144,12 +152,15 @@ def flex_attention(
         reason = "the kernels do not take dropout_p, sinks or kv_lengths"
     elif return_aux is not None and return_aux.max_scores:
         reason = "the kernels do not return max_scores"
-    elif torch.is_grad_enabled() and (query.requires_grad or key.requires_grad or value.requires_grad):
+    elif (
+        query.requires_grad or key.requires_grad or value.requires_grad
+    ) and torch.is_grad_enabled():
         reason = op.NO_BACKWARD
     else:
         # Under Dynamo, `index` makes the dims constants.
-        reason = _limitation(device, query.dtype, index(query.shape[3]), index(value.shape[3]))
+        reason = _limitation(device, query.dtype, index(qk_dim), index(v_dim))
 
+    lse: Tensor | None
     max_scores = None
     attend = _attend_in_graph if torch.compiler.is_dynamo_compiling() else _attend_now
     if reason is None and (results := attend(request, return_lse or bool(return_aux))) is not None:
@@ -172,5 +183,7 @@ def flex_attention(
             *shared, kernel_options=kernel_options, return_aux=wanted
         )
     if return_aux is not None:
-        return out, AuxOutput(lse if return_aux.lse else None, max_scores if return_aux.max_scores else None)
+        return out, AuxOutput(
+            lse if return_aux.lse else None, max_scores if return_aux.max_scores else None
+        )
     return (out, lse) if return_lse else out

@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from torchext.attention import op
 from torchext.attention.mods import tracing
-from torchext.attention.mods.recorder import Arguments, Recorder
+from torchext.attention.mods.recorder import Arguments
 from torchext.attention.request import Request
 
 
@@ -43,29 +43,30 @@ def _getitem(tensor: Tensor, key: Any) -> Tensor:
 
 
 class _KeepIndexing(TorchFunctionMode):
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         return (_getitem if function is Tensor.__getitem__ else function)(*args, **(kwargs or {}))
 
 
 def _with_stand_ins(module: fx.GraphModule) -> Callable[..., Any]:
     def run(*inputs: Any) -> Any:
-        recorders: dict[str, Recorder] = {}
+        tracers = {kind: tracing.Tracer(kind) for kind in ("score", "mask")}
         shared: list[Arguments] = []
 
         def execute(node: fx.Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             if node.target is _open_mod:
                 kind, q = args
                 shared[:] = shared or [Arguments(q.device)]
-                recorders[kind], stand_ins = tracing.begin(kind, shared[0])
-                return stand_ins
+                return tracers[kind].begin(shared[0])
             if node.target is _getitem:
                 return args[0][args[1]]
             if node.target is not _attend:
                 return tracing.execute(node, args, kwargs)
             *results, blocks = args[:3]
             score, mask = (
-                "" if result is None else tracing.finish(kind, recorders[kind], result)
-                for kind, result in zip(("score", "mask"), results, strict=True)
+                "" if result is None else tracer.finish(result)
+                for tracer, result in zip(tracers.values(), results, strict=True)
             )
             request = Request(*args[3:], blocks=tuple(blocks))  # type: ignore[misc]
             arguments = shared[0] if shared else Arguments(request.q.device)

@@ -18,7 +18,9 @@ from torchext.attention.request import Mod, Request
 class _GatherInsteadOfSelect(TorchFunctionMode):
     """`table[index]` reads a scalar index's value, which it does not have under `vmap`."""
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         if function is not Tensor.__getitem__:
             return function(*args, **(kwargs or {}))
         tensor, key = args
@@ -26,7 +28,9 @@ class _GatherInsteadOfSelect(TorchFunctionMode):
         if not any(isinstance(k, Tensor) for k in keys):
             return function(tensor, key)
         indices = [None if isinstance(k, slice) and k == slice(None) else k for k in keys]
-        indices = [tensor.new_full((), k, dtype=torch.long) if isinstance(k, int) else k for k in indices]
+        indices = [
+            tensor.new_full((), k, dtype=torch.long) if isinstance(k, int) else k for k in indices
+        ]
         return torch.ops.aten.index(tensor, indices)
 
 

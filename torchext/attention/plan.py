@@ -144,7 +144,9 @@ class _Planner:
 
     def mod_arguments(self) -> tuple[str, Field]:
         problem = self.problem
-        fields: list[Field] = [(Pointer(slot), *i64(*t.shape, *t.strides)) for slot, t in self.tables]
+        fields: list[Field] = [
+            (Pointer(slot), *i64(*t.shape, *t.strides)) for slot, t in self.tables
+        ]
         fields += [*map(IntArgument, range(problem.int_count)), *i64(*self.fixed_ints)]
         fields += [*map(FloatArgument, range(problem.float_count)), f32(self.scale)]
         size = len(lay_out(tuple(fields)).data)
@@ -305,7 +307,7 @@ class _Planner:
             tiles.threads,
         )
         tile_count, order = self.tile_order(tiles)
-        parameter = (
+        parameter: Field = (
             _tensor_map(_Q, problem.q, self.batch, tiles.rows),
             _tensor_map(_K, problem.k, self.batch, tiles.keys),
             _tensor_map(_V, problem.v, self.batch, tiles.keys),
@@ -317,7 +319,9 @@ class _Planner:
             arguments,
         )
         grid = min(tile_count, self.gpu.multiprocessors)
-        self.plan.launches.append(Launch(source, grid, tiles.threads, tiles.shared_bytes, parameter))
+        self.plan.launches.append(
+            Launch(source, grid, tiles.threads, tiles.shared_bytes, parameter)
+        )
         return self.plan
 
 
@@ -329,5 +333,7 @@ def plan(gpu: Gpu, problem: Problem, wide_ints: bool = False) -> Plan:
     """For a checked problem that has scores, and whose q, k and v TMA can read."""
     for name, length in (("q", problem.q.shape[2]), ("k", problem.k.shape[2])):
         if length >= MAX_LENGTH:
-            raise ValueError(f"ext::flex_attn: {name}'s length, {length}, must be below {MAX_LENGTH}")
+            raise ValueError(
+                f"ext::flex_attn: {name}'s length, {length}, must be below {MAX_LENGTH}"
+            )
     return _Planner(gpu, problem, wide_ints).attend()

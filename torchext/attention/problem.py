@@ -91,9 +91,13 @@ def _check_operands(q: Spec, k: Spec, v: Spec) -> None:
         if tensor.shape[0] != q.shape[0] and tensor.shape[0] != 1:
             raise _fail(f"{name} has batch {tensor.shape[0]}; it must be q's, {q.shape[0]}, or 1")
     if k.shape[1] != v.shape[1] or k.shape[2] != v.shape[2]:
-        raise _fail(f"k and v must have the same heads and length, but are {_shape(k)} and {_shape(v)}")
+        raise _fail(
+            f"k and v must have the same heads and length, but are {_shape(k)} and {_shape(v)}"
+        )
     if q.shape[3] != k.shape[3] or q.shape[3] == 0:
-        raise _fail(f"q and k must have the same dim, above 0, but have {q.shape[3]} and {k.shape[3]}")
+        raise _fail(
+            f"q and k must have the same dim, above 0, but have {q.shape[3]} and {k.shape[3]}"
+        )
     if q.shape[1] != k.shape[1] and (k.shape[1] == 0 or q.shape[1] % k.shape[1] != 0):
         raise _fail(f"q's {q.shape[1]} heads must be a multiple of k's {k.shape[1]}")
 
@@ -158,7 +162,9 @@ def _check_lists(problem: Problem) -> None:
     if given not in ([], list(LIST_NAMES[:2]), list(LIST_NAMES)):
         raise _fail(f"give the first two of {LIST_NAMES}, or all, or none; got {given}")
     if problem.q_block < 1 or problem.kv_block < 1:
-        raise _fail(f"block sizes must be positive, but are {problem.q_block} and {problem.kv_block}")
+        raise _fail(
+            f"block sizes must be positive, but are {problem.q_block} and {problem.kv_block}"
+        )
     for first in (0, 2):
         counts, indices = problem.lists[first : first + 2]
         if counts is not None and indices is not None:

@@ -10,6 +10,7 @@ from torchext.attention.mods.recorder import Arguments
 from torchext.attention.mods.tracing import trace
 
 Mod = Callable[..., Any]
+_NO_BLOCKS = tuple(Call._field_defaults.values())[-6:]
 
 
 class Request(NamedTuple):
@@ -23,8 +24,8 @@ class Request(NamedTuple):
     blocks: tuple[Any, ...] = ()  # the op's four block lists and two block sizes, or nothing
 
     def with_programs(self, score: str, mask: str, arguments: Arguments) -> Call:
-        values = (arguments.captures or None, arguments.ints or None, arguments.floats or None)
-        return Call(self.q, self.k, self.v, self.scale, self.causal, score, mask, *values, *self.blocks)
+        values = arguments.captures or None, arguments.ints or None, arguments.floats or None
+        return Call._make((*self[:5], score, mask, *values, *(self.blocks or _NO_BLOCKS)))
 
     def traced(self, arguments: Arguments) -> Call:
         score = trace(self.score_mod, "score", arguments)

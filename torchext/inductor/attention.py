@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch._subclasses import FakeTensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar, statically_known_true
 from torch.utils._pytree import tree_leaves
 
@@ -40,7 +41,7 @@ class _GraphArguments(Arguments):
         self.compute = rewrite.call  # type: ignore[method-assign]
 
 
-def _hint(size: int | torch.SymInt) -> int:
+def _hint(size: Any) -> int:
     """The size in the example, without a guard: this only decides speed."""
     return size if isinstance(size, int) else size.node.hint or 2**20
 
@@ -92,7 +93,9 @@ def _dense_mask_mods(mask: Tensor | None) -> tuple[Mod | None, Mod | None]:
 
     def element(b: Any, h: Any, q: Any, kv: Any) -> Any:
         indices = (b, h, q, kv)[4 - len(varies) :]
-        return mask[tuple(i if used else q.new_zeros(()) for i, used in zip(indices, varies, strict=True))]
+        return mask[
+            tuple(i if used else q.new_zeros(()) for i, used in zip(indices, varies, strict=True))
+        ]
 
     if mask.dtype == torch.bool:
         return None, element
@@ -113,8 +116,8 @@ def _swap_sdpa(rewrite: Rewrite, settings: Settings, autocast: bool) -> None:
         if guard_scalar(dropout_p) != 0:
             raise Declined("the kernels have no dropout")
         tensors = [query, key, value]
-        if any(t.is_nested or t.ndim != query.ndim for t in tensors) or query.ndim > 4:
-            raise Declined("q, k and v must be dense and of one rank, 4 at most")
+        if any(t.ndim != query.ndim for t in tensors) or query.ndim > 4:
+            raise Declined("q, k and v must be of one rank, 4 at most")
         for _ in range(4 - query.ndim):
             tensors = [rewrite.method("unsqueeze", t, 0) for t in tensors]
         if attn_mask is not None and attn_mask.is_floating_point() and autocast:
@@ -146,7 +149,9 @@ def _swap_flex(rewrite: Rewrite, settings: Settings) -> None:
     *block_sizes, mask_graph = block_mask[-3:]
     no_block_mask = all(
         statically_known_true(a == b)
-        for a, b in zip((q_len, *block_sizes), (1, WHOLE_LENGTH_BLOCK, WHOLE_LENGTH_BLOCK), strict=True)
+        for a, b in zip(
+            (q_len, *block_sizes), (1, WHOLE_LENGTH_BLOCK, WHOLE_LENGTH_BLOCK), strict=True
+        )
     )
     outputs = list(rewrite.node.users)
     used = {output.args[1] for output in outputs if output.users}
@@ -154,7 +159,10 @@ def _swap_flex(rewrite: Rewrite, settings: Settings) -> None:
         raise Declined("the kernels do not return max_scores")
     if 1 in used and options.get("BACKEND") == "FLASH":
         raise Declined("with BACKEND='FLASH', the base of lse depends on PyTorch's version")
-    mods = _graph_mod(rewrite, score_graph, score_captures), _graph_mod(rewrite, mask_graph, mask_captures)
+    mods = (
+        _graph_mod(rewrite, score_graph, score_captures),
+        _graph_mod(rewrite, mask_graph, mask_captures),
+    )
     blocks = () if no_block_mask else (*lists, *block_sizes)
     request = Request(q, k, v, float(guard_scalar(scale)), False, *mods, blocks)
     out, results = _attend(rewrite, request, settings)
@@ -180,6 +188,9 @@ def swap_attention(module: fx.GraphModule, settings: Settings) -> None:
         candidate = f"{name} ({tracing.source_line(node)})"
         rewrite = Rewrite(node)
         try:
+            inputs = tree_leaves((rewrite.args, rewrite.kwargs))
+            if any(isinstance(x, Tensor) and not isinstance(x, FakeTensor) for x in inputs):
+                raise Declined("an input is a tensor subclass, or is inside a torch.func transform")
             if rewrite.result.requires_grad:
                 raise Declined(op.NO_BACKWARD)
             if is_flex:

@@ -16,7 +16,9 @@ class Declined(Exception):
     """Why a node is left as it is."""
 
 
-def walk(module: fx.GraphModule, autocast: dict[str, bool]) -> Iterator[tuple[fx.Node, dict[str, bool]]]:
+def walk(
+    module: fx.GraphModule, autocast: dict[str, bool]
+) -> Iterator[tuple[fx.Node, dict[str, bool]]]:
     """Every node, in nested graphs too, with whether autocast is on there for each device type."""
     outside = {}
     for node in list(module.graph.nodes):
@@ -46,7 +48,8 @@ class Rewrite:
         self.graph = node.graph
         self._nodes: dict[int, tuple[Any, fx.Node]] = {}  # holds the values, to keep ids unique
         self._added: list[fx.Node] = []
-        self.args, self.kwargs = fx.map_arg((node.args, dict(node.kwargs)), self._value)
+        self.args: Any = fx.map_arg(node.args, self._value)
+        self.kwargs: Any = fx.map_arg(node.kwargs, self._value)
         result = node.meta["example_value"]
         self.result: Tensor = result if isinstance(result, Tensor) else result[0]
 
@@ -56,9 +59,15 @@ class Rewrite:
         return value
 
     def node_of(self, value: Any) -> Any:
-        return self._nodes[id(value)][1] if isinstance(value, _DYNAMIC) or id(value) in self._nodes else value
+        return (
+            self._nodes[id(value)][1]
+            if isinstance(value, _DYNAMIC) or id(value) in self._nodes
+            else value
+        )
 
-    def add(self, op: str, target: Any, args: Sequence[Any], kwargs: dict[str, Any], value: Any) -> Any:
+    def add(
+        self, op: str, target: Any, args: Sequence[Any], kwargs: dict[str, Any], value: Any
+    ) -> Any:
         """Adds a node whose example value is known."""
         args, kwargs = tree_map(self.node_of, (tuple(args), dict(kwargs)), is_leaf=self._is_known)
         with self.graph.inserting_before(self.node):

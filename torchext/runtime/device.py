@@ -16,6 +16,4 @@ class Gpu:
 @functools.cache
 def describe(index: int) -> Gpu:
     found = torch.cuda.get_device_properties(index)
-    return Gpu(
-        found.name, (found.major, found.minor), found.multi_processor_count
-    )
+    return Gpu(found.name, (found.major, found.minor), found.multi_processor_count)

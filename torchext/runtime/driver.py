@@ -43,6 +43,14 @@ def current_stream(device: int) -> int:
     return torch._C._cuda_getCurrentRawStream(device)
 
 
+def empty(
+    shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, device: int
+) -> torch.Tensor:
+    if torch._C._cuda_getDevice() == device:  # Inductor's way, in half the time
+        return torch._C._dynamo.guards._empty_strided_cuda(shape, strides, dtype)  # type: ignore[attr-defined]
+    return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+
 # Takes a list of tensors and Nones. Gives a key for all that a plan depends on, and the addresses.
 signature = functools.partial(_launcher.signature, vars(torch.Tensor)["__dlpack_c_exchange_api__"])
 

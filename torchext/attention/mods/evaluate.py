@@ -38,7 +38,9 @@ def _compute(op: Op, operands: list[Tensor]) -> Tensor:
         # The CPU traps on the most negative number over -1.
         minus_one = (b == -1) & (b < 0)
         result = function(a, b.masked_fill((b == 0) | minus_one, 1))
-        return torch.where(minus_one, -result, result).masked_fill(b == 0, 0) if quotient else result
+        return (
+            torch.where(minus_one, -result, result).masked_fill(b == 0, 0) if quotient else result
+        )
     return function(*operands)
 
 

@@ -115,8 +115,12 @@ def _body(
 
 
 @functools.lru_cache(maxsize=256)
-def generate(name: str, program: Program | None, wide: bool, streamable: frozenset[int] = frozenset()) -> Functor:
-    result = lower(program, wide, streamable) if program else Expression("f32", "product", depends=SCORE)
+def generate(
+    name: str, program: Program | None, wide: bool, streamable: frozenset[int] = frozenset()
+) -> Functor:
+    result = (
+        lower(program, wide, streamable) if program else Expression("f32", "product", depends=SCORE)
+    )
     kept = _choose_kept(result)
     lines = []
     for part, values in kept.items():
@@ -132,7 +136,9 @@ def generate(name: str, program: Program | None, wide: bool, streamable: frozens
         returned = results[0] if part == SCORE else f"{{{', '.join(results)}}}"
         lines.append(f"static EXT_DEVICE {_SIGNATURES[part]} {{")
         if part == SCORE:
-            statements.insert(0, "[[maybe_unused]] const auto [q, kv, distance, real_distance, streamed] = at;")
+            statements.insert(
+                0, "[[maybe_unused]] const auto [q, kv, distance, real_distance, streamed] = at;"
+            )
         lines += [f"  {line}" for line in (*statements, f"return {returned};")]
         lines.append("}")
     streamed = next((value for value in _in_order([result], set()) if value.streams), None)
@@ -166,6 +172,8 @@ def generate(name: str, program: Program | None, wide: bool, streamable: frozens
 
 def arguments_struct(tables: Sequence[tuple[torch.dtype, int]], ints: int, floats: int) -> str:
     """`ModArgs`, given each captured tensor's type and rank, and the counts of numbers."""
-    fields = [f"Table<{_ELEMENTS[dtype]}, {rank}> table{i};" for i, (dtype, rank) in enumerate(tables)]
+    fields = [
+        f"Table<{_ELEMENTS[dtype]}, {rank}> table{i};" for i, (dtype, rank) in enumerate(tables)
+    ]
     fields += [f"i64 ints[{ints}];"] * bool(ints) + [f"f64 floats[{floats}];"] * bool(floats)
     return "\n".join(["struct ModArgs {", *(f"  {f}" for f in [*fields, "f32 scale;"]), "};", ""])

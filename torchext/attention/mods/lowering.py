@@ -227,7 +227,9 @@ class _Lowering:
             else:
                 bounded = f"bound_index<{work}>({{0}}, {size})"
             template = f"{offset}({bounded}) * {offset}({table}.strides[{dim}])"
-            terms.append(self.shared(_integer(template, [index], 3 if work == "i32" else 12, offsets)))
+            terms.append(
+                self.shared(_integer(template, [index], 3 if work == "i32" else 12, offsets))
+            )
         by_row = {term.depends for term in terms[:-1]} - {HEAD} == {ROW}
         streams = op.slot in self.streamable and by_row and indices[-1].template == "kv"
         if streams:

@@ -1,7 +1,7 @@
 """Records typed ops, with PyTorch's rules of promotion.
 
-Mods are traced on every call, which is why a result is never stale. To make that quick, all the
-programs seen so far form a tree of prefixes, and tracing a known program only walks down it.
+Mods are traced on every call, which is why a result is never stale. To make that quick, the
+programs that a recorder has seen form a tree of prefixes, and tracing a known one walks down it.
 """
 
 import math
@@ -42,9 +42,8 @@ class Prefix:
         self.row = row
         self.ref: Ref = Ref(parent.ref.position + 1 if parent else -1, row[1])
         self.children: dict[tuple[Any, ...], Prefix] = {}
-        # Where whole operations lead from here, and the finished programs, by their results.
-        self.shortcuts: dict[tuple[Any, ...], tuple[Prefix, Ref, type | None]] = {}
-        self.texts: dict[int, str] = {}
+        self.shortcuts: dict[tuple[Any, ...], Any] = {}  # where whole operations lead from here
+        self.texts: dict[int, str] = {}  # the programs that end here, by their result
 
     def rows(self) -> list[tuple[Any, ...]]:
         rows, prefix = [], self
@@ -66,11 +65,13 @@ class Arguments:
         self.floats: list[float] = []
 
     def capture(self, tensor: Tensor) -> int:
-        for slot, known in enumerate(self.captures):
+        slot = 0
+        for known in self.captures:
             if known is tensor:
                 return slot
+            slot += 1
         self.captures.append(tensor)
-        return len(self.captures) - 1
+        return slot
 
     def compute(self, function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
         """Runs a tensor operation for the tracer. A graph rewrite records it instead."""
@@ -128,33 +129,21 @@ class Recorder:
     """An operand is a Ref or a number. Numbers become run-time arguments."""
 
     __slots__ = ("arguments", "prefix")
+    arguments: Arguments  # of the call being traced
 
-    def __init__(self, arguments: Arguments, prefix: Prefix) -> None:
-        self.arguments = arguments
-        self.prefix = prefix
+    def __init__(self) -> None:
+        self.prefix = Prefix()
 
     def emit(self, *row: Any) -> Ref:
         child = self.prefix.children.get(row)
         if child is None:
             if self.prefix.ref.position + 1 == program.MAX_OPS:
-                raise UnsupportedModError(f"more than {program.MAX_OPS} operations are not supported")
+                raise UnsupportedModError(
+                    f"more than {program.MAX_OPS} operations are not supported"
+                )
             child = self.prefix.children[row] = Prefix(self.prefix, row)
         self.prefix = child
         return child.ref
-
-    def learn(self, key: tuple[Any, ...], record: Callable[[], Ref]) -> Ref:
-        """Records an operation, and leaves a shortcut to its end under `key`.
-
-        The key must determine the ops. The operation may take one number, which the user of the
-        shortcut adds to the arguments, as the type that the shortcut gives.
-        """
-        start, ints, floats = self.prefix, len(self.arguments.ints), len(self.arguments.floats)
-        ref = record()
-        taken = [int] * (len(self.arguments.ints) - ints)
-        taken += [float] * (len(self.arguments.floats) - floats)  # type: ignore[list-item]
-        if len(taken) == sum(part is int or part is float for part in key):
-            start.shortcuts[key] = self.prefix, ref, taken[0] if taken else None
-        return ref
 
     def constant(self, value: float, type_name: str) -> Ref:
         """A number that is part of the program, and so of the compiled kernel."""

@@ -21,13 +21,13 @@ class Traced:
     __slots__ = ("recorder",)
     recorder: Recorder
     __array_ufunc__ = None  # a NumPy scalar on the left defers to our reflected operators
-    __hash__ = object.__hash__
+    __hash__ = None  # type: ignore[assignment]  # a mod must not cache what it made of one
 
     @classmethod
     def __torch_function__(
         cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        if function is _GETITEM and (element := _quick_element(*args)) is not None:
+        if function is _GETITEM and (element := _quick_element(args[0], args[1])) is not None:
             return element
         name = _function_name(function)
         if name in FUNCTIONS and len(args) == 1 and type(args[0]) is Scalar and not kwargs:
@@ -67,13 +67,14 @@ class Traced:
 
 
 class Scalar(Traced):
-    __slots__ = ("ref",)
+    __slots__ = ("position", "ref")
     shape = torch.Size()
     ndim = 0
 
     def __init__(self, recorder: Recorder, ref: Ref) -> None:
         self.recorder = recorder
         self.ref = ref
+        self.position = ref.position
 
     @property
     def dtype(self) -> torch.dtype:
@@ -82,10 +83,14 @@ class Scalar(Traced):
     # PyTorch's and_masks and or_masks start with these.
 
     def new_ones(self, *args: Any, **kwargs: Any) -> "Scalar":
-        return Scalar(self.recorder, OPERATIONS["new_ones"](self.recorder, self.ref, *args, **kwargs))
+        return Scalar(
+            self.recorder, OPERATIONS["new_ones"](self.recorder, self.ref, *args, **kwargs)
+        )
 
     def new_zeros(self, *args: Any, **kwargs: Any) -> "Scalar":
-        return Scalar(self.recorder, OPERATIONS["new_zeros"](self.recorder, self.ref, *args, **kwargs))
+        return Scalar(
+            self.recorder, OPERATIONS["new_zeros"](self.recorder, self.ref, *args, **kwargs)
+        )
 
 
 class Vector(Traced):
@@ -184,32 +189,48 @@ def _call(recorder: Recorder, name: str, /, *args: Any, **kwargs: Any) -> Traced
         raise UnsupportedModError(f"`{name}` is not supported with these arguments") from error
 
 
-def _by_shortcut(recorder: Recorder, key: tuple[Any, ...], record: Callable[[], Ref]) -> Scalar:
-    """An operation that takes no number."""
-    shortcut = recorder.prefix.shortcuts.get(key)
-    if shortcut is None:
-        return Scalar(recorder, recorder.learn(key, record))
-    recorder.prefix, ref, _ = shortcut
-    return Scalar(recorder, ref)
+# The commonest operations leave shortcuts in the tree of prefixes. A shortcut is the prefix after
+# the operation, its result, and the type as which its number, if any, joins the arguments.
+
+
+def _learn(key: tuple[Any, ...], recorder: Recorder, operation: Any, *args: Any) -> Scalar:
+    start, arguments = recorder.prefix, recorder.arguments
+    ints, floats = len(arguments.ints), len(arguments.floats)
+    result = operation(*args)
+    taken_as = (
+        int if len(arguments.ints) > ints else float if len(arguments.floats) > floats else None
+    )
+    start.shortcuts[key] = recorder.prefix, result, taken_as
+    return result
 
 
 def _quick_function(name: str, x: Scalar) -> Scalar:
-    return _by_shortcut(x.recorder, (name, x.ref), lambda: x.recorder.arithmetic(name, x.ref))
+    recorder, key = x.recorder, (name, x.position)
+    if key not in recorder.prefix.shortcuts:
+        return _learn(key, recorder, _call, recorder, name, x)
+    recorder.prefix, result, _ = recorder.prefix.shortcuts[key]
+    return result
 
 
-def _quick_element(tensor: Tensor, key: Any) -> Scalar | None:
+def _quick_element(tensor: Tensor, index: Any) -> Scalar | None:
     """The usual look-up, with a Scalar for each dimension; None for any other."""
-    if type(key) is Scalar and tensor.ndim == 1:
-        recorder, refs = key.recorder, [key.ref]
-    elif type(key) is tuple and [type(k) for k in key] == [Scalar] * tensor.ndim:
-        recorder, refs = key[0].recorder, [k.ref for k in key]
+    positions: int | tuple[int, ...]
+    if type(index) is Scalar and tensor.ndim == 1:
+        recorder, positions = index.recorder, index.position
+    elif type(index) is tuple and [*map(type, index)] == [Scalar] * tensor.ndim:
+        recorder, positions = index[0].recorder, tuple([i.position for i in index])
     else:
         return None
-    operation = recorder.arguments.capture(tensor), tensor.dtype, *refs
-    return _by_shortcut(recorder, operation, lambda: recorder.load(tensor, refs))
+    key = recorder.arguments.capture(tensor), tensor.dtype, positions
+    shortcut = recorder.prefix.shortcuts.get(key)
+    if shortcut is None:
+        return _learn(key, recorder, _index, recorder, tensor, index)
+    recorder.prefix, result, _ = shortcut
+    return result
 
 
 def _index(recorder: Recorder, source: Any, key: Any) -> Traced:
+    indices: list[Any]
     keys = list(key) if isinstance(key, list | tuple) else [key]
     if isinstance(source, Tensor):
         tensor, indices = source, [None] * source.ndim
@@ -314,26 +335,23 @@ def _quick_operator(name: str, reflected: bool = False) -> Callable[..., Traced]
     """The same for a Scalar, by a shortcut if the other operand is one too, or a plain number."""
     general = _operator(name, reflected)
 
-    def record(a: Scalar, b: Any) -> Ref:
-        return general(a, b).ref  # type: ignore[attr-defined]
-
     def method(self: Scalar, other: Any) -> Traced:
         kind, recorder = type(other), self.recorder
         if kind is Scalar:
-            key = general, self.ref, other.ref
+            key = general, self.position, other.position
         elif (kind is int or kind is float) and -(2**63) <= other < 2**63:
-            key = general, self.ref, kind
+            key = general, self.position, kind
         else:
             return general(self, other)
         shortcut = recorder.prefix.shortcuts.get(key)
         if shortcut is None:
-            return Scalar(recorder, recorder.learn(key, functools.partial(record, self, other)))
-        recorder.prefix, ref, taken_as = shortcut
+            return _learn(key, recorder, general, self, other)
+        recorder.prefix, result, taken_as = shortcut
         if taken_as is int:
             recorder.arguments.ints.append(other)
         elif taken_as is float:
             recorder.arguments.floats.append(float(other))
-        return Scalar(recorder, ref)
+        return result
 
     return method
 

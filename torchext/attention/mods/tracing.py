@@ -1,6 +1,5 @@
 """Turns a mod, as a Python function or as a graph that Dynamo made of one, into a program."""
 
-import functools
 import traceback
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -10,41 +9,51 @@ import torch
 from torch import fx
 
 from torchext.attention.mods.program import INPUTS, serialize
-from torchext.attention.mods.recorder import Arguments, Prefix, Recorder, Ref, UnsupportedModError
+from torchext.attention.mods.recorder import Arguments, Recorder, UnsupportedModError
 from torchext.attention.mods.stand_ins import Scalar, single_value
 
 _LIBRARIES = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[2]}/")
 _CHANGE_NOTHING = (("score", "f32"), ("const", "bool", True))
-_EMPTY = Prefix()
 
 
-@functools.cache
-def _inputs(kind: str) -> tuple[Prefix, list[Ref]]:
-    recorder = Recorder(Arguments(torch.device("cpu")), _EMPTY)
-    refs = [recorder.emit(*row) for row in INPUTS.items() if kind == "score" or row[0] != "score"]
-    return recorder.prefix, refs
+class Tracer:
+    """Traces mods of one kind, "score" or "mask", one at a time."""
+
+    __slots__ = ("inputs", "kind", "recorder", "result_type", "start")
+
+    def __init__(self, kind: str) -> None:
+        self.kind = kind
+        self.result_type = "bool" if kind == "mask" else "f32"
+        self.recorder = Recorder()
+        rows = [row for row in INPUTS.items() if kind == "score" or row[0] != "score"]
+        self.inputs = tuple(Scalar(self.recorder, self.recorder.emit(*row)) for row in rows)
+        self.start = self.recorder.prefix
+
+    def begin(self, arguments: Arguments) -> tuple[Scalar, ...]:
+        """What to call the mod with."""
+        self.recorder.prefix, self.recorder.arguments = self.start, arguments
+        return self.inputs
+
+    def finish(self, returned: Any) -> str:
+        recorder = self.recorder
+        if type(returned) is Scalar and returned.ref.type == self.result_type:
+            result = returned.position
+        else:
+            value = single_value(recorder, returned)
+            if self.kind == "mask" and recorder.common_type(value, value) != "bool":
+                raise UnsupportedModError("a boolean must be returned")
+            result = recorder.cast(value, self.result_type).position
+        del recorder.arguments  # which would keep the captured tensors alive
+        text = recorder.prefix.texts.get(result)
+        if text is None:
+            rows = recorder.prefix.rows()
+            text = "" if rows[result] in _CHANGE_NOTHING else serialize(rows, result)
+            recorder.prefix.texts[result] = text
+        return text
 
 
-def begin(kind: str, arguments: Arguments) -> tuple[Recorder, list[Scalar]]:
-    """A new program of the kind "score" or "mask", and the inputs to call its mod with."""
-    prefix, refs = _inputs(kind)
-    recorder = Recorder(arguments, prefix)
-    return recorder, [Scalar(recorder, ref) for ref in refs]
-
-
-def finish(kind: str, recorder: Recorder, returned: Any) -> str:
-    value = returned.ref if type(returned) is Scalar else single_value(recorder, returned)
-    result, wanted = value, "bool" if kind == "mask" else "f32"
-    if type(value) is not Ref or value.type != wanted:
-        if kind == "mask" and type(value) is not bool:
-            raise UnsupportedModError("a boolean must be returned")
-        result = recorder.cast(value, wanted)
-    text = recorder.prefix.texts.get(result.position)
-    if text is None:
-        rows = recorder.prefix.rows()
-        text = "" if rows[result.position] in _CHANGE_NOTHING else serialize(rows, result.position)
-        recorder.prefix.texts[result.position] = text
-    return text
+# A thread takes one for as long as it traces.
+_idle_tracers: dict[str, list[Tracer]] = {"score": [], "mask": []}
 
 
 def _users_line(error: Exception, mod: Callable[..., Any]) -> str:
@@ -59,12 +68,18 @@ def trace(mod: Callable[..., Any] | None, kind: str, arguments: Arguments) -> st
     """The mod's program. The tensors and numbers that it uses are added to `arguments`."""
     if mod is None:
         return ""
-    recorder, inputs = begin(kind, arguments)
+    idle = _idle_tracers[kind]
     try:
-        return finish(kind, recorder, mod(*inputs))
+        tracer = idle.pop()
+    except IndexError:
+        tracer = Tracer(kind)
+    try:
+        text = tracer.finish(mod(*tracer.begin(arguments)))
     except UnsupportedModError as error:
         line = error.line or _users_line(error, mod)
         raise UnsupportedModError(f"in a {kind}_mod, {error.problem}", line) from None
+    idle.append(tracer)
+    return text
 
 
 def source_line(node: fx.Node) -> str:
