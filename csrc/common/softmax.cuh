@@ -55,18 +55,31 @@ class OnlineSoftmax {
     return factors;
   }
 
-  // Both forms return the sums of this thread's weights. This one replaces the scores.
+  // Turns scores into the exponents of their weights.
   template <int Columns>
-  EXT_DEVICE RowPair weigh_in_place(Fragment<Columns>& scores) const {
-    return weigh(scores, [&](int row, int pair, float2 weights) {
-      scores.at(row, 2 * pair) = weights.x;
-      scores.at(row, 2 * pair + 1) = weights.y;
+  EXT_DEVICE void to_exponents(Fragment<Columns>& scores) const {
+    scores.for_each([&](float& x, int row, int) { x = fmaf(x, log2_scale_, bias_[row]); });
+  }
+
+  // Undoes to_exponents, but for rounding and overflow.
+  template <int Columns>
+  EXT_DEVICE void to_scores(Fragment<Columns>& exponents) const {
+    const float inverse = fast_reciprocal(log2_scale_);
+    exponents.for_each([&](float& x, int row, int) { x = (x - bias_[row]) * inverse; });
+  }
+
+  // Both forms return the sums of this thread's weights. This one replaces the exponents.
+  template <int Columns>
+  static EXT_DEVICE RowPair weigh_in_place(Fragment<Columns>& exponents) {
+    return weigh(exponents, [&](int row, int pair, float2 weights) {
+      exponents.at(row, 2 * pair) = weights.x;
+      exponents.at(row, 2 * pair + 1) = weights.y;
     });
   }
 
   template <class Element, int Columns>
-  EXT_DEVICE RowPair weigh_into(Operand<Columns>& rounded, Fragment<Columns>& scores) const {
-    return weigh(scores, [&](int row, int pair, float2 weights) {
+  static EXT_DEVICE RowPair weigh_into(Operand<Columns>& rounded, Fragment<Columns>& exponents) {
+    return weigh(exponents, [&](int row, int pair, float2 weights) {
       rounded.at(row, pair) = Element::pack(weights.x, weights.y);
     });
   }
@@ -103,13 +116,11 @@ class OnlineSoftmax {
   static constexpr float kFarFromZero = 1024.f;
 
   template <int Columns, class Keep>
-  EXT_DEVICE RowPair weigh(Fragment<Columns>& scores, Keep keep) const {
+  static EXT_DEVICE RowPair weigh(Fragment<Columns>& exponents, Keep keep) {
     RowPair sums;
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      const auto weight = [&](int i) {
-        return fast_exp2(fmaf(scores.at(row, i), log2_scale_, bias_[row]));
-      };
+      const auto weight = [&](int i) { return fast_exp2(exponents.at(row, i)); };
       sums.of[row] = tree_sum<Columns / 8>([&](int pair) {
         const float2 weights = {weight(2 * pair), weight(2 * pair + 1)};
         keep(row, pair, weights);

@@ -45,6 +45,9 @@ struct AttentionForward {
   static constexpr int kSteps = 8;
   static_assert(kSteps > kStages + 2, "the walker would wait for a step that waits for it");
 
+  static_assert(!(Config::kSpareWeights && ScoreMod::kActive),
+                "a mod's scores, finfo.min for one, may not survive the way through exponents");
+
   using QTile = Tile<kRows, kQkDim>;
   using KTile = Tile<kKeys, kQkDim>;
   using VTile = Tile<kKeys, kVDim>;
@@ -206,22 +209,24 @@ struct AttentionForward {
       }
       if (flags & Step::kClipped) clip_scores(scores, params_.sizes, q, kv_start);
       const RowPair factors = softmax_.rebase(scores);
+      softmax_.to_exponents(scores);
       softmax_.accept(softmax_.weigh_in_place(scores));
       pin(scores.values);
+      // Read again, since the masks need every predicate register.
+      sums_started_ = FollowsAnother && !(step(n_).flags & Step::kFirst);
       // The wait is in each branch, or ptxas would move it ahead of the exponentials.
-      if (FollowsAnother && first) {
+      if (FollowsAnother && !sums_started_) {
         store_tile(inverse_sums);
       } else if (FollowsAnother) {
         await_sums();
         sums_.scale_rows(factors);
       }
       scores.template pack<Element>(weights_);
-      sums_started_ = !first;
       ++n_;
     }
 
     // A step in the middle of a tile with every score visible, which is most steps. It tries the
-    // reference that the softmax has, and keeps the scores in case that will not do.
+    // reference that the softmax has, and goes back to the scores if that will not do.
     EXT_DEVICE void plain_step(Weights& previous, Weights& weights) {
       const u32 flags = next_flags_;
       score_mod_.fetch(params_.mod_args, step(n_).kv_start);
@@ -236,9 +241,13 @@ struct AttentionForward {
       RowPair sums;
 #pragma unroll 1
       for (int rebased = 0;; rebased = opaque(1)) {
-        sums = softmax_.weigh_into<Element>(weights, scores);
+        Scores exponents = scores;
+        softmax_.to_exponents(exponents);
+        sums = softmax_.weigh_into<Element>(weights, exponents);
         pin(weights.words);
         if (__builtin_expect(!softmax_.needs_rebase(sums) | rebased, true)) break;
+        // Beside the spare weights there are no registers to keep the scores in.
+        if constexpr (Config::kSpareWeights) softmax_.to_scores(scores = exponents);
         const RowPair factors = softmax_.rebase(scores);
         wgmma_wait<0>();
         pin(sums_.values);

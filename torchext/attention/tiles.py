@@ -39,14 +39,16 @@ def choose(qk_dim: int, v_dim: int, score: Functor, mask: Functor) -> Tiles:
         columns = ceil_div(_STEP_SLOTS * keys * column_bytes, 1024) * 1024
         return tiles + columns + _BOOKKEEPING_BYTES
 
-    # Beside a wide output or a mod with many steps, the scores of 128 keys do not fit in registers.
+    # Beside a wide output or a demanding mod, the scores of 128 keys do not fit in registers.
     cost = max(score.cost, mask.cost)
-    pipelines = [(128, 4, 2), (128, 2, 2), (128, 2, 1)] if v_dim <= 128 and cost <= 20 else []
+    kept = score.kept_registers + mask.kept_registers
+    roomy = v_dim <= 128 and cost <= 12 and kept < 8
+    pipelines = [(128, 4, 2), (128, 2, 2), (128, 2, 1)] if roomy else []
     pipelines += [(64, 2, 2), (64, 2, 1)]
     pipeline = next(p for p in pipelines if shared_bytes(*p) <= SHARED_LIMIT)
     busy_walker = column_bytes > 0
     # A second set of weights lets the softmax overlap the product with V. That gains 3% where the
     # product is long, but leaves few registers for the mods.
-    light_mods = score.kept_registers + mask.kept_registers <= 6 and cost <= 8
-    spare_weights = 64 < v_dim <= 128 and light_mods and not busy_walker
+    light_mods = not score.active and kept == 0 and cost <= 8 and not busy_walker
+    spare_weights = 64 < v_dim <= 128 and light_mods
     return Tiles(*pipeline, spare_weights, 40 if busy_walker else 24, shared_bytes(*pipeline))

@@ -37,6 +37,7 @@ _ELEMENTS = {dtype: name for name, dtype in DTYPES.items()} | {
 @dataclass(frozen=True)
 class Functor:
     code: str
+    active: bool
     column_bytes: int  # for each key, in shared memory
     kept_registers: int
     cost: int  # for each score
@@ -164,8 +165,9 @@ def generate(
     alignment = max(map(_words, kept[COLUMN]), default=1)
     return Functor(
         code="\n".join([f"struct {name} {{", *(f"  {line}" for line in lines), "};", ""]),
+        active=program is not None,
         column_bytes=4 * (words[COLUMN] + -words[COLUMN] % alignment),
-        kept_registers=words[HEAD] + 2 * words[ROW] + 32 * bool(streamed),
+        kept_registers=words[HEAD] + 2 * words[ROW],
         cost=costs[SCORE],
     )
 
