@@ -57,6 +57,7 @@ class TileMod {
   EXT_DEVICE void fetch(const Args& args, int kv_start) {
     if constexpr (Mod::kStreams) {
       const int quad_lane = thread_index() % 4;
+      kv_start &= ~7;  // a tile that sees nothing starts at the last key's end, aligned or not
 #pragma unroll
       for (int row = 0; row < 2; ++row) {
         const auto source = Mod::streamed_row(args, rows_[row]);

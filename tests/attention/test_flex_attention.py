@@ -96,6 +96,28 @@ def test_a_dense_bias_over_a_long_row(device, dtype, kv_len, dim):
     assert_accurate(torchext.flex_attention(*tensors, mod), *tensors, mod)
 
 
+def test_a_wide_dense_bias_beside_a_tile_that_sees_nothing(device):
+    bias = torch.randn(300, 2048, device=device).bfloat16()
+    mods = {
+        "score_mod": lambda s, b, h, q, kv: s + bias[q, kv],
+        "mask_mod": lambda b, h, q, kv: q >= 128,
+    }
+    tensors = random_qkv(device, 300, 1003)
+    assert_accurate(torchext.flex_attention(*tensors, **mods), *tensors, **mods)
+
+
+def test_a_parameter_that_is_only_compared_needs_no_gradient(op_runs):
+    gate = torch.nn.Parameter(torch.randn(40))
+
+    def mod(b, h, q, kv):
+        return gate[kv] > 0
+
+    tensors = random_qkv("cpu", 40)
+    out = compiled(lambda *t: torchext.flex_attention(*t, mask_mod=mod), "aot_eager")(*tensors)
+    assert op_runs and not out.requires_grad
+    assert_accurate(out, *tensors, mask_mod=mod)
+
+
 def test_numbers_of_every_kind_take_turns(device):
     """Tracing takes shortcuts through programs that it has seen, whatever their numbers were."""
     tensors = random_qkv(device, 40)

@@ -99,9 +99,12 @@ def test_row_offsets_beyond_32_bits(attend, dtype):
 def test_table_offsets_beyond_32_bits(attend, dtype):
     compact = torch.rand(130, 128, device="cuda") < 0.5
     spread = compact.new_empty(130 * 2**24).as_strided((130, 128), (2**24, 1)).copy_(compact)
-    tensors = random_qkv("cuda", 130, 128, dtype=dtype)
-    out, _ = attend(*tensors, mask_mod=lambda b, h, q, kv: spread[q, kv])
-    assert torch.equal(out, attend(*tensors, mask_mod=lambda b, h, q, kv: compact[q, kv])[0])
+    wide, narrow = (lambda b, h, q, kv, table=table: table[q, kv] for table in (spread, compact))
+    q, k, v = random_qkv("cuda", 130, 128, dtype=dtype)
+    assert_accurate(attend(q, k, v, mask_mod=wide), q, k, v, visible=compact)
+    # The two kernels add in different orders, which whole numbers do not show.
+    exact = (q.zero_(), k, ramp(v))
+    assert torch.equal(attend(*exact, mask_mod=wide)[0], attend(*exact, mask_mod=narrow)[0])
 
 
 def test_a_relative_position_table(attend, device, dtype):

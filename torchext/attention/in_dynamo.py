@@ -70,7 +70,8 @@ def _with_stand_ins(module: fx.GraphModule) -> Callable[..., Any]:
             )
             request = Request(*args[3:], blocks=tuple(blocks))  # type: ignore[misc]
             arguments = shared[0] if shared else Arguments(request.q.device)
-            return op.flex_attn(*request.with_programs(score, mask, arguments))
+            with torch.no_grad():  # a result that needs a gradient is discarded by the caller
+                return op.flex_attn(*request.with_programs(score, mask, arguments))
 
         return tracing.run_graph(module, inputs, execute)
 

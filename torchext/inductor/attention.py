@@ -31,6 +31,7 @@ _SDPA = (
     torch.ops.aten.scaled_dot_product_attention.default,
 )
 _FLEX = torch.ops.higher_order.flex_attention
+_MULTI_HEAD = torch.nn.functional.multi_head_attention_forward
 # A tile has 128 rows and walks its keys alone. PyTorch's kernels for decoding split them.
 _FEW_QUERIES, _MANY_KEYS = 16, 512
 
@@ -177,26 +178,30 @@ def _swap_flex(rewrite: Rewrite, settings: Settings) -> None:
     rewrite.graph.erase_node(rewrite.node)
 
 
+def _swap(rewrite: Rewrite, settings: Settings, autocast: dict[str, bool]) -> None:
+    if rewrite.node.target is _MULTI_HEAD:
+        raise Declined("Dynamo does not trace into it, so its attention cannot be reached")
+    inputs = tree_leaves((rewrite.args, rewrite.kwargs))
+    if any(isinstance(x, Tensor) and not isinstance(x, FakeTensor) for x in inputs):
+        raise Declined("an input is a tensor subclass, or is inside a torch.func transform")
+    if rewrite.result.requires_grad:
+        raise Declined(op.NO_BACKWARD)
+    if rewrite.node.target is _FLEX:
+        _swap_flex(rewrite, settings)
+    else:
+        _swap_sdpa(rewrite, settings, autocast.get(rewrite.result.device.type, False))
+
+
 def swap_attention(module: fx.GraphModule, settings: Settings) -> None:
     """Each decision is logged, at level INFO, to the logger "torchext"."""
     autocast = {kind: torch.is_autocast_enabled(kind) for kind in ("cpu", "cuda")}
     for node, autocast_here in walk(module, autocast):
-        if node.op != "call_function" or node.target not in (*_SDPA, _FLEX):
+        if node.op != "call_function" or node.target not in (*_SDPA, _FLEX, _MULTI_HEAD):
             continue
-        is_flex = node.target is _FLEX
-        name = "flex_attention" if is_flex else "scaled_dot_product_attention"
-        candidate = f"{name} ({tracing.source_line(node)})"
+        candidate = f"{getattr(node.target, '__name__', node.name)} ({tracing.source_line(node)})"
         rewrite = Rewrite(node)
         try:
-            inputs = tree_leaves((rewrite.args, rewrite.kwargs))
-            if any(isinstance(x, Tensor) and not isinstance(x, FakeTensor) for x in inputs):
-                raise Declined("an input is a tensor subclass, or is inside a torch.func transform")
-            if rewrite.result.requires_grad:
-                raise Declined(op.NO_BACKWARD)
-            if is_flex:
-                _swap_flex(rewrite, settings)
-            else:
-                _swap_sdpa(rewrite, settings, autocast_here.get(rewrite.result.device.type, False))
+            _swap(rewrite, settings, autocast_here)
         except Declined as reason:
             rewrite.undo()
             if settings.strict:
