@@ -73,6 +73,12 @@ def negative_indices(device):
 
 
 @score
+def embedded_distance(device):
+    embedding = torch.nn.Embedding(2 * LENGTH, HEADS, device=device).requires_grad_(False)
+    return lambda s, b, h, q, kv: s + embedding(q - kv + LENGTH)[h]
+
+
+@score
 def row_and_column_scales(device):
     rows, columns = randn(device, BATCH, LENGTH), randn(device, HEADS, LENGTH, dtype=torch.float64)
     return lambda s, b, h, q, kv: s * rows[b, q].sigmoid() / (1 + columns[h, kv].float().exp())

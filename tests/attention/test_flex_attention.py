@@ -223,6 +223,22 @@ def test_an_unsupported_operation_under_compile_names_its_line():
         compiled(attend, "inductor")(random_qkv("cpu", 8)[0])
 
 
+def test_a_mod_that_breaks_the_graph(op_runs):
+    def mod(s, b, h, q, kv):
+        torch._dynamo.graph_break()
+        return s * 2
+
+    tensors = random_qkv("cpu", 40)
+    out = torch.compile(lambda *t: torchext.flex_attention(*t, mod), backend="ext")(*tensors)
+    assert len(op_runs) == 1
+    assert_accurate(out, *tensors, scale=2 / 8)
+
+
+def test_a_tensor_is_no_block_mask():
+    with pytest.raises(TypeError, match="block_mask must be a BlockMask, but is a Tensor"):
+        torchext.flex_attention(*random_qkv("cpu", 8), block_mask=torch.ones(8, 8))
+
+
 def test_return_forms_match_pytorchs(device):
     tensors = random_qkv(device, 40)
     out, lse = torchext.flex_attention(*tensors, return_lse=True)

@@ -42,6 +42,8 @@ def _find_limitation(
 
 
 def _blocks(block_mask: BlockMask, q_len: int, kv_len: int) -> tuple[Any, ...]:
+    if not isinstance(block_mask, BlockMask):
+        raise TypeError(f"block_mask must be a BlockMask, but is a {type(block_mask).__name__}")
     q_block, kv_block = block_mask.BLOCK_SIZE
     rows, keys = block_mask.seq_lengths
     if (rows != q_len or keys != kv_len) and min(q_block, kv_block) != WHOLE_LENGTH_BLOCK:

@@ -49,7 +49,10 @@ class _KeepIndexing(TorchFunctionMode):
         return (_getitem if function is Tensor.__getitem__ else function)(*args, **(kwargs or {}))
 
 
-def _with_stand_ins(module: fx.GraphModule) -> Callable[..., Any]:
+def _with_stand_ins(module: Callable[..., Any]) -> Callable[..., Any]:
+    if not isinstance(module, fx.GraphModule):  # a mod broke the graph
+        return module
+
     def run(*inputs: Any) -> Any:
         tracers = {kind: tracing.Tracer(kind) for kind in ("score", "mask")}
         shared: list[Arguments] = []
@@ -88,6 +91,8 @@ def attend(request: Request) -> tuple[Tensor, Tensor]:
         return score, mask
 
     def subgraph() -> tuple[Tensor, Tensor]:
+        if not torch.compiler.is_dynamo_compiling():
+            return op.flex_attn(*request.traced(Arguments(q.device)))
         # Dynamo takes entering a mode for a side effect, which a subgraph may not have.
         score, mask = _disable_side_effect_safety_checks_for_current_subtracer(call_mods)
         return _attend(score, mask, blocks, q, k, v, scale, causal)

@@ -35,6 +35,8 @@ class Traced:
         if name in ("getitem", "index"):
             return _index(_find_recorder(args), *args)
         kwargs = kwargs or {}
+        if function is torch.nn.functional.embedding and kwargs.get("max_norm") is None:
+            return _index(_find_recorder(args), args[1], args[0])
         if name == "where" and function is Tensor.where:
             args = (args[1], args[0], *args[2:])
         elif name in _REFLECTED and not kwargs:
@@ -52,7 +54,7 @@ class Traced:
 
     def _to_number(self) -> Any:
         raise UnsupportedModError(
-            "turning a tensor into a Python number (`int`, `float`, `math.*`, a list index) is not "
+            "turning a tensor into a Python number (`int`, `float`, `math.*`) is not "
             "supported; use torch functions and tensors"
         )
 
