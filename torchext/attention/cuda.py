@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchext.attention import plan
 from torchext.attention.call import Call
-from torchext.attention.problem import Spec, check, output_strides, spec
+from torchext.attention.problem import Spec, check, has_heads_inside, output_strides, spec
 from torchext.runtime import device as devices
 from torchext.runtime import driver
 
@@ -60,7 +60,7 @@ def _readable(tensor: Tensor, heads_inside: bool = False) -> Tensor:
 
 
 def _run_on_copies(call: Call, prepared: _Prepared, with_lse: bool) -> tuple[Tensor, Any]:
-    q, k = _readable(call.q, 0 < call.q.stride(1) < call.q.stride(2)), _readable(call.k)
+    q, k = _readable(call.q, has_heads_inside(spec(call.q))), _readable(call.k)
     if call.v.shape[3] == 0:  # only lse is wanted, and any values will do
         _, lse = run(call._replace(q=q, k=k, v=k), with_lse)
         return q.new_empty_strided(prepared.out_shape, prepared.out_strides), lse

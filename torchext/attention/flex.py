@@ -168,7 +168,7 @@ def flex_attention(
     if reason is None and (results := attend(request, return_lse or bool(return_aux))) is not None:
         out, lse = results
     elif needs_definition or mask_mod is not None or device.type == "cpu":
-        op.allocate(*request.with_programs("", "", Arguments(device)))  # for its checks
+        op.allocate(*request.without_mods())  # for its checks
         _warn(
             f"torchext.flex_attention: {reason or op.NO_BACKWARD}. Using the plain definition, "
             "which holds every score in memory."

@@ -30,7 +30,7 @@ def _open_mod(kind: str, q: Tensor) -> tuple[Tensor, ...]:
 @torch.compiler.allow_in_graph
 def _attend(score: Any, mask: Any, blocks: tuple[Any, ...], *leading: Any) -> tuple[Tensor, Tensor]:
     request = Request(*leading, blocks=blocks)  # type: ignore[misc]
-    out, lse = op.allocate(*request.with_programs("", "", Arguments(request.q.device)))
+    out, lse = op.allocate(*request.without_mods())
     # Dynamo can then tell whether the mod captured something that needs a gradient.
     return (out + score.to(out.dtype) if isinstance(score, Tensor) else out), lse
 

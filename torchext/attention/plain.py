@@ -11,7 +11,6 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from torchext.attention import reference
-from torchext.attention.call import Call
 from torchext.attention.request import Mod, Request
 
 
@@ -47,7 +46,7 @@ def attend(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The output, lse and largest score of each row."""
     q, k, v = request.q, request.k, request.v
-    call = Call(q, k, v, None, request.causal, "", "", None, None, None, *request.blocks)
+    call = request.without_mods()
     at = reference.positions(call, 0, q.shape[2])
     if kv_lengths is not None:
         valid = (at["kv"] < kv_lengths.view(-1, 1))[:, None, :, None]

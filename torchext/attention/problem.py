@@ -62,10 +62,15 @@ def default_scale(scale: float | None, dim: int) -> float:
     return dim**-0.5 if scale is None else scale
 
 
+def has_heads_inside(tensor: Spec) -> bool:
+    """Whether it is stored as [batch, length, heads, dim]."""
+    return 0 < tensor.strides[1] < tensor.strides[2]
+
+
 def output_strides(q: Spec, v_dim: int) -> tuple[int, ...]:
     """Dense, with heads inside positions if q has them so: callers then transpose for free."""
     _, heads, length, _ = q.shape
-    if 0 < q.strides[1] < q.strides[2]:
+    if has_heads_inside(q):
         return length * heads * v_dim, v_dim, heads * v_dim, 1
     return heads * length * v_dim, length * v_dim, v_dim, 1
 

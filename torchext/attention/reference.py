@@ -84,11 +84,11 @@ def weighted_values(weights: Tensor, v: Tensor) -> Tensor:
 def attend_into(call: Call, out: Tensor, lse: Tensor) -> None:
     """Fills the results a few rows at a time, so that memory does not grow as queries x keys."""
     batch, heads, q_len, _ = call.q.shape
-    rows = max(1, _SCORES_AT_ONCE // max(1, batch * heads * call.k.shape[2]))
     if 0 in (batch, heads, call.k.shape[2]):  # captured tensors may be empty too
         out.zero_()
         lse.fill_(-math.inf)
         return
+    rows = max(1, _SCORES_AT_ONCE // (batch * heads * call.k.shape[2]))
     with torch.autocast(out.device.type, enabled=False):
         for first in range(0, q_len, rows):
             end = min(first + rows, q_len)

@@ -27,6 +27,9 @@ class Request(NamedTuple):
         values = arguments.captures or None, arguments.ints or None, arguments.floats or None
         return Call._make((*self[:5], score, mask, *values, *(self.blocks or _NO_BLOCKS)))
 
+    def without_mods(self) -> Call:
+        return self.with_programs("", "", Arguments(self.q.device))
+
     def traced(self, arguments: Arguments) -> Call:
         score = trace(self.score_mod, "score", arguments)
         return self.with_programs(score, trace(self.mask_mod, "mask", arguments), arguments)

@@ -195,6 +195,7 @@ def _swap(rewrite: Rewrite, settings: Settings, autocast: dict[str, bool]) -> No
 def swap_attention(module: fx.GraphModule, settings: Settings) -> None:
     """Each decision is logged, at level INFO, to the logger "torchext"."""
     autocast = {kind: torch.is_autocast_enabled(kind) for kind in ("cpu", "cuda")}
+    changed: set[Any] = set()
     for node, autocast_here in walk(module, autocast):
         if node.op != "call_function" or node.target not in (*_SDPA, _FLEX, _MULTI_HEAD):
             continue
@@ -209,4 +210,6 @@ def swap_attention(module: fx.GraphModule, settings: Settings) -> None:
             log.info("declined %s: %s", candidate, reason)
         else:
             log.info("swapped %s for ext::flex_attn", candidate)
-            node.graph.owning_module.recompile()  # type: ignore[union-attr]
+            changed.add(node.graph.owning_module)
+    for owner in changed:
+        owner.recompile()

@@ -1,6 +1,7 @@
 """Edits a Dynamo graph by computing with its example values."""
 
 from collections.abc import Callable, Iterator, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -34,10 +35,7 @@ def walk(
 
 
 def attribute(node: fx.Node) -> Any:
-    value = node.graph.owning_module
-    for name in str(node.target).split("."):
-        value = getattr(value, name)
-    return value
+    return attrgetter(str(node.target))(node.graph.owning_module)
 
 
 class Rewrite:

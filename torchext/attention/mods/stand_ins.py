@@ -165,8 +165,7 @@ def _operand(recorder: Recorder, value: Any) -> Any:
 
 
 def _call(recorder: Recorder, name: str, /, *args: Any, **kwargs: Any) -> Traced:
-    operation = OPERATIONS.get(name) or _STRUCTURAL.get(name)
-    if operation is None:
+    if name not in OPERATIONS and name not in _STRUCTURAL:
         raise UnsupportedModError(f"`{name}` is not supported")
     operands = [_operand(recorder, value) for value in args]
     keywords = {key: _operand(recorder, value) for key, value in kwargs.items()}

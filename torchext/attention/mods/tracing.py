@@ -99,9 +99,7 @@ def execute(node: fx.Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return node.target(*args, **kwargs)
 
 
-def run_graph(
-    module: fx.GraphModule, inputs: Sequence[Any], execute: Callable[..., Any] = execute
-) -> Any:
+def run_graph(module: fx.GraphModule, inputs: Sequence[Any], execute: Callable[..., Any]) -> Any:
     """Runs a graph node by node, so that an error can name the user's line."""
     *nodes, output = module.graph.nodes
     values = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
