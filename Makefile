@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-CXX_FILES := $(wildcard csrc/*/*.cuh csrc/*/*.cpp csrc/*/*.h tests/*/*.h)
+CXX_FILES := $(wildcard csrc/*/*.cuh csrc/*/*.cpp csrc/*/*.h tests/*/*.h tests/sim/*/*.h tests/sim/*/*.cpp tests/sim/*/*.cu)
 
 .PHONY: test lint format demo benchmark
 

@@ -24,7 +24,6 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from triton.testing import do_bench
 
 import torchext
-from torchext.attention import cuda
 from torchext.runtime import driver
 
 Calls = dict[str, Callable[[], Tensor]]
@@ -178,10 +177,10 @@ def with_serial_reductions(call: Callable[[], Tensor]) -> Callable[[], Tensor]:
         kernel = dataclasses.replace(launch.kernel, code=code)
         return prepare(dataclasses.replace(launch, kernel=kernel), device)
 
-    cuda._prepared.clear()
+    driver.prepared.clear()
     with mock.patch.object(driver, "prepare", serial):
         replay = replayed(call)
-    cuda._prepared.clear()
+    driver.prepared.clear()
     return replay
 
 

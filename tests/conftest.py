@@ -1,13 +1,18 @@
+import contextlib
 import os
 import tempfile
+import zlib
 
 import pytest
 import torch
 
+from tests.sim import simulate
 from torchext.attention import reference
 from torchext.runtime import driver
 
 HAS_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+ARCHITECTURES = [pytest.param(name, marks=pytest.mark.kernel) for name in ("sm90",)]
+SEED = int(os.environ.get("TORCHEXT_TEST_SEED", "0"))
 
 
 def pytest_configure(config):
@@ -16,6 +21,8 @@ def pytest_configure(config):
         folder = tempfile.TemporaryDirectory(prefix="torchext-tests-")
         os.environ["TORCHEXT_CACHE_DIR"] = folder.name
         config.add_cleanup(folder.cleanup)
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        torch.set_num_threads(1)
 
 
 def pytest_runtest_setup(item):
@@ -29,9 +36,28 @@ def fresh_state():
     torch.compiler.reset()
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@contextlib.contextmanager
+def _running_kernels(request):
+    if HAS_HOPPER:
+        yield "cuda"
+    else:
+        with simulate(request.param, seed=zlib.crc32(request.node.nodeid.encode()) + SEED):
+            yield "cpu"
+
+
+@pytest.fixture(params=ARCHITECTURES)
+def kernel_device(request):
+    """Where tensors reach each architecture's kernels: the GPU, or else the simulator."""
+    with _running_kernels(request) as device:
+        yield device
+
+
+@pytest.fixture(params=["definition", *ARCHITECTURES])
 def device(request):
-    return request.param
+    """As `kernel_device`, and also the CPU with the ops' definitions."""
+    by_definition = request.param == "definition"
+    with contextlib.nullcontext("cpu") if by_definition else _running_kernels(request) as device:
+        yield device
 
 
 @pytest.fixture(params=[torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
@@ -40,13 +66,16 @@ def dtype(request):
 
 
 @pytest.fixture
-def op_runs(monkeypatch):
-    """Gains an entry whenever the op really runs: its kernel on a GPU, its definition on a CPU."""
+def op_runs(request):
+    """Gains an entry whenever the op really runs: its kernels, or its definition."""
+    for name in {"device", "kernel_device"} & set(request.fixturenames):
+        request.getfixturevalue(name)  # the simulator replaces the driver first
     runs = []
 
     def counting(function):
         return lambda *args: (runs.append(function.__name__), function(*args))[1]
 
-    monkeypatch.setattr(reference, "attend_into", counting(reference.attend_into))
-    monkeypatch.setattr(driver, "work_counter", counting(driver.work_counter))
-    return runs
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(reference, "attend_into", counting(reference.attend_into))
+        patch.setattr(driver, "work_counter", counting(driver.work_counter))
+        yield runs

@@ -18,6 +18,11 @@ def random_qkv(
     return [torch.randn(s).to(device, dtype or torch.bfloat16).transpose(1, 2) for s in shapes]
 
 
+def few_heads(device):
+    """Sizes for `random_qkv` where long rows matter, and a simulation's time too."""
+    return {"batch": 1, "heads": 1} if device == "cpu" else {}
+
+
 def poison_free_memory(device):
     """Makes it likely that the next tensors are allocated on top of NaN."""
     if torch.device(device).type == "cuda":
@@ -52,8 +57,7 @@ def _formula(q, k, v, score_mod, visible, scale, precision, working_type):
 
 
 def _largest(tensor):
-    finite = tensor[tensor.isfinite()]
-    return finite.abs().max().item() if finite.numel() else 0.0
+    return tensor.nan_to_num(0, 0, 0).abs().max().item() if tensor.numel() else 0.0
 
 
 def _error(result, exact):

@@ -52,7 +52,7 @@ def random_lists(device, rows, columns):
 @pytest.mark.parametrize("with_mod", [False, True])
 @pytest.mark.parametrize(("block", "columns"), [(128, 7), (128, 90), (32, 20)])
 def test_the_lists_decide_what_is_visible(device, block, columns, with_mod):
-    lists, members = random_lists(device, 5, columns)
+    lists, members = random_lists(device, 5 if columns < 32 else 1, columns)
     mod = (lambda b, h, q, kv: (q + kv) % 3 == 0) if with_mod else None
     mask = BlockMask.from_kv_blocks(*lists, BLOCK_SIZE=block, mask_mod=mod)
     partial, full = (m.repeat_interleave(block, 2).repeat_interleave(block, 3) for m in members)
@@ -84,16 +84,15 @@ def test_table_indices_are_bounded(device):
     assert_accurate(results, *tensors, lambda s, b, h, q, kv: s + table[(kv > 100) * 4])
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("block", [None, 128, 64])
-def test_hidden_blocks_are_not_read(block):
+def test_hidden_blocks_are_not_read(kernel_device, block):
     def mod(b, h, q, kv):
         return (kv < 256) | (kv >= 768)
 
-    q, k, v = random_qkv("cuda", 1000)
+    q, k, v = random_qkv(kernel_device, 1000)
     mask = {"mask_mod": mod}
     if block:
-        mask = {"block_mask": create_block_mask(mod, None, None, 1000, 1000, "cuda", block)}
+        mask = {"block_mask": create_block_mask(mod, None, None, 1000, 1000, kernel_device, block)}
     poisoned = v.clone()
     poisoned[:, :, 256:768] = math.nan
     assert_accurate(attend(q, k, poisoned, **mask), q, k, v, mask_mod=mod)

@@ -6,7 +6,7 @@ import re
 import pytest
 import torch
 
-from tests import sass
+from tests import kernels, sass
 from tests.attention import catalogue
 from tests.attention.accuracy import causal
 from tests.attention.planning import empty_call, planned
@@ -30,7 +30,7 @@ BLOCK_SOURCES = {
 
 def assert_compiles_cleanly(call):
     for launch in planned(call).launches:
-        compiled = compiler.compile_kernel(launch.kernel)
+        compiled = kernels.compiled(launch.kernel)
         assert not re.search(r"C75\d\d|warning", compiled.log), compiled.log
         assert re.findall(r"(\d+) bytes spill", compiled.log) == ["0", "0"], compiled.log
         assert launch.shared_bytes <= tiles.SHARED_LIMIT

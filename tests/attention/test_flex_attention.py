@@ -292,9 +292,8 @@ def test_fp32_goes_to_pytorch(backend, op_runs):
     torch.testing.assert_close((out, lse), (expected, aux.lse), atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.gpu
-def test_a_large_dim_with_an_extra_keyword_goes_to_the_definition():
-    tensors = random_qkv("cuda", 100, dim=320)
+def test_a_large_dim_with_an_extra_keyword_goes_to_the_definition(kernel_device):
+    tensors = random_qkv(kernel_device, 100, dim=320)
     out = with_one_warning("up to 256", torchext.flex_attention, *tensors, mask_mod=causal)
     assert_accurate(out, *tensors, mask_mod=causal)
 

@@ -12,7 +12,8 @@ import torch
 
 from tests.attention import catalogue
 from tests.attention.accuracy import everywhere
-from tests.attention.planning import H100, empty_call
+from tests.attention.functor_kernel import functors_of
+from tests.attention.planning import empty_call
 from torchext.attention import plan
 from torchext.attention.mods import functor, program
 from torchext.attention.mods.evaluate import evaluate
@@ -42,15 +43,12 @@ extern "C" void run(const ModArgs& args, const int* shape, float* score) {
 
 
 def run_on_host(folder, call, kind, products, wide):
-    launch = plan.plan(H100, call.problem(), wide).launches[-1]
-    code = launch.kernel.code
-    functors = code[code.index("struct ModArgs") : code.index("struct Config")]
+    functors, arguments = functors_of(call, wide)
     (folder / "common").mkdir(exist_ok=True)
     shutil.copy(Path(__file__).with_name("host_ptx.h"), folder / "common/ptx.cuh")
     shutil.copy(compiler.source_folder() / "common/mod_math.cuh", folder / "common")
     source = folder / f"wide{wide:d}.cpp"
-    prelude = '#include "common/mod_math.cuh"\nusing namespace ext;\n'
-    source.write_text(f"{prelude}{functors}using Mod = {kind.title()}Mod;{DRIVER}")
+    source.write_text(f"{functors}using Mod = {kind.title()}Mod;{DRIVER}")
     library = source.with_suffix(".so")
     # Any overflow that the range analysis missed ends the test.
     flags = (
@@ -58,7 +56,7 @@ def run_on_host(folder, call, kind, products, wide):
     )
     subprocess.run(["c++", *flags.split(), f"-I{folder}", source, "-o", library], check=True)
 
-    layout = lay_out(launch.parameter[-1])
+    layout = lay_out(arguments)
     tables = iter(call.captures or ())
     for offset, slot in layout.slots:
         if isinstance(slot, IntArgument):

@@ -88,19 +88,18 @@ def test_lse_is_a_natural_logarithm(attend, zeros):
     assert_lse(attend(zeros(1, 1, 3, 64), k, k)[1], 4.85203)
 
 
-@pytest.mark.gpu
-def test_row_offsets_beyond_32_bits(attend, dtype):
-    storage = torch.empty(130 * 2**24, dtype=dtype, device="cuda")
+# Memory that is never touched costs nothing on the CPU.
+def test_row_offsets_beyond_32_bits(attend, kernel_device, dtype):
+    storage = torch.empty(130 * 2**24, dtype=dtype, device=kernel_device)
     k, v = (storage.as_strided((1, 1, 130, 128), (0, 0, 2**24, 1), start) for start in (0, 128))
     assert_rows(attend(k.new_zeros(1, 1, 256, 128), k.zero_(), ramp(v))[0], 64.5)
 
 
-@pytest.mark.gpu
-def test_table_offsets_beyond_32_bits(attend, dtype):
-    compact = torch.rand(130, 128, device="cuda") < 0.5
+def test_table_offsets_beyond_32_bits(attend, kernel_device, dtype):
+    compact = torch.rand(130, 128, device=kernel_device) < 0.5
     spread = compact.new_empty(130 * 2**24).as_strided((130, 128), (2**24, 1)).copy_(compact)
     wide, narrow = (lambda b, h, q, kv, table=table: table[q, kv] for table in (spread, compact))
-    q, k, v = random_qkv("cuda", 130, 128, dtype=dtype)
+    q, k, v = random_qkv(kernel_device, 130, 128, dtype=dtype)
     assert_accurate(attend(q, k, v, mask_mod=wide), q, k, v, visible=compact)
     # The two kernels add in different orders, which whole numbers do not show.
     exact = (q.zero_(), k, ramp(v))

@@ -6,7 +6,13 @@ import pytest
 import torch
 
 import torchext  # noqa: F401
-from tests.attention.accuracy import assert_accurate, causal, poison_free_memory, random_qkv
+from tests.attention.accuracy import (
+    assert_accurate,
+    causal,
+    few_heads,
+    poison_free_memory,
+    random_qkv,
+)
 
 
 def check(q, k, v, is_causal=False, scale=None):
@@ -19,18 +25,11 @@ def check(q, k, v, is_causal=False, scale=None):
 @pytest.mark.parametrize("is_causal", [False, True])
 @pytest.mark.parametrize("dim", [64, 128, 256])
 def test_lengths_around_the_tiles(device, dtype, dim, is_causal):
-    lengths = [
-        (1, 1),
-        (1, 300),
-        (63, 65),
-        (127, 129),
-        (128, 128),
-        (129, 127),
-        (300, 1),
-        (257, 1300),
-    ]
-    for q_len, kv_len in [*lengths, (1100, 1100)]:
+    lengths = [(1, 1), (1, 300), (63, 65), (127, 129), (128, 128), (129, 127), (300, 1)]
+    for q_len, kv_len in lengths:
         check(*random_qkv(device, q_len, kv_len, dim, dtype=dtype), is_causal)
+    for q_len, kv_len in [(257, 1300), (1100, 1100)]:
+        check(*random_qkv(device, q_len, kv_len, dim, dtype=dtype, **few_heads(device)), is_causal)
 
 
 @pytest.mark.parametrize(
@@ -41,7 +40,7 @@ def test_lengths_around_the_tiles(device, dtype, dim, is_causal):
     ],
 )
 def test_head_dims(device, dim, v_dim):
-    check(*random_qkv(device, 200, 700, dim, v_dim))
+    check(*random_qkv(device, 200, 700, dim, v_dim, **few_heads(device)))
 
 
 @pytest.mark.parametrize(("heads", "kv_heads"), [(8, 1), (12, 2), (7, 7), (15, 5)])
@@ -49,14 +48,15 @@ def test_grouped_heads(device, heads, kv_heads):
     check(*random_qkv(device, 300, heads=heads, kv_heads=kv_heads), is_causal=True)
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("dim", [64, 128, 256])
 @pytest.mark.parametrize(("length", "batch"), [(100, 67), (250, 41), (900, 7)])
-def test_many_tiles_for_each_thread_block(length, batch, dim):
-    q, k, v = random_qkv("cuda", length, dim=dim, batch=batch, heads=12, kv_heads=4)
+def test_many_tiles_for_each_thread_block(kernel_device, length, batch, dim):
+    # The simulated GPU has three multiprocessors.
+    batch, heads, repeats = (batch, 12, 20) if kernel_device == "cuda" else (batch // 7, 3, 1)
+    q, k, v = random_qkv(kernel_device, length, None, dim, None, batch, heads, heads // 3)
     for is_causal in (False, True):
         out, lse = check(q, k, v, is_causal)
-        for _ in range(20):  # a race would move the result
+        for _ in range(repeats):  # a race would move the result
             again = torch.ops.ext.flex_attn(q, k, v, causal=is_causal)
             assert torch.equal(again[0], out) and torch.equal(again[1], lse)
 
@@ -116,7 +116,7 @@ def test_scales(device, scale):
 @pytest.mark.parametrize("key", [0, 500, 999])
 def test_one_key_dominates(device, dtype, key, lead, dim):
     """Whichever block it is in, and whether or not it outgrows the softmax's reference."""
-    q, k, v = random_qkv(device, 130, 1000, dim, dtype=dtype)
+    q, k, v = random_qkv(device, 130, 1000, dim, dtype=dtype, **few_heads(device))
     q[..., 0], k[..., 0] = 8, 0
     k[:, :, key, 0] = lead * dim**0.5 / 8
     check(q, k, v)
@@ -124,7 +124,7 @@ def test_one_key_dominates(device, dtype, key, lead, dim):
 
 @pytest.mark.parametrize("slope", [-1, -0.05, 0.05, 1])
 def test_scores_that_keep_rising_or_falling(device, dtype, slope):
-    q, k, v = random_qkv(device, 130, 2000, 128, dtype=dtype)
+    q, k, v = random_qkv(device, 130, 2000, 128, dtype=dtype, **few_heads(device))
     q[..., 0], k[..., 0] = 11, torch.arange(2000) * slope
     check(q, k, v)
 

@@ -62,12 +62,15 @@ def test_bad_input_raises_before_any_work(device, message, op_runs):
     assert not op_runs
 
 
-@pytest.mark.gpu
-def test_what_the_kernels_lack_raises():
+def test_what_the_kernels_lack_raises(kernel_device):
     with pytest.raises(NotImplementedError, match=r"dims up to 256, not 64 .* and 264"):
-        flex_attn(*random_qkv("cuda", 8, v_dim=264))
+        flex_attn(*random_qkv(kernel_device, 8, v_dim=264))
     with pytest.raises(NotImplementedError, match=r"not torch\.float32"):
-        flex_attn(*random_qkv("cuda", 8, dtype=torch.float32))
+        flex_attn(*random_qkv(kernel_device, 8, dtype=torch.float32))
+
+
+@pytest.mark.gpu
+def test_tensors_on_two_devices_raise():
     q, k, v = random_qkv("cuda", 8)
     with pytest.raises(ValueError, match="k is on cpu, but q is on cuda"):
         flex_attn(q, k.cpu(), v)

@@ -38,11 +38,12 @@ def activations():
     return torch.load(saved) if saved else capture()
 
 
-@pytest.mark.gpu
-def test_gpt2(activations, dtype, op_runs):
-    mask = create_block_mask(causal, None, None, 1024, 1024, "cuda")
+def test_gpt2(activations, kernel_device, dtype, op_runs):
+    mask = create_block_mask(causal, None, None, 1024, 1024, kernel_device)
     for qkv in activations:
-        tensors = qkv.to("cuda", dtype).view(1, 1024, 3, 12, 64).permute(2, 0, 3, 1, 4)
+        tensors = qkv.to(kernel_device, dtype).view(1, 1024, 3, 12, 64).permute(2, 0, 3, 1, 4)
+        if kernel_device == "cpu":
+            tensors = tensors[:, :, ::5]  # of the heads
         assert_accurate(torch.ops.ext.flex_attn(*tensors, causal=True), *tensors, mask_mod=causal)
         out = torchext.flex_attention(*tensors, block_mask=mask)
         assert_accurate(out, *tensors, mask_mod=causal)

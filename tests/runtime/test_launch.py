@@ -57,11 +57,10 @@ struct Sum {
 SOURCE = KernelSource("sum", KERNEL + entry_point("sum", "Sum", 32), "sm_90a")
 
 
-@pytest.mark.gpu
-def test_slots_are_filled_on_each_run():
+def test_slots_are_filled_on_each_run(kernel_device):
     parameter = (Pointer(1), *i32(100), IntArgument(1), FloatArgument(0))
     ready = driver.prepare(Launch(SOURCE, 1, 32, 0, parameter), 0)
-    out = torch.zeros(1, dtype=torch.float64, device="cuda")
+    out = driver.empty((1,), (1,), torch.float64, torch.empty(0, device=kernel_device).device.index)
     for whole in (-(2**40), 7):
         ready.run(driver.current_stream(0), [0, out.data_ptr()], [0, whole], [0.5])
         assert out.item() == 100.5 + whole

@@ -23,10 +23,6 @@ class _Prepared(NamedTuple):
     copy_first: bool = False  # TMA cannot read one of q, k and v
 
 
-_MOST_PREPARED = 4096
-_prepared: dict[tuple[Any, ...], _Prepared] = {}
-
-
 def _spec(tensor: Tensor) -> Spec:
     return spec(tensor)._replace(aligned=tensor.data_ptr() % 16 == 0)
 
@@ -36,7 +32,8 @@ def _prepare(call: Call, wide_ints: bool) -> _Prepared:
     check(problem)
     q, k, v = problem[:3]
     device = q.device.index
-    gpu = devices.describe(device)
+    gpu = devices.gpu_of(q.device)
+    assert gpu
     if reason := plan.limitation(gpu, q.dtype, q.shape[3], v.shape[3]):
         raise NotImplementedError(f"ext::flex_attn: {reason}")
     results = _Prepared(device, (*q.shape[:3], v.shape[3]), output_strides(q, v.shape[3]))
@@ -78,11 +75,9 @@ def run(call: Call, with_lse: bool = True) -> tuple[Tensor, Any]:
     wide = plan.has_wide_ints(ints)
     options = call.scale, call.causal, call.score_program, call.mask_program
     key = signature, options, call.q_block, call.kv_block, len(ints), len(floats), wide
-    prepared = _prepared.get(key)
+    prepared = driver.prepared.get(key)
     if prepared is None:
-        if len(_prepared) >= _MOST_PREPARED:
-            _prepared.clear()
-        prepared = _prepared[key] = _prepare(call, wide)
+        driver.remember(key, prepared := _prepare(call, wide))
     device, shape, strides, launches, workspace_bytes, copy_first = prepared
     if copy_first:
         return _run_on_copies(call, prepared, with_lse)

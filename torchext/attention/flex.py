@@ -1,6 +1,5 @@
 """`torchext.flex_attention`."""
 
-import functools
 import math
 import warnings
 from operator import index
@@ -29,15 +28,8 @@ def _warn(message: str) -> None:
 
 @torch.compiler.assume_constant_result
 def _limitation(device: torch.device, dtype: torch.dtype, qk_dim: int, v_dim: int) -> str | None:
-    return _find_limitation(device, dtype, qk_dim, v_dim)  # Dynamo would look inside a cache
-
-
-@functools.cache
-def _find_limitation(
-    device: torch.device, dtype: torch.dtype, qk_dim: int, v_dim: int
-) -> str | None:
-    if device.type == "cuda":
-        return plan.limitation(devices.describe(device.index), dtype, qk_dim, v_dim)
+    if gpu := devices.gpu_of(device):
+        return plan.limitation(gpu, dtype, qk_dim, v_dim)
     return None if device.type == "cpu" else f"there is no kernel for the device {device}"
 
 

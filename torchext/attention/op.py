@@ -9,6 +9,7 @@ from torch.autograd import forward_ad
 from torchext.attention import cuda, reference
 from torchext.attention.call import SCHEMA, Call
 from torchext.attention.problem import check, output_strides
+from torchext.runtime import device as devices
 
 _library = torch.library.Library("ext", "FRAGMENT")
 _library.define(SCHEMA, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
@@ -27,6 +28,8 @@ def allocate(*args: Any) -> tuple[Tensor, Tensor]:
 
 
 def _cpu(*args: Any) -> tuple[Tensor, Tensor]:
+    if devices.gpu_of(args[0].device):
+        return _cuda(*args)
     out, lse = allocate(*args)
     reference.attend_into(Call(*args), out, lse)
     return out, lse

@@ -48,8 +48,7 @@ def _hint(size: Any) -> int:
 
 
 def _require_kernel(q: Tensor, k: Tensor, v: Tensor, settings: Settings) -> None:
-    if q.device.type == "cuda":
-        gpu = devices.describe(q.device.index)
+    if gpu := devices.gpu_of(q.device):
         if reason := plan.limitation(gpu, q.dtype, q.shape[3], v.shape[3]):
             raise Declined(reason)
     elif q.device.type != "cpu" or not settings.force:

@@ -16,6 +16,7 @@ class KernelSource:
     name: str
     code: str
     target: str  # such as "sm_90a"
+    line_info: bool = False  # for reports and profiles
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,8 @@ def compiler_version() -> tuple[int, ...]:
 
 
 def _options(source: KernelSource) -> list[bytes]:
-    return [option.encode() for option in (*_OPTIONS, f"--gpu-architecture={source.target}")]
+    options = [*_OPTIONS, f"--gpu-architecture={source.target}", *["-lineinfo"] * source.line_info]
+    return [option.encode() for option in options]
 
 
 def cache_key(source: KernelSource) -> str:

@@ -1,6 +1,7 @@
 """Readies launches on a real GPU."""
 
 import functools
+from typing import Any
 
 import torch
 
@@ -8,6 +9,16 @@ from torchext.runtime import _launcher, compiler
 from torchext.runtime.launch import FloatArgument, IntArgument, Launch, Pointer, TensorMap, lay_out
 
 Ready = _launcher.Launch
+
+# What the ops have readied, by a key that starts with a `signature`.
+prepared: dict[tuple[Any, ...], Any] = {}
+_MOST_PREPARED = 4096
+
+
+def remember(key: tuple[Any, ...], value: Any) -> None:
+    if len(prepared) >= _MOST_PREPARED:
+        prepared.clear()
+    prepared[key] = value
 
 
 @functools.cache

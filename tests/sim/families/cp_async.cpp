@@ -1,0 +1,59 @@
+// Ampere's asynchronous copies from global to shared memory.
+#include "core/decoder.h"
+#include "core/groups.h"
+
+namespace sim {
+namespace {
+
+struct CopyGroups : Groups {};
+
+Action copy(Decoder& d) {
+  const bool only_16 = d.take_one({"ca", "cg"}) == "cg";
+  d.take_one({"shared", "shared::cta"}), d.require({"global"});
+  d.take_any({"L2::64B", "L2::128B", "L2::256B"});
+  const Address target = d.address(), source = d.address();
+  const u32 size = d.constant();
+  d.check(size == 16 || (!only_16 && (size == 4 || size == 8)), "that size cannot be copied");
+  const Reg source_size = d.has_operand() ? d.in() : kNoRegister;
+  return [=](Warp& warp, Lanes lanes) {
+    CopyGroups& groups = warp.states.get<CopyGroups>();
+    const Event end = groups.join(warp, lanes);
+    std::vector<std::tuple<const u8*, u32, u8*>> copies;
+    for_lanes(lanes, [&](int lane) {
+      const u32 bytes = source_size == kNoRegister ? size : warp[source_size][lane];
+      if (bytes > size) fail("out of bounds", "the source's size, ", bytes, ", is too large");
+      const u8* from =
+          bytes ? warp.global(source.of(warp, lane), bytes, size, Use::kRead) : nullptr;
+      u8* to = warp.shared(target.of(warp, lane), size, size, Use::kWrite, Route::kDeferred, end);
+      copies.emplace_back(from, bytes, to);
+    });
+    const auto task = warp.machine().defer(warp, [=] {
+      for (const auto& [from, bytes, to] : copies) {
+        std::fill(std::copy_n(from, bytes, to), to + size, 0);
+      }
+    });
+    groups.add(task);
+    warp.block.states.get<IncomingCopies>().add(task, warp.line);
+  };
+}
+
+Action commit(Decoder&) {
+  return [](Warp& warp, Lanes lanes) { warp.states.get<CopyGroups>().commit(lanes); };
+}
+
+template <bool All>
+Action wait(Decoder& d) {
+  return [left = All ? 0 : d.constant()](Warp& warp, Lanes lanes) {
+    CopyGroups& groups = warp.states.get<CopyGroups>();
+    if (All) groups.commit(lanes);
+    groups.wait(warp, lanes, left);
+  };
+}
+
+const Family kCpAsync = {{"cp.async", copy},
+                         {"cp.async.commit_group", commit},
+                         {"cp.async.wait_group", wait<false>},
+                         {"cp.async.wait_all", wait<true>}};
+
+}  // namespace
+}  // namespace sim
