@@ -129,6 +129,18 @@ def test_numbers_of_every_kind_take_turns(device):
         assert_accurate(torchext.flex_attention(*tensors, mod), *tensors, mod)
 
 
+def test_one_mask_beside_score_mods_with_other_numbers():
+    """The mask's number follows the score_mod's, however many that has."""
+    tensors = random_qkv("cpu", 40)
+
+    def near(b, h, q, kv):
+        return (q - kv).abs() < 9
+
+    for mod in (None, lambda s, b, h, q, kv: s + kv % 3, lambda s, b, h, q, kv: s + kv // 2 % 5):
+        out = torchext.flex_attention(*tensors, mod, mask_mod=near)
+        assert_accurate(out, *tensors, mod, near)
+
+
 def test_tracing_keeps_no_tensor_alive():
     table = torch.randn(8)
     alive = weakref.ref(table)

@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from torchext.attention.mods.program import INPUTS, serialize
-from torchext.attention.mods.recorder import Arguments, Recorder, UnsupportedModError
+from torchext.attention.mods.recorder import Arguments, Prefix, Recorder, UnsupportedModError
 from torchext.attention.mods.stand_ins import Scalar, single_value
 
 _LIBRARIES = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[2]}/")
@@ -19,7 +19,7 @@ _CHANGE_NOTHING = (("score", "f32"), ("const", "bool", True))
 class Tracer:
     """Traces mods of one kind, "score" or "mask", one at a time."""
 
-    __slots__ = ("inputs", "kind", "recorder", "result_type", "start")
+    __slots__ = ("inputs", "kind", "recorder", "result_type", "start", "starts")
 
     def __init__(self, kind: str) -> None:
         self.kind = kind
@@ -28,10 +28,15 @@ class Tracer:
         rows = [row for row in INPUTS.items() if kind == "score" or row[0] != "score"]
         self.inputs = tuple(Scalar(self.recorder, self.recorder.emit(*row)) for row in rows)
         self.start = self.recorder.prefix
+        self.starts: dict[tuple[int, int], Prefix] = {}
 
     def begin(self, arguments: Arguments) -> tuple[Scalar, ...]:
         """What to call the mod with."""
-        self.recorder.prefix, self.recorder.arguments = self.start, arguments
+        # A shortcut has its numbers' slots built in, and those follow the other mod's numbers.
+        taken = len(arguments.ints), len(arguments.floats)
+        if taken not in self.starts:
+            self.starts[taken] = Prefix(self.start.parent, self.start.row)
+        self.recorder.prefix, self.recorder.arguments = self.starts[taken], arguments
         return self.inputs
 
     def finish(self, returned: Any) -> str:
