@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.sim import simulate
-from torchext.attention import reference
+from torchext.attention import reference, reference_backward
 from torchext.runtime import driver
 
 HAS_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
@@ -38,6 +38,9 @@ def fresh_state():
 
 @contextlib.contextmanager
 def _running_kernels(request):
+    only = request.node.get_closest_marker("architectures")
+    if only and request.param not in only.args:
+        pytest.skip(f"not for {request.param}")
     if HAS_HOPPER:
         yield "cuda"
     else:
@@ -77,5 +80,6 @@ def op_runs(request):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(reference, "attend_into", counting(reference.attend_into))
+        patch.setattr(reference_backward, "differentiate_into", counting(reference_backward.differentiate_into))
         patch.setattr(driver, "work_counter", counting(driver.work_counter))
         yield runs

@@ -8,6 +8,7 @@
 //
 // With kStreams, streamed_row(args, row) names a row of a dense 16-bit bias, which is read here, in
 // wide loads and ahead of its use. Its length is a multiple of 8, and it is aligned to 16 bytes.
+// In a backward pass the keys may be the rows, and `differentiate` stands in place of `apply`.
 // kActive is false for the identity. kRolled asks for a loop instead of a copy for each score.
 #pragma once
 
@@ -19,16 +20,17 @@ namespace ext {
 
 template <class Mod, int Keys, bool Present = Mod::kHasColumns>
 struct alignas(16) StagedColumns {
+  static_assert(Keys % 32 == 0, "each lane takes as many keys");
   typename Mod::Column columns[Keys];
 
   // Run by one whole warp.
   template <class Args>
-  EXT_DEVICE void fill(const Args& args, const Step& step) {
-    const auto head = Mod::head(args, step.tile.batch, step.tile.head);
+  EXT_DEVICE void fill(const Args& args, int batch, int head_index, int start) {
+    const auto head = Mod::head(args, batch, head_index);
 #pragma unroll(Mod::kRolledColumns ? 1 : 4)
     for (int first = 0; first < Keys; first += 32) {
       const int i = first + threadIdx.x % 32;
-      if (Keys % 32 == 0 || i < Keys) columns[i] = Mod::column(args, head, step.kv_start + i);
+      columns[i] = Mod::column(args, head, start + i);
     }
   }
   EXT_DEVICE typename Mod::Column at(int i) const { return columns[i]; }
@@ -37,19 +39,31 @@ struct alignas(16) StagedColumns {
 template <class Mod, int Keys>
 struct StagedColumns<Mod, Keys, false> {
   template <class Args>
-  EXT_DEVICE void fill(const Args&, const Step&) {}
+  EXT_DEVICE void fill(const Args&, int, int, int) {}
   EXT_DEVICE typename Mod::Column at(int) const { return {}; }
 };
 
-// A functor with the values that it keeps for a tile. `q` is the thread's first row.
+// The values that a functor keeps for a tile. `row` is the first of the thread's two.
+template <class Mod>
+struct RowValues {
+  typename Mod::Head head;
+  typename Mod::Row rows[2];
+
+  template <class Args>
+  EXT_DEVICE void start(const Args& args, int batch, int head_index, int row) {
+    head = Mod::head(args, batch, head_index);
+    rows[0] = Mod::row(args, head, row);
+    rows[1] = Mod::row(args, head, row + 8);
+  }
+};
+
+// A functor as the forward pass applies it. `q` is the thread's first row.
 template <class Mod, int Keys>
 class TileMod {
  public:
   template <class Args>
   EXT_DEVICE void start(const Args& args, QueryTile tile, int q) {
-    head_ = Mod::head(args, tile.batch, tile.head);
-    rows_[0] = Mod::row(args, head_, q);
-    rows_[1] = Mod::row(args, head_, q + 8);
+    kept_.start(args, tile.batch, tile.head, q);
   }
 
   // Starts the loads for the next call of `apply`.
@@ -57,10 +71,9 @@ class TileMod {
   EXT_DEVICE void fetch(const Args& args, int kv_start) {
     if constexpr (Mod::kStreams) {
       const int quad_lane = thread_index() % 4;
-      kv_start &= ~7;  // a tile that sees nothing starts at the last key's end, aligned or not
 #pragma unroll
       for (int row = 0; row < 2; ++row) {
-        const auto source = Mod::streamed_row(args, rows_[row]);
+        const auto source = Mod::streamed_row(args, kept_.rows[row]);
         const int last = min(source.size, 1ll << 30) - 8;
 #pragma unroll
         for (int i = 0; i < Keys / 32; ++i) {
@@ -89,7 +102,7 @@ class TileMod {
       const int down = Scores::row_offset(row), right = Scores::column_offset(i);
       const Position position = {q + down, kv + right, distance + (right - down),
                                  float(distance) + float(right - down), streamed(args, row, i)};
-      return Mod::apply(args, head_, rows_[row], staged.at(first_column + right), score, position);
+      return Mod::apply(args, kept_.head, kept_.rows[row], staged.at(first_column + right), score, position);
     };
     if constexpr (Mod::kRolled) {
       float in_memory[Scores::kPerRow][2];
@@ -115,7 +128,7 @@ class TileMod {
   template <class Args>
   EXT_DEVICE float streamed(const Args& args, int row, int i) const {
     if constexpr (Mod::kStreams) {
-      using Element = typename decltype(Mod::streamed_row(args, rows_[0]))::Element;
+      using Element = typename decltype(Mod::streamed_row(args, kept_.rows[0]))::Element;
       return Element{u16(streamed_[row][i / 8][i / 2 % 4] >> (i % 2 * 16))};
     } else {
       return 0.f;
@@ -123,22 +136,19 @@ class TileMod {
   }
 
   u32 streamed_[2][Keys / 32][4];
-  typename Mod::Head head_;
-  typename Mod::Row rows_[2];
+  RowValues<Mod> kept_;
 };
 
 // Hides the keys beyond the last one, and beyond the causal diagonal.
 template <int Keys>
-EXT_DEVICE void clip_scores(Fragment<Keys>& scores, const AttentionSizes& sizes, int q,
+EXT_DEVICE void clip_scores(Fragment<Keys>& scores, KeyLimits limits, int q,
                             int kv_start) {
   using Scores = Fragment<Keys>;
   const int kv = kv_start + Scores::first_column();
   int visible[2];
 #pragma unroll
   for (int row = 0; row < 2; ++row) {
-    const int end =
-        sizes.causal ? min(sizes.kv_len, q + Scores::row_offset(row) + 1) : sizes.kv_len;
-    visible[row] = end - kv;
+    visible[row] = limits.end_for(q + Scores::row_offset(row)) - kv;
   }
   scores.for_each([&](float& score, int row, int i) {
     if (Scores::column_offset(i) >= visible[row]) score = -infinity();

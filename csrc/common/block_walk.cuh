@@ -2,14 +2,9 @@
 // One whole warp runs this; its results are alike in all lanes.
 #pragma once
 
-#include "common/ptx.cuh"
+#include "common/attention_inputs.cuh"
 
 namespace ext {
-
-struct AttentionSizes {
-  int heads, heads_per_kv_head, q_len, kv_len;
-  int causal;  // aligned to the top left
-};
 
 struct QueryTile {
   int batch, head, q_start;
@@ -176,31 +171,27 @@ struct alignas(16) Step {
   u32 flags;
   int kv_start;
   QueryTile tile;
+  KeyLimits limits;
 };
 
-// Calls publish(step) for every step of this thread block, and then with kEnd. A tile that sees
-// nothing gets one step beyond the last key, so that its zeros are written like any other result.
+// Calls publish(step) for every step of one tile. A tile that sees nothing gets one step beyond the
+// last key, so that its zeros are written like any other result.
 template <int Rows, int Keys, class Blocks, class Publish>
-EXT_DEVICE void walk_steps(const AttentionSizes& sizes, const TileOrder& order,
-                           const Blocks& blocks, Publish publish) {
-  for (u32 index = blockIdx.x; index < order.tiles; index = order.claim_next()) {
-    const QueryTile tile = order.locate<Rows>(index, sizes.heads);
-    const int q_end = min(tile.q_start + Rows, sizes.q_len);
-    const int kv_end = sizes.causal ? min(sizes.kv_len, q_end) : sizes.kv_len;
-    const int seen_by_all = sizes.causal ? min(sizes.kv_len, tile.q_start + 1) : sizes.kv_len;
-    BlockWalk walk(blocks.template open<Rows, Keys>(tile, kv_end), kv_end);
-    KeyBlock block = walk.next();
-    if (block.coverage == kHidden) block = {sizes.kv_len, kFull};
-    for (u32 flags = Step::kFirst; block.coverage != kHidden; flags = 0) {
-      const KeyBlock following = walk.next();
-      if (following.coverage == kHidden) flags |= Step::kLast;
-      if (block.coverage == kPartial) flags |= Step::kMasked;
-      if (block.kv_start + Keys > seen_by_all) flags |= Step::kClipped;
-      publish(Step{flags, block.kv_start, tile});
-      block = following;
-    }
+EXT_DEVICE void walk_tile(const AttentionSizes& sizes, KeyLimits limits, const Blocks& blocks,
+                          QueryTile tile, Publish publish) {
+  const int kv_end = max(limits.end_for(min(tile.q_start + Rows, sizes.q_len) - 1), 0);
+  const int seen_by_all = limits.end_for(tile.q_start);
+  BlockWalk walk(blocks.template open<Rows, Keys>(tile, kv_end), kv_end);
+  KeyBlock block = walk.next();
+  if (block.coverage == kHidden) block = {(sizes.keys.length + Keys - 1) / Keys * Keys, kFull};
+  for (u32 flags = Step::kFirst; block.coverage != kHidden; flags = 0) {
+    const KeyBlock following = walk.next();
+    if (following.coverage == kHidden) flags |= Step::kLast;
+    if (block.coverage == kPartial) flags |= Step::kMasked;
+    if (block.kv_start + Keys > seen_by_all) flags |= Step::kClipped;
+    publish(Step{flags, block.kv_start, tile, limits});
+    block = following;
   }
-  publish(Step{Step::kEnd});
 }
 
 }  // namespace ext

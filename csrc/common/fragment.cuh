@@ -20,12 +20,35 @@ struct Operand {
   EXT_DEVICE u32& at(int row, int pair) { return words[pair / 2][pair % 2 * 2 + row]; }
 };
 
+// In 8 bits, a word holds two pairs that lie 8 columns apart. The right operand's rows have to be
+// in that order too.
+template <class Element, int Columns>
+using Rounded = Operand<Columns * sizeof(Element) / 2>;
+
+// Takes the pairs of one row in order.
+template <class Element>
+class RowPacker {
+ public:
+  template <int Columns>
+  EXT_DEVICE void put(Operand<Columns>& operand, int row, int pair, float2 values) {
+    if constexpr (sizeof(Element) == 2) {
+      operand.at(row, pair) = Element::pack(values.x, values.y);
+    } else {
+      if (pair % 2) operand.at(row, pair / 2) = Element::pack(held_, values);
+      held_ = values;
+    }
+  }
+
+ private:
+  float2 held_;
+};
+
 template <int Columns>
 struct Fragment {
   static_assert(Columns % 16 == 0, "a product takes 16 columns at a time");
   static constexpr int kPerRow = Columns / 4;
 
-  float values[Columns / 2];
+  alignas(16) float values[Columns / 2];
 
   // Element i of this thread's row 0 or 1.
   EXT_DEVICE float& at(int row, int i) { return values[i / 2 * 4 + row * 2 + i % 2]; }
@@ -50,10 +73,14 @@ struct Fragment {
   }
 
   template <class Element>
-  EXT_DEVICE void pack(Operand<Columns>& operand) const {
+  EXT_DEVICE void pack(Rounded<Element, Columns>& operand) {
 #pragma unroll
-    for (int i = 0; i < Columns / 4; ++i) {
-      operand.words[i / 4][i % 4] = Element::pack(values[2 * i], values[2 * i + 1]);
+    for (int row = 0; row < 2; ++row) {
+      RowPacker<Element> packer;
+#pragma unroll
+      for (int pair = 0; pair < Columns / 8; ++pair) {
+        packer.put(operand, row, pair, {at(row, 2 * pair), at(row, 2 * pair + 1)});
+      }
     }
   }
 };

@@ -14,6 +14,19 @@ struct Position {
   f32 streamed;  // the element of the functor's streamed table, if it has one
 };
 
+// What the index of a look-up in a learned table depends on, beyond the batch and the head.
+enum Reach { kByHead, kByRow, kByColumn, kByDistance, kByScore };
+
+// A new score with its derivatives: by the scaled product, and by each such look-up.
+template <int Learned>
+struct Slopes {
+  f32 score, slope;
+  struct {
+    f32 slope;
+    f32* gradient;
+  } tables[Learned + 1];
+};
+
 template <class T, int Rank>
 struct Table {
   const T* data;

@@ -21,6 +21,7 @@ constexpr float kLog2E = 1.4426950408889634f;
 constexpr float kLn2 = 0.6931471805599453f;
 
 EXT_DEVICE float infinity() { return __int_as_float(0x7f800000); }
+EXT_DEVICE float not_a_number() { return __int_as_float(0x7fffffff); }
 
 // Results below 2^-126 become zero.
 EXT_DEVICE float fast_exp2(float x) {
@@ -73,6 +74,19 @@ struct f16 {
     u32 pair;
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
     return pair;
+  }
+};
+
+struct e4m3 {
+  u8 bits;
+
+  static EXT_DEVICE u32 pack(float2 low, float2 high) {
+    u32 four;
+    asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;"
+        "  cvt.rn.satfinite.e4m3x2.f32 high, %4, %3; mov.b32 %0, {low, high}; }"
+        : "=r"(four)
+        : "f"(low.x), "f"(low.y), "f"(high.x), "f"(high.y));
+    return four;
   }
 };
 
@@ -146,5 +160,33 @@ EXT_DEVICE void store_16_bytes_if(bool condition, void* target, const u32 (&word
           u32(condition)),
       "l"(target), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]));
 }
+
+EXT_DEVICE void add_to_global_if(bool condition, float* target, float value) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p red.global.add.f32 [%1], %2; }" ::"r"(
+                   u32(condition)),
+               "l"(target), "f"(value));
+}
+
+EXT_DEVICE void add_to_global(float4* target, float4 values) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(target), "f"(values.x),
+               "f"(values.y), "f"(values.z), "f"(values.w));
+#else
+  asm volatile(
+      "red.global.add.f32 [%0], %1; red.global.add.f32 [%0 + 4], %2;"
+      "red.global.add.f32 [%0 + 8], %3; red.global.add.f32 [%0 + 12], %4;" ::"l"(target),
+      "f"(values.x), "f"(values.y), "f"(values.z), "f"(values.w));
+#endif
+}
+
+// Count items, of which there may be none.
+template <class T, int Count>
+struct Buffers {
+  T items[Count];
+  EXT_DEVICE T& operator[](int i) { return items[i]; }
+};
+
+template <class T>
+struct Buffers<T, 0> {};
 
 }  // namespace ext

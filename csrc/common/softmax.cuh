@@ -13,11 +13,15 @@ namespace ext {
 struct RowTotals {
   RowPair inverse_sum;  // zero for a row with no visible key
   RowPair lse;
+  RowPair reference;  // the largest score, if every block was rebased
 };
 
+template <class Element>
 class OnlineSoftmax {
  public:
   EXT_DEVICE explicit OnlineSoftmax(float log2_scale) : log2_scale_(log2_scale) { reset(); }
+
+  EXT_DEVICE void set_scale(float log2_scale) { log2_scale_ = log2_scale; }
 
   // The next block must be rebased.
   EXT_DEVICE void reset() {
@@ -43,12 +47,12 @@ class OnlineSoftmax {
       factors.of[row] = fast_exp2((reference_[row] - finite[row]) * log2_scale_);
       sum_[row] *= factors.of[row];
       reference_[row] = reference;
-      bias_[row] = -finite[row] * log2_scale_;
+      bias_[row] = kLift ? fmaf(-finite[row], log2_scale_, kLift) : -finite[row] * log2_scale_;
       far |= fabsf(bias_[row]) > kFarFromZero;
     }
     if (__any_sync(kAllLanes, far)) {
       scores.for_each([&](float& score, int row, int) { score -= finite[row]; });
-      bias_[0] = bias_[1] = 0.f;
+      bias_[0] = bias_[1] = kLift;
       far = true;
     }
     sum_limit_ = far || unseen ? -1.f : kLargestSum;
@@ -77,11 +81,10 @@ class OnlineSoftmax {
     });
   }
 
-  template <class Element, int Columns>
-  static EXT_DEVICE RowPair weigh_into(Operand<Columns>& rounded, Fragment<Columns>& exponents) {
-    return weigh(exponents, [&](int row, int pair, float2 weights) {
-      rounded.at(row, pair) = Element::pack(weights.x, weights.y);
-    });
+  template <int Columns>
+  static EXT_DEVICE RowPair weigh_into(Rounded<Element, Columns>& rounded, Fragment<Columns>& exponents) {
+    RowPacker<Element> packer;
+    return weigh(exponents, [&](int row, int pair, float2 weights) { packer.put(rounded, row, pair, weights); });
   }
 
   // Whether a block that was not rebased has to be. Alike in the whole warp.
@@ -101,8 +104,9 @@ class OnlineSoftmax {
     for (int row = 0; row < 2; ++row) {
       const float sum = quad_sum(sum_[row]);
       totals.inverse_sum.of[row] = sum == 0.f ? 0.f : fast_reciprocal(sum);
-      const float log_sum = reference_[row] == infinity() ? 0.f : fast_log2(sum) * kLn2;
+      const float log_sum = reference_[row] == infinity() ? 0.f : (fast_log2(sum) - kLift) * kLn2;
       totals.lse.of[row] = fmaf(reference_[row], scale, log_sum);
+      totals.reference.of[row] = reference_[row] * scale;
     }
     return totals;
   }
@@ -110,7 +114,9 @@ class OnlineSoftmax {
  private:
   // For one thread's weights in one block. A lower limit rebases more often. A higher one would
   // let a key take all of its row's weight without that weight being 1, which rounds exactly.
-  static constexpr float kLargestSum = 2048.f;
+  static constexpr float kLargestSum = sizeof(Element) == 1 ? 448.f : 2048.f;
+  // The exponent of the reference's own weight. FP8 has little room below 1.
+  static constexpr float kLift = sizeof(Element) == 1 ? 3.f : 0.f;
   // Beyond this, rounding reference * log2_scale would shift the weights, or overflow (finfo.min).
   // The reference is then subtracted from each score first, in every block.
   static constexpr float kFarFromZero = 1024.f;
@@ -130,7 +136,7 @@ class OnlineSoftmax {
     return sums;
   }
 
-  const float log2_scale_;  // positive
+  float log2_scale_;  // positive
   float reference_[2];
   float bias_[2];
   float sum_[2];     // of this thread's columns only

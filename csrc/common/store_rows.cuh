@@ -6,31 +6,47 @@
 
 namespace ext {
 
-struct AttentionOutput {
-  u16* out;    // rows are contiguous
-  float* lse;  // [batch, heads, q_len], contiguous; null when it is not wanted
+struct RowOutput {
+  u16* data;  // rows are contiguous
   i64 batch_stride, head_stride, row_stride;
 };
 
-// `q` is the first of the thread's two rows.
-EXT_DEVICE void store_lse(const AttentionOutput& output, const AttentionSizes& sizes,
-                          QueryTile tile, int q, RowPair lse) {
+struct AttentionOutput {
+  RowOutput out;
+  float *lse, *max_scores;  // [batch, heads, q_len], contiguous; null when they are not wanted
+};
+
+// Stores lse and the like for rows q and q + 8. Returns the factors for their sums.
+template <class Config>
+EXT_DEVICE RowPair store_totals(const AttentionOutput& output, const AttentionSizes& sizes,
+                                const Extras<Config>& extras, QueryTile tile, int q, RowTotals totals) {
+#pragma unroll
+  for (int row = 0; row < 2; ++row) {
+    extras.finish_row(sizes, tile.batch, tile.head, totals.inverse_sum.of[row], totals.lse.of[row]);
+    if (Config::kMaxScores && Config::kSinks) {
+      totals.reference.of[row] = fmaxf(totals.reference.of[row], extras.sinks.at(tile.batch, tile.head));
+    }
+  }
   // Two lanes of the quad take a row each.
   const int row = thread_index() % 4, position = q + 8 * row;
-  float* head = output.lse + (i64(tile.batch) * sizes.heads + tile.head) * sizes.q_len;
-  if (output.lse && row < 2 && position < sizes.q_len) head[position] = row ? lse.of[1] : lse.of[0];
+  const i64 at = (i64(tile.batch) * sizes.heads + tile.head) * sizes.q_len + position;
+  if (row < 2 && position < sizes.q_len) {
+    if (output.lse) output.lse[at] = row ? totals.lse.of[1] : totals.lse.of[0];
+    if (Config::kMaxScores) output.max_scores[at] = row ? totals.reference.of[1] : totals.reference.of[0];
+  }
+  return totals.inverse_sum;
 }
 
 // Stores the first Dim columns of the thread's two rows, each multiplied by its factor.
 template <class Element, int Dim, int Columns>
-EXT_DEVICE void store_rows(const AttentionOutput& output, const AttentionSizes& sizes,
-                           QueryTile tile, int q, Fragment<Columns>& sums, RowPair factors) {
+EXT_DEVICE void store_rows(const RowOutput& output, int batch, int head_index, int first_row,
+                           int length, Fragment<Columns>& sums, RowPair factors) {
   const int quad_lane = thread_index() % 4;
-  u16* head = output.out + tile.batch * output.batch_stride + tile.head * output.head_stride;
+  u16* head = output.data + batch * output.batch_stride + head_index * output.head_stride;
 #pragma unroll
   for (int row = 0; row < 2; ++row) {
-    const int position = q + Fragment<Columns>::row_offset(row);
-    const bool exists = position < sizes.q_len;
+    const int position = first_row + Fragment<Columns>::row_offset(row);
+    const bool exists = position < length;
     u16* target = head + position * output.row_stride;
 #pragma unroll
     for (int first = 0; first < Dim; first += 32) {

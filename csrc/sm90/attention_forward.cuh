@@ -39,8 +39,11 @@ struct AttentionForward {
   static constexpr int kConsumers = 2;
   static constexpr int kRows = 64 * kConsumers;
   static constexpr int kKeys = Config::kKeys;
-  static constexpr int kQkDim = (Config::kQkDim + 15) / 16 * 16;
+  // Tiles count in 16-bit units. FP8 values arrive transposed, from TransposeValues.
+  static constexpr bool kIsFp8 = sizeof(Element) == 1;
+  static constexpr int kQkDim = (Config::kQkDim * sizeof(Element) + 31) / 32 * 16;
   static constexpr int kVDim = (Config::kVDim + 15) / 16 * 16;
+  static constexpr int kKeyUnits = kKeys * sizeof(Element) / 2;
   static constexpr int kStages = Config::kStages;
   static constexpr int kSteps = 8;
   static_assert(kSteps > kStages + 2, "the walker would wait for a step that waits for it");
@@ -50,12 +53,13 @@ struct AttentionForward {
 
   using QTile = Tile<kRows, kQkDim>;
   using KTile = Tile<kKeys, kQkDim>;
-  using VTile = Tile<kKeys, kVDim>;
+  using VTile = Tile<kIsFp8 ? kVDim : kKeys, kIsFp8 ? kKeyUnits : kVDim>;
 
   struct Params {
     TensorMap q, k, v;
     AttentionOutput output;
     AttentionSizes sizes;
+    Extras<Config> extras;
     TileOrder order;
     typename Config::Blocks blocks;
     float log2_scale;  // applied after the score_mod
@@ -72,6 +76,7 @@ struct AttentionForward {
     Ring<kSteps> step_ring;
     Ring<Config::kQStages> q_ring;
     Ring<kStages> k_ring, v_ring;
+    Scrubber scrubber;
   };
   static_assert(sizeof(Shared) <= Config::kSharedBytes, "the launch has too little shared memory");
 
@@ -88,6 +93,7 @@ struct AttentionForward {
       shared.q_ring.init(4 * kConsumers);
       shared.k_ring.init(4 * kConsumers);
       shared.v_ring.init(4 * kConsumers);
+      if (Config::kLengths) shared.scrubber.init();
       fence_barrier_init();
     }
     __syncthreads();
@@ -103,23 +109,27 @@ struct AttentionForward {
 
   static EXT_DEVICE void walk(const Params& params, Shared& shared) {
     u32 n = 0;
-    walk_steps<kRows, kKeys>(params.sizes, params.order, params.blocks, [&](const Step& step) {
+    const auto publish = [&](const Step& step) {
+      const auto [batch, head, q_start] = step.tile;
       const u32 slot = shared.step_ring.stage(n);
-      if ((step.flags & Step::kFirst) && elect_one()) {
-        QTile::prefetch(params.q, step.tile.q_start, step.tile.head, step.tile.batch);
-      }
+      if ((step.flags & Step::kFirst) && elect_one()) QTile::prefetch(params.q, q_start, head, batch);
       shared.step_ring.wait_empty(n);
       if (elect_one()) shared.steps[slot] = step;
-      if (!(step.flags & Step::kEnd)) shared.score_columns[slot].fill(params.mod_args, step);
-      if (step.flags & Step::kMasked) shared.mask_columns[slot].fill(params.mod_args, step);
+      if (!(step.flags & Step::kEnd)) shared.score_columns[slot].fill(params.mod_args, batch, head, step.kv_start);
+      if (step.flags & Step::kMasked) shared.mask_columns[slot].fill(params.mod_args, batch, head, step.kv_start);
       shared.step_ring.full(n++).arrive_as_warp();
-    });
+    };
+    for (u32 index = blockIdx.x; index < params.order.tiles; index = params.order.claim_next()) {
+      const QueryTile tile = params.order.template locate<kRows>(index, params.sizes.heads);
+      walk_tile<kRows, kKeys>(params.sizes, params.extras.limits(params.sizes, tile.batch), params.blocks, tile, publish);
+    }
+    publish(Step{Step::kEnd});
   }
 
   // Loads in the order of use: K(n), then V(n - 1).
   static EXT_DEVICE void load(const Params& params, Shared& shared) {
     struct {
-      int start, head, batch;
+      int start, head, batch, end;
     } keys = {};
     for (u32 n = 0, tiles = 0;; ++n) {
       shared.step_ring.wait_full(n);
@@ -130,6 +140,7 @@ struct AttentionForward {
       if (first) {
         keys.head = u32(step.tile.head) / params.sizes.heads_per_kv_head;
         keys.batch = step.tile.batch;
+        keys.end = step.limits.length;
       }
       if (first && Config::kQStages > 1) load_q(params, shared, step, tiles++);
       if (!end) {
@@ -139,8 +150,13 @@ struct AttentionForward {
       }
       if (n > 0) {
         shared.v_ring.wait_empty(n - 1);
-        shared.v[(n - 1) % kStages].load(params.v, shared.v_ring.full(n - 1), values.start,
-                                         values.head, values.batch);
+        VTile& tile = shared.v[(n - 1) % kStages];
+        Barrier& full = shared.v_ring.full(n - 1);
+        if constexpr (kIsFp8) {
+          tile.load(params.v, full, 0, values.head, values.batch, values.start / 2);
+        } else {
+          shared.scrubber.template load<Config::kLengths>(tile, params.v, full, values.start, values.head, values.batch, values.end);
+        }
         if (n > kStages) shared.step_ring.empty(n - 1 - kStages).arrive();
       }
       // A single Q buffer comes free later than those of K and V, which should not wait for it.
@@ -187,7 +203,7 @@ struct AttentionForward {
 
    private:
     using Scores = Fragment<kKeys>;
-    using Weights = Operand<kKeys>;
+    using Weights = Operand<kKeyUnits>;
 
     // Any step: it may start a tile, and it may hide some scores.
     template <bool FollowsAnother>
@@ -207,7 +223,9 @@ struct AttentionForward {
       if (MaskMod::kActive && (flags & Step::kMasked)) {
         mask_mod_.apply(params_.mod_args, shared_.mask_columns[n_ % kSteps], scores, q, kv_start);
       }
-      if (flags & Step::kClipped) clip_scores(scores, params_.sizes, q, kv_start);
+      if (flags & Step::kClipped) {
+ clip_scores(scores, Config::kLengths ? step(n_).limits : params_.sizes.keys, q, kv_start);
+}
       const RowPair factors = softmax_.rebase(scores);
       softmax_.to_exponents(scores);
       softmax_.accept(softmax_.weigh_in_place(scores));
@@ -222,6 +240,7 @@ struct AttentionForward {
         sums_.scale_rows(factors);
       }
       scores.template pack<Element>(weights_);
+      drop(weights_);
       ++n_;
     }
 
@@ -243,7 +262,7 @@ struct AttentionForward {
       for (int rebased = 0;; rebased = opaque(1)) {
         Scores exponents = scores;
         softmax_.to_exponents(exponents);
-        sums = softmax_.weigh_into<Element>(weights, exponents);
+        sums = softmax_.weigh_into(weights, exponents);
         pin(weights.words);
         if (__builtin_expect(!softmax_.needs_rebase(sums) | rebased, true)) break;
         // Beside the spare weights there are no registers to keep the scores in.
@@ -255,6 +274,7 @@ struct AttentionForward {
       }
       if (Config::kSpareWeights) await_sums();
       softmax_.accept(sums);
+      drop(weights);
       sums_started_ = true;
       ++n_;
     }
@@ -263,7 +283,7 @@ struct AttentionForward {
     // is then still reading. It cannot tell that the high flags are zero.
     EXT_DEVICE void take_spare_weights() {
 #pragma unroll
-      for (int i = 0; i < kKeys / 4; ++i) {
+      for (int i = 0; i < kKeyUnits / 4; ++i) {
         weights_.words[i / 4][i % 4] = spare_weights_.words[i / 4][i % 4] | next_flags_ >> 16;
       }
     }
@@ -275,7 +295,13 @@ struct AttentionForward {
       next_flags_ = __shfl_sync(kAllLanes, step(n).flags, 0);
     }
 
-    EXT_DEVICE bool next_is_plain() const { return (next_flags_ & ~Step::kLast) == 0; }
+    EXT_DEVICE bool next_is_plain() const { return !Config::kMaxScores && (next_flags_ & ~Step::kLast) == 0; }
+
+    EXT_DEVICE void drop(Weights& weights) {
+      if constexpr (Config::kDropout) {
+        params_.extras.drop(weights, dropout_, first_row(step(n_).tile), step(n_).kv_start);
+      }
+    }
 
     EXT_DEVICE int first_row(QueryTile tile) const {
       return tile.q_start + 16 * (thread_index() / 32 - 4) + Scores::first_row();
@@ -283,6 +309,9 @@ struct AttentionForward {
 
     EXT_DEVICE void start_tile(QueryTile tile) {
       softmax_.reset();
+      dropout_ = params_.extras.dropout(params_.sizes, tile.batch, tile.head);
+      product_scale_ = params_.extras.product_scale(params_.sizes, tile.batch, tile.head);
+      if (Config::kScales && !ScoreMod::kActive) softmax_.set_scale(params_.log2_scale * product_scale_);
       score_mod_.start(params_.mod_args, tile, first_row(tile));
       mask_mod_.start(params_.mod_args, tile, first_row(tile));
     }
@@ -317,9 +346,9 @@ struct AttentionForward {
       pin(sums_.values);
       wgmma_fence();
 #pragma unroll
-      for (int i = 0; i < kKeys / 16; ++i) {
-        Wgmma<kVDim>::template issue<Element, true>(
-            sums_.values, weights.words[i], v + VTile::offset(16 * i, 0), sums_started_ || i > 0);
+      for (int i = 0; i < kKeyUnits / 16; ++i) {
+        const u32 offset = kIsFp8 ? VTile::offset(0, 16 * i) : VTile::offset(16 * i, 0);
+        Wgmma<kVDim>::template issue<Element, !kIsFp8>(sums_.values, weights.words[i], v + offset, sums_started_ || i > 0);
       }
       wgmma_commit();
     }
@@ -334,6 +363,7 @@ struct AttentionForward {
       shared_.k_ring.empty(n_).arrive_as_warp();
       shared_.q_ring.empty(tile_).arrive_as_warp(flags & Step::kLast);
       if constexpr (ScoreMod::kActive) {
+        if (Config::kScales) scores.scale_rows({product_scale_, product_scale_});
         score_mod_.apply(params_.mod_args, shared_.score_columns[n_ % kSteps], scores, q, kv_start);
       }
       return {q, kv_start};
@@ -347,17 +377,14 @@ struct AttentionForward {
 
     // For the tile that ended with the previous step: stores lse, and returns 1 / the row sums.
     EXT_DEVICE RowPair close_softmax() {
-      const RowTotals totals = softmax_.totals();
       const QueryTile tile = step(n_ - 1).tile;
-      store_lse(params_.output, params_.sizes, tile, first_row(tile), totals.lse);
-      return totals.inverse_sum;
+      return store_totals(params_.output, params_.sizes, params_.extras, tile, first_row(tile), softmax_.totals());
     }
 
     EXT_DEVICE void store_tile(RowPair inverse_sums) {
       const QueryTile tile = step(n_ - 1).tile;  // releasing V frees this step's slot too
       await_sums();
-      store_rows<Element, Config::kVDim>(params_.output, params_.sizes, tile, first_row(tile),
-                                         sums_, inverse_sums);
+      store_rows<typename Config::Output, Config::kVDim>(params_.output.out, tile.batch, tile.head, first_row(tile), params_.sizes.q_len, sums_, inverse_sums);
     }
 
     const Params& params_;
@@ -366,7 +393,9 @@ struct AttentionForward {
     u32 n_ = 0;       // the current step
     u32 tile_ = ~0u;  // how many tiles came before the current one
     u32 next_flags_;
-    OnlineSoftmax softmax_;
+    OnlineSoftmax<Element> softmax_;
+    Dropout dropout_;
+    float product_scale_;
     TileMod<ScoreMod, kKeys> score_mod_;
     TileMod<MaskMod, kKeys> mask_mod_;
     Weights weights_, spare_weights_;

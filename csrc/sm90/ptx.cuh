@@ -45,6 +45,11 @@ class Barrier {
                  : "memory");
   }
 
+  EXT_DEVICE void expect(u32 bytes) {
+    asm volatile("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(bytes)
+                 : "memory");
+  }
+
   // Waits for the end of the phase with this parity. On a new barrier, parity 1 has just ended.
   EXT_DEVICE void wait(u32 parity) {
     asm volatile(
@@ -102,6 +107,34 @@ EXT_DEVICE void tma_load(u32 target, const TensorMap& map, Barrier& done, int x,
 EXT_DEVICE void tma_prefetch(const TensorMap& map, int x, int y, int z, int w) {
   asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
                "r"(x), "r"(y), "r"(z), "r"(w)
+               : "memory");
+}
+
+EXT_DEVICE void bulk_load(void* target, const void* source, u32 bytes, Barrier& done) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+          shared_address(target)),
+      "l"(source), "r"(bytes), "r"(done.address())
+      : "memory");
+}
+
+// Adds floats in shared memory to those in global memory.
+EXT_DEVICE void bulk_add(void* target, const void* source, u32 bytes) {
+  asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(target),
+               "r"(shared_address(source)), "r"(bytes)
+               : "memory");
+}
+
+EXT_DEVICE void bulk_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+EXT_DEVICE void bulk_wait_for_reads() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+
+// Lets TMA and wgmma see this thread's stores to shared memory.
+EXT_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// Four 8 x 8 matrices. Lanes 8i to 8i + 7 give the addresses of the rows of words[i].
+EXT_DEVICE void store_matrices(u32 address, const u32 (&words)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+               "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
                : "memory");
 }
 

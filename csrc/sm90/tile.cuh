@@ -1,6 +1,7 @@
 // Tiles in shared memory, and the rings of barriers that hand them from TMA to wgmma.
 #pragma once
 
+#include "common/fragment.cuh"
 #include "sm90/ptx.cuh"
 
 namespace ext::sm90 {
@@ -16,11 +17,12 @@ struct alignas(1024) Tile {
 
   u8 bytes[kPanels * kPanelBytes];
 
-  EXT_DEVICE void load(const TensorMap& map, Barrier& done, int row, int head, int batch) {
-    done.arrive_expecting(sizeof(bytes));
+  template <bool Arrives = true>
+  EXT_DEVICE void load(const TensorMap& map, Barrier& done, int row, int head, int batch, int column = 0) {
+    Arrives ? done.arrive_expecting(sizeof(bytes)) : done.expect(sizeof(bytes));
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
-      tma_load(shared_address(bytes) + panel * kPanelBytes, map, done, 64 * panel, row, head,
+      tma_load(shared_address(bytes) + panel * kPanelBytes, map, done, column + 64 * panel, row, head,
                batch);
     }
   }
@@ -28,6 +30,16 @@ struct alignas(1024) Tile {
   static EXT_DEVICE void prefetch(const TensorMap& map, int row, int head, int batch) {
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) tma_prefetch(map, 64 * panel, row, head, batch);
+  }
+
+  // One warp's 16 rows.
+  EXT_DEVICE void store(const Operand<Columns>& operand, int first_row) {
+    const u32 lane = thread_index() % 32;
+    const u32 row = shared_address(bytes) + (first_row + lane % 16) * 128 + (lane / 16 ^ lane % 8) * 16;
+#pragma unroll
+    for (int i = 0; i < Columns / 16; ++i) {
+      store_matrices((row ^ i % 4 * 32) + i / 4 * kPanelBytes, operand.words[i]);
+    }
   }
 
   // The low word of a wgmma descriptor for tiles[stage]. Add offset() to move within the tile.
@@ -41,11 +53,38 @@ struct alignas(1024) Tile {
   }
 };
 
-// Item n of a stream uses stage n % Stages. Counts may wrap around.
+__device__ const uint4 kZeroRows[128 * 8] = {};
+
+// Loads a tile whose last rows may hold anything, NaN included, and replaces those with zeros.
+class Scrubber {
+ public:
+  EXT_DEVICE void init() { landed_.init(1), parity_ = 0; }
+
+  template <bool Enabled, int Rows, int Columns>
+  EXT_DEVICE void load(Tile<Rows, Columns>& tile, const TensorMap& map, Barrier& done, int row,
+                       int head, int batch, int end_row) {
+    const int valid = max(end_row - row, 0);
+    if (!Enabled || valid >= Rows) return tile.load(map, done, row, head, batch);
+    static_assert(!Enabled || Rows * 128 <= sizeof(kZeroRows));
+    tile.load(map, landed_, row, head, batch);
+    landed_.wait(parity_);
+    parity_ ^= 1;
+    const u32 bytes = (Rows - valid) * 128;
+    done.arrive_expecting(tile.kPanels * bytes);
+#pragma unroll
+    for (int panel = 0; panel < tile.kPanels; ++panel) {
+      bulk_load(tile.bytes + panel * tile.kPanelBytes + valid * 128, kZeroRows, bytes, done);
+    }
+  }
+
+ private:
+  Barrier landed_;
+  u32 parity_;
+};
+
+// Item n of a stream uses stage n % Stages.
 template <int Stages>
 class Ring {
-  static_assert((Stages & (Stages - 1)) == 0, "a count must keep its stage when it wraps");
-
  public:
   static EXT_DEVICE u32 stage(u32 n) { return n % Stages; }
 

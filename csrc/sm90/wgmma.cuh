@@ -1,4 +1,4 @@
-// wgmma.mma_async for 64 x N x 16 products of 16-bit values. Inline assembly names every
+// wgmma.mma_async for 64 x N products over 32 bytes of K. Inline assembly names every
 // accumulator register, so each N is spelled out.
 #pragma once
 
@@ -10,7 +10,8 @@ namespace ext::sm90 {
 // this one: groups of eight rows lie 1,024 bytes apart, with the 128-byte swizzle.
 constexpr u32 kDescriptorHigh = (1024 >> 4) | (1u << 30);
 
-// sums = a * b + (accumulate ? sums : 0). With TransposeB, N is contiguous in b; otherwise K is.
+// sums = a * b + (accumulate ? sums : 0). K is contiguous in an operand, unless that is
+// transposed, which FP8 does not allow.
 template <int N>
 struct Wgmma;
 
@@ -52,33 +53,34 @@ struct Wgmma;
 #define EXT_SLOTS_256 EXT_SLOTS_240 ", %120, %121, %122, %123, %124, %125, %126, %127"
 
 // B to A3 are the numbers of the operands that follow the accumulators.
-#define EXT_ISSUE(N, TYPE, B, HIGH, ACCUMULATE, TRANSPOSE, MAKE_A, A, A_LAYOUT, ...)             \
+#define EXT_ISSUE(N, TYPES, LAYOUTS, B, HIGH, ACCUMULATE, MAKE_A, A, ...)                        \
   asm volatile("{ .reg .pred p; .reg .b64 a, b; setp.ne.b32 p, %" #ACCUMULATE ", 0;"             \
                "  mov.b64 b, {%" #B ", %" #HIGH "};" MAKE_A                                      \
-               "  wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." TYPE "." TYPE                 \
-               "  {" EXT_SLOTS_##N "}, " A ", b, p, 1, 1, " A_LAYOUT "%" #TRANSPOSE "; }"        \
+               "  wgmma.mma_async.sync.aligned.m64n" #N TYPES                                    \
+               "  {" EXT_SLOTS_##N "}, " A ", b, p, 1, 1" LAYOUTS "; }"                          \
                : EXT_SUMS_##N                                                                    \
                : "r"(b), "n"(kDescriptorHigh), "r"(u32(accumulate)), "n"(int(TransposeB)),       \
                  __VA_ARGS__)
 
-#define EXT_ISSUE_EITHER_TYPE(N, ...)                                                            \
-  if constexpr (Element::kIsBfloat) EXT_ISSUE(N, "bf16", __VA_ARGS__);                           \
-  else EXT_ISSUE(N, "f16", __VA_ARGS__)
+#define EXT_ISSUE_ANY_TYPE(N, LAYOUTS, ...)                                                      \
+  if constexpr (sizeof(Element) == 1) EXT_ISSUE(N, "k32.f32.e4m3.e4m3", "", __VA_ARGS__);        \
+  else if constexpr (Element::kIsBfloat) EXT_ISSUE(N, "k16.f32.bf16.bf16", LAYOUTS, __VA_ARGS__);\
+  else EXT_ISSUE(N, "k16.f32.f16.f16", LAYOUTS, __VA_ARGS__)
 
 #define EXT_WGMMA(N, B, HIGH, ACCUMULATE, TRANSPOSE, A0, A1, A2, A3)                             \
   template <>                                                                                    \
   struct Wgmma<N> {                                                                              \
-    template <class Element, bool TransposeB>                                                    \
+    template <class Element, bool TransposeB, bool TransposeA = false>                           \
     static EXT_DEVICE void issue(float (&sums)[N / 2], u32 a, u32 b, bool accumulate) {          \
-      EXT_ISSUE_EITHER_TYPE(N, B, HIGH, ACCUMULATE, TRANSPOSE,                                   \
-                            "mov.b64 a, {%" #A0 ", %" #HIGH "};", "a", "0, ", "r"(a));           \
+      EXT_ISSUE_ANY_TYPE(N, ", %" #A1 ", %" #TRANSPOSE, B, HIGH, ACCUMULATE,                     \
+                         "mov.b64 a, {%" #A0 ", %" #HIGH "};", "a", "r"(a), "n"(int(TransposeA))); \
     }                                                                                            \
     template <class Element, bool TransposeB>                                                    \
     static EXT_DEVICE void issue(float (&sums)[N / 2], const u32 (&a)[4], u32 b,                 \
                                  bool accumulate) {                                              \
-      EXT_ISSUE_EITHER_TYPE(N, B, HIGH, ACCUMULATE, TRANSPOSE, "",                               \
-                            "{%" #A0 ", %" #A1 ", %" #A2 ", %" #A3 "}", "",                      \
-                            "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));                         \
+      EXT_ISSUE_ANY_TYPE(N, ", %" #TRANSPOSE, B, HIGH, ACCUMULATE, "",                           \
+                         "{%" #A0 ", %" #A1 ", %" #A2 ", %" #A3 "}",                             \
+                         "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));                            \
     }                                                                                            \
   };
 

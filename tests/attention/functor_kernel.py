@@ -3,7 +3,7 @@
 import torch
 
 from tests.attention.planning import H100
-from torchext.attention import plan
+from torchext.attention.plans import forward, limits
 from torchext.runtime import driver
 from torchext.runtime.compiler import KernelSource
 from torchext.runtime.launch import Launch, Pointer
@@ -27,7 +27,7 @@ extern "C" __global__ void functors(const __grid_constant__ Params p) {
 
 def functors_of(call, wide):
     """Their C++, and the Field of their arguments."""
-    launch = plan.plan(H100, call.problem(), wide or plan.has_wide_ints(call.ints or ())).launches[
+    launch = forward.plan(H100, call.problem(), wide or limits.has_wide_ints(call.ints or ())).launches[
         -1
     ]
     code = launch.kernel.code

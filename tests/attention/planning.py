@@ -2,7 +2,8 @@
 
 import torch
 
-from torchext.attention import plan
+from torchext.attention import outputs
+from torchext.attention.plans import backward, forward, limits
 from torchext.attention.mods.recorder import Arguments
 from torchext.attention.request import Request
 from torchext.runtime.device import Gpu
@@ -23,5 +24,11 @@ def empty_call(
     return Request(q, k, v, None, blocks=blocks, **mods).traced(Arguments(torch.device("cpu")))
 
 
-def planned(call):
-    return plan.plan(H100, call.problem(), plan.has_wide_ints(call.ints or ()))
+def planned(call, gpu=H100):
+    return forward.plan(gpu, call.problem(), limits.has_wide_ints(call.ints or ()))
+
+
+def planned_backward(call, gpu=H100, learned=(), deterministic=False):
+    out, lse, _ = outputs.of_forward(call.problem())
+    wide = limits.has_wide_ints(call.ints or ())
+    return backward.plan(gpu, call.problem(), wide, [out, None, out, lse], learned, deterministic)

@@ -120,5 +120,5 @@ def test_a_bare_mask_joins_a_block_mask(device):
 
 def test_only_other_block_sizes_and_bare_masks_need_a_workspace():
     shape = (4, 16, 131072, 131072)
-    assert planned(empty_call(shape, block=128, mask_mod=causal)).workspace_bytes == []
-    assert planned(empty_call(shape, mask_mod=causal)).workspace_bytes == [1024 * 1024]
+    assert len(planned(empty_call(shape, block=128, mask_mod=causal)).buffers) == 2
+    assert planned(empty_call(shape, mask_mod=causal)).buffers[2].shape == (1, 1, 1024, 1024)

@@ -10,7 +10,7 @@ from tests import kernels, sass
 from tests.attention import catalogue
 from tests.attention.accuracy import causal
 from tests.attention.planning import empty_call, planned
-from torchext.attention import plan, tiles
+from torchext.attention.plans import tiles
 from torchext.runtime import compiler
 
 # Every pair of panel counts, and every width of the product with V.
@@ -34,7 +34,7 @@ def assert_compiles_cleanly(call):
         assert not re.search(r"C75\d\d|warning", compiled.log), compiled.log
         assert re.findall(r"(\d+) bytes spill", compiled.log) == ["0", "0"], compiled.log
         assert launch.shared_bytes <= tiles.SHARED_LIMIT
-    assert launch.kernel.name == plan.KERNEL_NAME
+    assert launch.kernel.name == "ext_flex_attn_sm90"
     code = sass.disassemble(compiled.cubin)
     opcodes = {instruction.opcode.split(".")[0] for instruction in code}
     assert {"HGMMA", "UTMALDG", "USETMAXREG"} <= opcodes

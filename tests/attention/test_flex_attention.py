@@ -14,7 +14,9 @@ from torch.nn.attention.flex_attention import AuxRequest, create_block_mask
 
 import torchext
 from tests.attention import catalogue
-from tests.attention.accuracy import assert_accurate, causal, poison_free_memory, random_qkv
+from tests.attention.accuracy import assert_accurate, causal, poison_free_memory, random_qkv, trainable
+from torchext.attention import plain
+from torchext.attention.request import Request
 
 pytestmark = pytest.mark.filterwarnings("error:torchext")
 BACKENDS = [None, "ext", "inductor"]
@@ -57,11 +59,8 @@ def test_every_mod_under_dynamo(kind, name, op_runs):
 @catalogue.every_mod
 def test_every_mod_in_the_plain_definition(kind, name):
     mods = catalogue.make(kind, name, "cpu")
-    q, k, v = catalogue_qkv("cpu", dim=8)
-    out = with_one_warning(
-        "plain definition", torchext.flex_attention, q.requires_grad_(), k, v, **mods
-    )
-    assert_accurate(out.detach(), q.detach(), k, v, **mods)
+    tensors = catalogue_qkv("cpu", dim=8)
+    assert_accurate(plain.attend(Request(*tensors, None, **mods))[0], *tensors, **mods)
 
 
 @pytest.mark.parametrize("dim", [64, 128, 256])
@@ -274,6 +273,7 @@ def test_autocast(device, backend, op_runs):
     [
         ("query has 4 heads and key has 2; pass enable_gqa=True", {"enable_gqa": False}),
         ("cannot both be given", {"return_lse": True, "return_aux": AuxRequest()}),
+        ("causal must be None, 'top_left' or 'bottom_right', but is True", {"causal": True}),
         ("dropout_p must be between 0 and 1", {"dropout_p": 2.0}),
         (r"sinks must have shape \[4\], but has \[2\]", {"sinks": torch.zeros(2)}),
     ],
@@ -310,43 +310,13 @@ def test_a_large_dim_with_an_extra_keyword_goes_to_the_definition(kernel_device)
     assert_accurate(out, *tensors, mask_mod=causal)
 
 
-@pytest.mark.parametrize("backend", BACKENDS[:2])
-@pytest.mark.parametrize("learned", ["query", "bias"])
-def test_gradients_still_flow(device, learned, backend):
-    q, k, v = random_qkv(device, 128)
-    bias = torch.randn(128, device=device)
-    leaf = {"query": q, "bias": bias}[learned].requires_grad_()
-    attend = compiled(
-        lambda *t: torchext.flex_attention(*t, lambda s, b, h, q, kv: s + bias[kv]), backend
-    )
-    out = with_one_warning("no backward kernel", attend, q, k, v)
-    expected = (q.float() @ k.float().mT / 8 + bias).softmax(-1) @ v.float()
-    ours, theirs = (torch.autograd.grad(x.float().square().sum(), leaf)[0] for x in (out, expected))
-    assert (ours - theirs).norm() < 0.02 * theirs.norm()
-
-
-def test_sinks_and_lengths_use_the_definition(device):
-    q, k, v = random_qkv(device, 20, 30, dtype=torch.float32)
-    sinks, lengths = torch.tensor([0.5, 3.0], device=device), torch.tensor([30, 7], device=device)
-    k[1, :, 7:] = v[1, :, 7:] = math.nan
-    extras = {"sinks": sinks, "kv_lengths": lengths}
+def test_the_plain_definition_takes_every_option(kernel_device):
+    q, k, v = trainable(random_qkv(kernel_device, 20, 30, dtype=torch.float32))
+    sinks, lengths = (torch.tensor(x, device=kernel_device) for x in ([0.5, 3.0], [30, 7]))
+    extras = {"sinks": sinks.requires_grad_(), "kv_lengths": lengths, "causal": "bottom_right"}
     out = with_one_warning("plain definition", torchext.flex_attention, q, k, v, **extras)
-    for b, length in enumerate(lengths):
-        weights = (q[b] @ k[b, :, :length].mT / 8).exp()
-        total = weights.sum(-1, keepdim=True) + sinks.exp().view(2, 1, 1)
-        torch.testing.assert_close(out[b], weights / total @ v[b, :, :length])
 
+    def visible(b, h, q, kv):
+        return kv <= q + lengths[b] - 20
 
-def test_dropout_uses_the_definition(device):
-    q = torch.zeros(1, 1, 200, 200, device=device)
-    v = torch.eye(200, device=device)[None, None]
-    weights = with_one_warning("dropout_p", torchext.flex_attention, q, q, v, dropout_p=0.25)
-    assert (weights == 0).float().mean().item() == pytest.approx(0.25, abs=0.01)
-    assert weights.max().item() == pytest.approx(1 / 200 / 0.75)
-
-
-def test_max_scores_take_a_slower_route(device):
-    q, k, v = random_qkv(device, 128, dtype=torch.float32)
-    wanted = AuxRequest(max_scores=True)
-    _, aux = with_one_warning("max_scores", torchext.flex_attention, q, k, v, return_aux=wanted)
-    torch.testing.assert_close(aux.max_scores, (q @ k.mT / 8).amax(-1))
+    assert_accurate(out, q, k, v, mask_mod=visible, sinks=sinks, gradients=True)

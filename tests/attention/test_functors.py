@@ -14,7 +14,7 @@ from tests.attention import catalogue
 from tests.attention.accuracy import everywhere
 from tests.attention.functor_kernel import functors_of
 from tests.attention.planning import empty_call
-from torchext.attention import plan
+from torchext.attention.plans import limits
 from torchext.attention.mods import functor, program
 from torchext.attention.mods.evaluate import evaluate
 from torchext.attention.reference import positions
@@ -85,7 +85,7 @@ def test_functor_equals_the_python_function(kind, name, tmp_path):
         expected = everywhere(mod, products.shape, "cpu", products / 4)
     else:
         expected = products.masked_fill(~everywhere(mod, products.shape, "cpu"), -math.inf)
-    for wide in {True, plan.has_wide_ints(call.ints or ())}:
+    for wide in {True, limits.has_wide_ints(call.ints or ())}:
         assert_same(run_on_host(tmp_path, call, kind, products, wide), expected)
 
 

@@ -7,7 +7,7 @@ import torch
 from torch.nn.attention.flex_attention import create_block_mask
 
 import torchext
-from tests.attention.accuracy import assert_accurate, causal, random_qkv
+from tests.attention.accuracy import assert_accurate, causal, random_qkv, trainable
 
 
 @pytest.fixture
@@ -42,18 +42,24 @@ def assert_lse(lse, values):
 
 
 def test_rows_past_the_end_do_not_overflow(attend, zeros):
-    q, v = zeros(1, 1, 129, 64), ramp(zeros(1, 1, 129, 64))
-    out, lse = attend(q, q, v, lambda s, b, h, q, kv: s + (q - kv), mask_mod=causal)
+    q, k, v = trainable([zeros(1, 1, 129, 64), zeros(1, 1, 129, 64), ramp(zeros(1, 1, 129, 64))])
+    out, lse = attend(q, k, v, lambda s, b, h, q, kv: s + (q - kv), mask_mod=causal)
     assert not out.isnan().any()
     assert_rows(out[:, :, -1:], 0.581977)
     assert_lse(lse[:, :, -1], 128.458675)
+    out.sum().backward()
+    assert not q.grad.any() and not k.grad.any() and not v.grad.isnan().any()
+    assert_rows(v.grad[:, :, :1], 82.06205)
 
 
 def test_fully_masked_rows(attend, zeros):
     q, k, v = zeros(1, 1, 4, 64), zeros(1, 1, 2, 64), ramp(zeros(1, 1, 2, 64)) + 1
-    out, lse = attend(q, k, v, mask_mod=lambda b, h, q, kv: kv <= q - 2)
+    out, lse = attend(*trainable([q, k, v]), mask_mod=lambda b, h, q, kv: kv <= q - 2)
     assert_rows(out, [0, 0, 1, 1.5])
     assert_lse(lse, [-math.inf, -math.inf, 0, math.log(2)])
+    out.sum().backward()
+    assert all(t.grad.isfinite().all() for t in (q, k, v)) and not q.grad[:, :, :2].any()
+    assert_rows(v.grad, [1.5, 0.5])
 
 
 @pytest.mark.parametrize("keys", [40, 640])
@@ -64,7 +70,8 @@ def test_finfo_min_is_not_minus_infinity(attend, zeros, device, dtype, keys):
     # fp16's smallest number does not absorb a score in fp32, so its scores are equal to begin with.
     q = q * (dtype == torch.bfloat16)
     additive = zeros(2, keys).masked_fill(~visible, torch.finfo(dtype).min)
-    out, _ = attend(q, k, v, lambda s, b, h, q, kv: s + additive[q, kv])
+    out, _ = attend(*trainable([q, k, v]), lambda s, b, h, q, kv: s + additive[q, kv])
+    assert all(each.isfinite().all() for each in torch.autograd.grad(out.sum(), (q, k, v)))
     assert_rows(out, [(keys - 1) / 2, keys - 1])
     out, _ = attend(q, k, v, mask_mod=lambda b, h, q, kv: visible[q, kv])
     assert_rows(out, [0, keys - 1])
@@ -74,6 +81,8 @@ def test_garbage_beyond_the_valid_keys(attend, zeros):
     k, v = zeros(1, 1, 128, 64), ramp(zeros(1, 1, 128, 64))
     k[:, :, 32:] = v[:, :, 32:] = math.nan
     assert_rows(attend(zeros(1, 1, 1, 64), k[:, :, :32], v[:, :, :32])[0], 15.5)
+    lengths = torch.tensor([32], device=k.device)
+    assert_rows(attend(zeros(1, 1, 1, 64), k, v, kv_lengths=lengths)[0], 15.5)
 
 
 def test_a_gqa_ratio_that_is_no_power_of_two(attend, zeros):
@@ -92,7 +101,10 @@ def test_lse_is_a_natural_logarithm(attend, zeros):
 def test_row_offsets_beyond_32_bits(attend, kernel_device, dtype):
     storage = torch.empty(130 * 2**24, dtype=dtype, device=kernel_device)
     k, v = (storage.as_strided((1, 1, 130, 128), (0, 0, 2**24, 1), start) for start in (0, 128))
-    assert_rows(attend(k.new_zeros(1, 1, 256, 128), k.zero_(), ramp(v))[0], 64.5)
+    v = ramp(v).detach()
+    out, _ = attend(k.new_zeros(1, 1, 256, 128), k.zero_(), v.requires_grad_())
+    assert_rows(out, 64.5)
+    assert_rows(torch.autograd.grad(out.sum(), v)[0], 256 / 130)
 
 
 def test_table_offsets_beyond_32_bits(attend, kernel_device, dtype):
@@ -108,13 +120,12 @@ def test_table_offsets_beyond_32_bits(attend, kernel_device, dtype):
 
 def test_a_relative_position_table(attend, device, dtype):
     table = torch.nn.Parameter(torch.randn(2, 512, device=device))
-    tensors = random_qkv(device, 256, batch=1, dtype=dtype)
+    tensors = trainable(random_qkv(device, 256, batch=1, dtype=dtype))
 
-    def mod(s, b, h, q, kv):
-        return s + table[h, q - kv + 256]
+    def mod(table):
+        return lambda s, b, h, q, kv: s + table[h, q - kv + 256]
 
-    with torch.no_grad():
-        assert_accurate(attend(*tensors, mod), *tensors, mod)
+    assert_accurate(attend(*tensors, mod(table)), *tensors, mod, tables=[table], gradients=True)
 
 
 def test_a_mask_made_for_other_sizes(attend, zeros, device):

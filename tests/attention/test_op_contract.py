@@ -10,8 +10,8 @@ from torch.nn.attention.flex_attention import create_block_mask
 
 import torchext
 from tests.attention import catalogue
-from tests.attention.accuracy import assert_accurate, causal, random_qkv
-from torchext.attention import plan
+from tests.attention.accuracy import assert_accurate, causal, deterministic, random_qkv, trainable
+from torchext.attention.plans import limits
 from torchext.attention.mods.recorder import Arguments
 from torchext.attention.request import Request
 from torchext.runtime import driver
@@ -30,7 +30,22 @@ def full_call(device):
 
 def test_opcheck(device):
     torch.library.opcheck(flex_attn, random_qkv(device, 70, 90, 32, 48), {"causal": True})
-    torch.library.opcheck(flex_attn, tuple(full_call(device)))
+    call = full_call(device)
+    torch.library.opcheck(flex_attn, tuple(call))
+    sinks = torch.randn(4, device=device)
+    trainable([*call[:3], sinks])
+    with deterministic():  # opcheck compares two runs
+        torch.library.opcheck(torch.ops.ext.flex_attn_with_max, tuple(call._replace(sinks=sinks)))
+
+
+def test_opcheck_on_the_backward(device):
+    q, k, v = random_qkv(device, 70, 90, 64, 40)
+    out, lse = flex_attn(q, k[:1], v)
+    torch.library.opcheck(torch.ops.ext.flex_attn_backward, (out, lse, out, lse, [], q, k[:1], v))
+    with pytest.raises(ValueError, match=r"d_out must be .* \[2, 2, 70, 40\] .* but is .* \[2, 2, 70, 64\]"):
+        torch.ops.ext.flex_attn_backward(q, None, out, lse, [], q, k, v)
+    with pytest.raises(ValueError, match=r"floating-point captures, \[\], in order, but is \[0\]"):
+        torch.ops.ext.flex_attn_backward(out, None, out, lse, [0], q, k, v)
 
 
 BAD_CALLS = {
@@ -50,6 +65,11 @@ BAD_CALLS = {
     "320 queries in blocks of 64 need": lambda c: {"q_block": 64},
     "block sizes must be positive": lambda c: {"kv_block": 0},
     "give the first two of": lambda c: {"kv_indices": None},
+    "so it needs causal=True": lambda c: {"bottom_right": True},
+    "dropout_p needs a seed": lambda c: {"dropout_p": 0.5},
+    r"kv_lengths must have shape \[2\], but has \[4\]": lambda c: {"kv_lengths": c.captures[0]},
+    "kv_lengths must be torch.int32 or torch.int64": lambda c: {"kv_lengths": c.captures[0][:2]},
+    "q_scale is for torch.float8_e4m3fn inputs": lambda c: {"q_scale": c.captures[0]},
     "v is on meta": lambda c: {"v": c.v.to("meta")},
 }
 
@@ -77,15 +97,17 @@ def test_tensors_on_two_devices_raise():
 
 
 def test_other_gpus_are_named():
-    reason = plan.limitation(Gpu("NVIDIA A100", (8, 0), 108), torch.bfloat16, 64, 64)
-    assert "NVIDIA A100 is sm_80" in reason
+    assert "T4 is sm_75" in limits.limitation(Gpu("T4", (7, 5), 40), torch.bfloat16, 64, 64)
+    reason = limits.limitation(Gpu("A100", (8, 0), 108), torch.float8_e4m3fn, 64, 64)
+    assert "A100 runs those for sm80" in reason
 
 
-def test_backward_raises(device):
+def test_a_second_order_gradient_raises(device):
     q, k, v = random_qkv(device, 8)
     out, _ = flex_attn(q, k.requires_grad_(), v)
-    with pytest.raises(NotImplementedError, match="no backward kernel"):
-        out.sum().backward()
+    (d_k,) = torch.autograd.grad(out.sum(), k, create_graph=True)
+    with pytest.raises(NotImplementedError, match="no second-order gradients"):
+        d_k.sum().backward()
 
 
 def test_forward_mode_raises(device):

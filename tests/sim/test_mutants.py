@@ -175,9 +175,9 @@ def test_every_kernel_that_waits_is_a_target():
 
 
 SOURCE_MUTANTS = {
-    "the diagonal": ("common/apply_mods.cuh", "row_offset(row) + 1)", "row_offset(row) + 2)"),
+    "the diagonal": ("common/attention_inputs.cuh", "diagonal + 1)", "diagonal + 2)"),
     "the last key": ("common/apply_mods.cuh", "(i) >= visible[row]", "(i) > visible[row]"),
-    "the last row": ("common/store_rows.cuh", "= position < sizes", "= position <= sizes"),
+    "the last row": ("common/store_rows.cuh", "= position < length", "= position <= length"),
     "the swizzle bit": ("sm90/wgmma.cuh", "(1u << 30)", "(2u << 30)"),
     "a stride bit": ("sm90/wgmma.cuh", "(1024 >> 4)", "(1040 >> 4)"),
     "a panel bit": ("sm90/tile.cuh", "(kPanelBytes >> 4 << 16)", "(kPanelBytes >> 5 << 16)"),

@@ -1,4 +1,4 @@
-"""The arguments of `ext::flex_attn`, as one value."""
+"""The arguments of the attention ops, as values."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -7,14 +7,17 @@ from torch import Tensor
 
 from torchext.attention.problem import Problem, Spec, spec
 
-SCHEMA = (
-    "flex_attn(Tensor q, Tensor k, Tensor v, float? scale=None, bool causal=False, "
+ARGUMENTS = (
+    "Tensor q, Tensor k, Tensor v, float? scale=None, bool causal=False, "
     'str score_program="", str mask_program="", '
     "Tensor[]? captures=None, SymInt[]? ints=None, float[]? floats=None, "
     "Tensor? kv_num_blocks=None, Tensor? kv_indices=None, "
     "Tensor? full_kv_num_blocks=None, Tensor? full_kv_indices=None, "
-    "SymInt q_block=128, SymInt kv_block=128) -> (Tensor out, Tensor lse)"
+    "SymInt q_block=128, SymInt kv_block=128, bool bottom_right=False, float dropout_p=0., "
+    "Tensor? seed=None, Tensor? kv_lengths=None, Tensor? sinks=None, "
+    "Tensor? q_scale=None, Tensor? k_scale=None, Tensor? v_scale=None"
 )
+BACKWARD_ARGUMENTS = "Tensor d_out, Tensor? d_lse, Tensor out, Tensor lse, int[] learned"
 
 
 class Call(NamedTuple):
@@ -36,27 +39,45 @@ class Call(NamedTuple):
     full_kv_indices: Tensor | None = None
     q_block: int = 128
     kv_block: int = 128
+    bottom_right: bool = False
+    dropout_p: float = 0.0
+    seed: Tensor | None = None
+    kv_lengths: Tensor | None = None
+    sinks: Tensor | None = None
+    q_scale: Tensor | None = None
+    k_scale: Tensor | None = None
+    v_scale: Tensor | None = None
 
-    @property
-    def lists(self) -> tuple[Tensor | None, ...]:
-        return self.kv_num_blocks, self.kv_indices, self.full_kv_num_blocks, self.full_kv_indices
+    def tensors(self) -> list[Tensor | None]:
+        """In the order of `Problem.inputs`."""
+        return [*self[:3], *self[10:14], *self[18:], *(self.captures or ())]  # type: ignore[list-item]
 
-    def differentiable_inputs(self) -> tuple[Tensor, ...]:
-        return self.q, self.k, self.v, *(self.captures or ())
+    def with_tensors(self, tensors: Sequence[Tensor | None]) -> "Call":
+        captures = list(tensors[13:]) or None
+        arguments = (*tensors[:3], *self[3:7], captures, *self[8:10], *tensors[3:7], *self[14:18])
+        return Call._make((*arguments, *tensors[7:13]))
 
     def problem(self, spec: Callable[[Tensor], Spec] = spec) -> Problem:
-        return Problem(
-            spec(self.q),
-            spec(self.k),
-            spec(self.v),
-            self.scale,
-            self.causal,
-            self.score_program,
-            self.mask_program,
-            tuple(map(spec, self.captures or ())),
-            len(self.ints or ()),
-            len(self.floats or ()),
-            tuple(None if tensor is None else spec(tensor) for tensor in self.lists),
-            self.q_block,
-            self.kv_block,
+        specs = [None if tensor is None else spec(tensor) for tensor in self.tensors()]
+        return Problem._make(
+            (
+                *specs[:3],
+                *self[3:7],
+                tuple(specs[13:]),
+                len(self.ints or ()),
+                len(self.floats or ()),
+                tuple(specs[3:7]),
+                *self[14:18],
+                *specs[7:13],
+            )
         )
+
+
+class Results(NamedTuple):
+    """What the backward op takes ahead of the call: the forward's results, and their gradients."""
+
+    d_out: Tensor
+    d_lse: Tensor | None
+    out: Tensor
+    lse: Tensor
+    learned: Sequence[int]  # the captures whose gradients are wanted

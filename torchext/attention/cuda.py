@@ -1,98 +1,136 @@
-"""Runs `ext::flex_attn` on a GPU. A repeated call only allocates its results and launches."""
+"""Runs the attention ops on a GPU. A repeated call only allocates its results and launches."""
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchext.attention import plan
-from torchext.attention.call import Call
-from torchext.attention.problem import Spec, check, has_heads_inside, output_strides, spec
+from torchext.attention import outputs, reference, reference_backward
+from torchext.attention.call import Call, Results
+from torchext.attention.plans import backward, forward, limits
+from torchext.attention.problem import Problem, Spec, check, has_heads_inside, spec
 from torchext.runtime import device as devices
 from torchext.runtime import driver
-
-
-class _Prepared(NamedTuple):
-    device: int
-    out_shape: tuple[int, ...]
-    out_strides: tuple[int, ...]
-    launches: Sequence[driver.Ready] = ()
-    workspace_bytes: Sequence[int] = ()
-    copy_first: bool = False  # TMA cannot read one of q, k and v
 
 
 def _spec(tensor: Tensor) -> Spec:
     return spec(tensor)._replace(aligned=tensor.data_ptr() % 16 == 0)
 
 
-def _prepare(call: Call, wide_ints: bool) -> _Prepared:
+def _checked(call: Call) -> tuple[devices.Gpu, Problem]:
     problem = call.problem(_spec)
     check(problem)
-    q, k, v = problem[:3]
-    device = q.device.index
-    gpu = devices.gpu_of(q.device)
+    gpu = devices.gpu_of(problem.q.device)
     assert gpu
-    if reason := plan.limitation(gpu, q.dtype, q.shape[3], v.shape[3]):
+    if reason := limits.limitation(gpu, problem.q.dtype, problem.q.shape[3], problem.v.shape[3]):
         raise NotImplementedError(f"ext::flex_attn: {reason}")
-    results = _Prepared(device, (*q.shape[:3], v.shape[3]), output_strides(q, v.shape[3]))
-    if 0 in (*q.shape, k.shape[2]):
-        return results
-    if v.shape[3] == 0 or not all(map(plan.has_aligned_rows, (q, k, v))):
-        return results._replace(copy_first=True)
-    planned = plan.plan(gpu, problem, wide_ints)
-    launches = [driver.prepare(launch, device) for launch in planned.launches]
-    return results._replace(launches=launches, workspace_bytes=planned.workspace_bytes)
+    return gpu, problem
 
 
-def _readable(tensor: Tensor, heads_inside: bool = False) -> Tensor:
-    """The tensor itself if TMA can read it, otherwise a copy with padded rows."""
-    if plan.has_aligned_rows(_spec(tensor)):
-        return tensor
+def _has_no_scores(call: Call) -> bool:
+    return 0 in (*call.q.shape, call.k.shape[2])
+
+
+def _is_readable(tensor: Tensor) -> bool:
+    return tensor.shape[3] > 0 and limits.has_aligned_rows(_spec(tensor))
+
+
+def _padded(tensor: Tensor, heads_inside: bool = False) -> Tensor:
+    """A copy whose rows are followed by zeros up to a multiple of 16 bytes."""
     if heads_inside:
-        return _readable(tensor.transpose(1, 2)).transpose(1, 2)
+        return _padded(tensor.transpose(1, 2)).transpose(1, 2)
     *outer, dim = tensor.shape
-    return tensor.new_empty((*outer, dim + -dim % 8))[..., :dim].copy_(tensor)
+    width = dim + -dim % (16 // tensor.element_size())
+    allocate = tensor.new_empty if width == dim else tensor.new_zeros
+    return allocate((*outer, width))[..., :dim].copy_(tensor)
 
 
-def _run_on_copies(call: Call, prepared: _Prepared, with_lse: bool) -> tuple[Tensor, Any]:
-    q, k = _readable(call.q, has_heads_inside(spec(call.q))), _readable(call.k)
-    if call.v.shape[3] == 0:  # only lse is wanted, and any values will do
-        _, lse = run(call._replace(q=q, k=k, v=k), with_lse)
-        return q.new_empty_strided(prepared.out_shape, prepared.out_strides), lse
-    out, lse = run(call._replace(q=q, k=k, v=_readable(call.v)), with_lse)
-    # Only the strides of dimensions of size 1 can differ from those promised.
-    return out.as_strided(prepared.out_shape, prepared.out_strides), lse
-
-
-def run(call: Call, with_lse: bool = True) -> tuple[Tensor, Any]:
-    """The output, and lse or None."""
-    q, ints, floats = call.q, call.ints or (), call.floats or ()
-    signature, addresses = driver.signature(
-        [q, call.k, call.v, *call.lists, *(call.captures or ())]
+def _with_readable_operands(call: Call) -> Call:
+    q, k, v = (
+        t if _is_readable(t) else _padded(t, has_heads_inside(spec(t))) for t in call[:3]
     )
-    wide = plan.has_wide_ints(ints)
-    options = call.scale, call.causal, call.score_program, call.mask_program
-    key = signature, options, call.q_block, call.kv_block, len(ints), len(floats), wide
-    prepared = driver.prepared.get(key)
-    if prepared is None:
-        driver.remember(key, prepared := _prepare(call, wide))
-    device, shape, strides, launches, workspace_bytes, copy_first = prepared
-    if copy_first:
-        return _run_on_copies(call, prepared, with_lse)
-    out = driver.empty(shape, strides, q.dtype, device)
-    lse = None
-    if with_lse:
-        lse = driver.empty(shape[:3], (shape[1] * shape[2], shape[2], 1), torch.float32, device)
-    if not launches:
-        return out.zero_(), None if lse is None else lse.fill_(-math.inf)
-    stream = driver.current_stream(device)
-    counter, _counter_owner = driver.work_counter(device, stream)
-    addresses[:0] = out.data_ptr(), 0 if lse is None else lse.data_ptr(), counter
-    if workspace_bytes:
-        workspaces = [driver.empty((size,), (1,), torch.uint8, device) for size in workspace_bytes]
-        addresses += [workspace.data_ptr() for workspace in workspaces]
-    for launch in launches:
-        launch.run(stream, addresses, ints, floats)
-    return out, lse
+    # Without values only lse has a meaning, and any will do.
+    return call._replace(q=q, k=k, v=v if v.shape[3] else torch.zeros_like(k))
+
+
+def _key(signature: bytes, call: Call, *more: Any) -> tuple[Any, ...]:
+    ints = call.ints or ()
+    numbers = len(ints), len(call.floats or ()), limits.has_wide_ints(ints)
+    return signature, call[3:7], call[14:18], numbers, *more
+
+
+def _as_promised(found: Sequence[Tensor], promised: Sequence[Spec]) -> list[Tensor]:
+    """Sums over a broadcast batch, drops stand-in values, and sets the type and the strides."""
+    results = []
+    for tensor, wanted in zip(found, promised, strict=True):
+        if not math.prod(wanted.shape):
+            tensor = outputs.empty(wanted)
+        elif spec(tensor) != wanted:
+            tensor = outputs.empty(wanted).copy_(tensor.sum_to_size(wanted.shape))
+        results.append(tensor)
+    return results
+
+
+def attend(call: Call, count: int) -> list[Tensor]:
+    """The first `count` of out, lse and max_scores."""
+    signature, addresses = driver.signature(call.tensors())
+    key = _key(signature, call, count)
+    ready = driver.prepared.get(key)
+    if ready is None:
+        gpu, problem = _checked(call)
+        promised = outputs.of_forward(problem)[:count]
+        if _has_no_scores(call):
+            results = list(map(outputs.empty, promised))
+            reference.attend_to_nothing(call, results)
+            return results
+        if not all(map(_is_readable, call[:3])):
+            return _as_promised(attend(_with_readable_operands(call), count), promised)
+        plan = forward.plan(gpu, problem, limits.has_wide_ints(call.ints or ()), count)
+        ready = driver.remember(key, plan, call.q.device.index)
+    return driver.run(ready, addresses, call.ints or (), call.floats or ())[:count]
+
+
+def _readable_results(call: Call, results: Results) -> Results:
+    d_out, d_lse, out, lse, learned = results
+    if out.shape[3] == 0:
+        d_out = out = out.new_zeros(*out.shape[:3], call.v.shape[3])
+    d_out, out = (t if _is_readable(t) and t.shape[3] % 8 == 0 else _padded(t) for t in (d_out, out))
+    return Results(d_out, None if d_lse is None else d_lse.contiguous(), out, lse.contiguous(), learned)
+
+
+def differentiate(call: Call, results: Results) -> list[Tensor]:
+    """The gradients of q, k and v, of the learned captures, and of any sinks."""
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    if deterministic and results.learned:
+        torch._prims_common.alert_not_deterministic(
+            "ext::flex_attn_backward, for the gradients of tensors that the score_mod captures,"
+        )
+    asked = _key(driver.signature([*call.tensors(), *results[:4]])[0], call, *results.learned)
+    promised = driver.prepared.get(asked)
+    if promised is None:
+        promised = outputs.of_backward(_checked(call)[1], results)
+        driver.prepared[asked] = promised
+    if _has_no_scores(call):
+        found = [outputs.empty(each).zero_() for each in promised[: 3 + len(results.learned)]]
+        deltas = reference_backward.row_deltas(results)
+    else:
+        if not all(map(_is_readable, call[:3])):
+            call = _with_readable_operands(call)
+        results = _readable_results(call, results)
+        signature, addresses = driver.signature([*call.tensors(), *results[:4]])
+        key = _key(signature, call, tuple(results.learned), deterministic)
+        ready = driver.prepared.get(key)
+        if ready is None:
+            specs = [None if tensor is None else _spec(tensor) for tensor in results[:4]]
+            wide = limits.has_wide_ints(call.ints or ())
+            plan = backward.plan(*_checked(call), wide, specs, tuple(results.learned), deterministic)
+            ready = driver.remember(key, plan, call.q.device.index)
+        buffers = driver.run(ready, addresses, call.ints or (), call.floats or ())
+        *found, stats = buffers[: 4 + len(results.learned)]
+        deltas = stats
+    if call.sinks is not None:
+        deltas = deltas if deltas.ndim == 3 else deltas[:, :, : call.q.shape[2], 1]
+        found.append(reference_backward.sink_gradient(call.sinks, results.lse, deltas))
+    return _as_promised(found, promised)

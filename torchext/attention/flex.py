@@ -3,6 +3,7 @@
 import math
 import warnings
 from operator import index
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,8 +11,10 @@ from torch import Tensor
 from torch.nn.attention import flex_attention as torch_flex
 from torch.nn.attention.flex_attention import AuxOutput, AuxRequest, BlockMask
 
-from torchext.attention import in_dynamo, op, plain, plan
+from torchext.attention import dropout, in_dynamo, op, plain
 from torchext.attention.mods.recorder import Arguments
+from torchext.attention.plans import limits
+from torchext.attention.problem import FP8
 from torchext.attention.request import Mod, Request
 from torchext.runtime import device as devices
 
@@ -23,13 +26,13 @@ def _warn(message: str) -> None:
     # PyTorch's own warning about an uncompiled call would only repeat the end of ours.
     shown: set[str] = getattr(torch_flex, "_WARNINGS_SHOWN", set())
     shown.add("flex_attention_performance")
-    warnings.warn(message, stacklevel=3)
+    warnings.warn(message, stacklevel=4)
 
 
 @torch.compiler.assume_constant_result
 def _limitation(device: torch.device, dtype: torch.dtype, qk_dim: int, v_dim: int) -> str | None:
     if gpu := devices.gpu_of(device):
-        return plan.limitation(gpu, dtype, qk_dim, v_dim)
+        return limits.limitation(gpu, dtype, qk_dim, v_dim)
     return None if device.type == "cpu" else f"there is no kernel for the device {device}"
 
 
@@ -64,33 +67,26 @@ def _shape(name: str, tensor: Tensor) -> torch.Size:
     return shape
 
 
-def _check_extras(
-    query: Tensor, dropout_p: float, sinks: Tensor | None, kv_lengths: Tensor | None
-) -> None:
-    if not 0 <= dropout_p <= 1:
-        raise ValueError(f"dropout_p must be between 0 and 1, but is {dropout_p}")
-    for name, tensor, dim in (("kv_lengths", kv_lengths, 0), ("sinks", sinks, 1)):
-        if tensor is not None and tensor.shape != (query.shape[dim],):
-            shape = list(tensor.shape)
-            raise ValueError(f"{name} must have shape [{query.shape[dim]}], but has {shape}")
-
-
-# The two ways to our op. Each gives None if a mod captures a tensor that needs a gradient.
-
-
 @torch.compiler.disable
-def _attend_now(request: Request, with_lse: bool) -> tuple[Tensor, Any] | None:
-    arguments = Arguments(request.q.device)
-    call = request.traced(arguments)
-    for tensor in arguments.captures:
-        if tensor.requires_grad and torch.is_grad_enabled():
-            return None
-    return op.call_without_gradients(call, with_lse)
+def _attend_now(request: Request, count: int) -> Sequence[Tensor]:
+    return op.attend(request.traced(Arguments(request.q.device)), count)
 
 
-def _attend_in_graph(request: Request, with_lse: bool) -> tuple[Tensor, Any] | None:
-    out, lse = in_dynamo.attend(request)
-    return None if out.requires_grad else (out, lse)
+def _fall_back(request: Request, reason: str, pytorchs: Any) -> Sequence[Tensor | None]:
+    """`pytorchs` calls PyTorch's function, and is None if that cannot express the request."""
+    if pytorchs is None:
+        op.allocate(2, *request.without_mods())  # for its checks
+        _warn(
+            f"torchext.flex_attention: {reason}. Using the plain definition, which holds every "
+            "score in memory."
+        )
+        return plain.attend(request)
+    _warn(
+        f"torchext.flex_attention: {reason}. Using PyTorch's flex_attention, which holds every "
+        "score in memory unless it is compiled."
+    )
+    out, aux = pytorchs()
+    return out, *aux
 
 
 def flex_attention(
@@ -109,13 +105,18 @@ def flex_attention(
     dropout_p: float = 0.0,
     sinks: Tensor | None = None,
     kv_lengths: Tensor | None = None,
+    causal: str | None = None,
+    q_scale: Tensor | None = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
 ) -> Any:
     """PyTorch's `flex_attention` on torchext's kernels. It needs no `torch.compile`.
 
     `mask_mod` is a mask without a BlockMask; given both, a score must pass both. `sinks` holds one
-    logit a head, and `kv_lengths` the valid keys of each batch entry. `kernel_options` only reach
-    PyTorch's kernels. A call that the kernels do not cover warns and takes a slower route, as
-    docs/attention.md describes.
+    logit a head, and `kv_lengths` the valid keys of each batch entry. `causal` is "top_left", or
+    "bottom_right" to let the last query see the last valid key. The three scales go with FP8 inputs.
+    `kernel_options` only reach PyTorch's kernels. A call that the kernels do not cover warns and
+    takes a slower route, as docs/attention.md describes.
     """
     _, heads, q_len, qk_dim = _shape("query", query)
     _, kv_heads, kv_len, _ = _shape("key", key)
@@ -130,54 +131,40 @@ def flex_attention(
     if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(device.type):
         dtype = torch.get_autocast_dtype(device.type)
         query, key, value = (
-            t if t.dtype == torch.float64 else t.to(dtype) for t in (query, key, value)
+            t if t.dtype in (torch.float64, FP8) else t.to(dtype) for t in (query, key, value)
         )
+    if causal not in (None, "top_left", "bottom_right"):
+        raise ValueError(f"causal must be None, 'top_left' or 'bottom_right', but is {causal!r}")
+    extras: tuple[Any, ...] = ()
+    tensors = kv_lengths, sinks, q_scale, k_scale, v_scale
+    if causal or dropout_p or any([tensor is not None for tensor in tensors]):  # noqa: C419
+        seed = dropout.new_seed(device) if dropout_p > 0 else None
+        extras = causal == "bottom_right", float(dropout_p), seed, *tensors
+    operands = query, key, value, scale, causal is not None
     if block_mask is None:
-        request = Request(query, key, value, scale, False, score_mod, mask_mod)
+        request = Request(*operands, score_mod, mask_mod, (), extras)
     else:
         blocks = _blocks(block_mask, q_len, kv_len)
         # Full blocks skip the BlockMask's own mask, so a second one joins the score_mod.
         both = score_mod if mask_mod is None else _masking(score_mod, mask_mod)
-        request = Request(query, key, value, scale, False, both, block_mask.mask_mod, blocks)
+        request = Request(*operands, both, block_mask.mask_mod, blocks, extras)
 
-    needs_definition = dropout_p != 0 or sinks is not None or kv_lengths is not None
-    if needs_definition:
-        _check_extras(query, dropout_p, sinks, kv_lengths)
-        reason = "the kernels do not take dropout_p, sinks or kv_lengths"
-    elif return_aux is not None and return_aux.max_scores:
-        reason = "the kernels do not return max_scores"
-    elif (
-        query.requires_grad or key.requires_grad or value.requires_grad
-    ) and torch.is_grad_enabled():
-        reason = op.NO_BACKWARD
-    else:
-        # Under Dynamo, `index` makes the dims constants.
-        reason = _limitation(device, query.dtype, index(qk_dim), index(v_dim))
-
-    lse: Tensor | None
-    max_scores = None
-    attend = _attend_in_graph if torch.compiler.is_dynamo_compiling() else _attend_now
-    if reason is None and (results := attend(request, return_lse or bool(return_aux))) is not None:
-        out, lse = results
-    elif needs_definition or mask_mod is not None or device.type == "cpu":
-        op.allocate(*request.without_mods())  # for its checks
-        _warn(
-            f"torchext.flex_attention: {reason or op.NO_BACKWARD}. Using the plain definition, "
-            "which holds every score in memory."
-        )
-        out, lse, max_scores = plain.attend(request, dropout_p, sinks, kv_lengths)
-    else:
-        _warn(
-            f"torchext.flex_attention: {reason or op.NO_BACKWARD}. Using PyTorch's flex_attention, "
-            "which holds every score in memory unless it is compiled."
-        )
-        wanted = return_aux or AuxRequest(lse=return_lse)
-        shared = (query, key, value, score_mod, block_mask, scale, enable_gqa)
-        out, (lse, max_scores) = torch_flex.flex_attention(
-            *shared, kernel_options=kernel_options, return_aux=wanted
-        )
+    count = 2 if return_lse else 1
     if return_aux is not None:
-        return out, AuxOutput(
-            lse if return_aux.lse else None, max_scores if return_aux.max_scores else None
-        )
-    return (out, lse) if return_lse else out
+        count = 3 if return_aux.max_scores else 2 if return_aux.lse else 1
+    results: Sequence[Tensor | None]
+    # Under Dynamo, `index` makes the dims constants.
+    reason = _limitation(device, query.dtype, index(qk_dim), index(v_dim))
+    if reason is None:
+        attend = in_dynamo.attend if torch.compiler.is_dynamo_compiling() else _attend_now
+        results = attend(request, count)
+    elif extras or mask_mod is not None or device.type == "cpu" or query.dtype == FP8:
+        results = _fall_back(request, reason, None)
+    else:
+        shared = (query, key, value, score_mod, block_mask, scale, enable_gqa)
+        options = {"kernel_options": kernel_options, "return_aux": return_aux or AuxRequest(return_lse)}
+        results = _fall_back(request, reason, lambda: torch_flex.flex_attention(*shared, **options))
+    if return_aux is not None:
+        lse = results[1] if return_aux.lse else None
+        return results[0], AuxOutput(lse, results[2] if return_aux.max_scores else None)
+    return (results[0], results[1]) if return_lse else results[0]

@@ -28,11 +28,15 @@ def _open_mod(kind: str, q: Tensor) -> tuple[Tensor, ...]:
 
 
 @torch.compiler.allow_in_graph
-def _attend(score: Any, mask: Any, blocks: tuple[Any, ...], *leading: Any) -> tuple[Tensor, Tensor]:
-    request = Request(*leading, blocks=blocks)  # type: ignore[misc]
-    out, lse = op.allocate(*request.without_mods())
-    # Dynamo can then tell whether the mod captured something that needs a gradient.
-    return (out + score.to(out.dtype) if isinstance(score, Tensor) else out), lse
+def _attend(
+    score: Any, mask: Any, count: int, blocks: tuple[Any, ...], extras: tuple[Any, ...], *leading: Any
+) -> tuple[Tensor, ...]:
+    call = Request(*leading, blocks=blocks, extras=extras).without_mods()  # type: ignore[misc]
+    results = op.allocate(count, *call)
+    # Dynamo can then tell whether the results need gradients.
+    inputs = [t for t in (score, *call.tensors()) if isinstance(t, Tensor) and t.requires_grad]
+    link = sum(tensor.sum() for tensor in inputs)
+    return *(t + link.to(t.dtype) if isinstance(link, Tensor) else t for t in results[:2]), *results[2:]
 
 
 @torch.compiler.allow_in_graph
@@ -66,23 +70,24 @@ def _with_stand_ins(module: Callable[..., Any]) -> Callable[..., Any]:
                 return args[0][args[1]]
             if node.target is not _attend:
                 return tracing.execute(node, args, kwargs)
-            *results, blocks = args[:3]
+            *results, count, blocks, extras = args[:5]
             score, mask = (
                 "" if result is None else tracer.finish(result)
                 for tracer, result in zip(tracers.values(), results, strict=True)
             )
-            request = Request(*args[3:], blocks=tuple(blocks))  # type: ignore[misc]
+            request = Request(*args[5:], blocks=tuple(blocks), extras=tuple(extras))  # type: ignore[misc]
             arguments = shared[0] if shared else Arguments(request.q.device)
-            with torch.no_grad():  # a result that needs a gradient is discarded by the caller
-                return op.flex_attn(*request.with_programs(score, mask, arguments))
+            return op.with_results(count)(*request.with_programs(score, mask, arguments))
 
         return tracing.run_graph(module, inputs, execute)
 
     return run
 
 
-def attend(request: Request) -> tuple[Tensor, Tensor]:
-    q, k, v, scale, causal, score_mod, mask_mod, blocks = request
+def attend(request: Request, count: int) -> tuple[Tensor, ...]:
+    """At least `count` of out, lse and max_scores."""
+    q, k, v, scale, causal, score_mod, mask_mod, blocks, extras = request
+    count = max(count, 2)
 
     def call_mods() -> tuple[Any, Any]:
         with _KeepIndexing():
@@ -90,11 +95,11 @@ def attend(request: Request) -> tuple[Tensor, Tensor]:
             mask = None if mask_mod is None else mask_mod(*_open_mod("mask", q))
         return score, mask
 
-    def subgraph() -> tuple[Tensor, Tensor]:
+    def subgraph() -> tuple[Tensor, ...]:
         if not torch.compiler.is_dynamo_compiling():
-            return op.flex_attn(*request.traced(Arguments(q.device)))
+            return op.with_results(count)(*request.traced(Arguments(q.device)))
         # Dynamo takes entering a mode for a side effect, which a subgraph may not have.
         score, mask = _disable_side_effect_safety_checks_for_current_subtracer(call_mods)
-        return _attend(score, mask, blocks, q, k, v, scale, causal)
+        return _attend(score, mask, count, blocks, extras, q, k, v, scale, causal)
 
     return dynamo_bypassing_wrapper(_with_stand_ins, subgraph)

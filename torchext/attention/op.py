@@ -1,68 +1,130 @@
-"""Registers `torch.ops.ext.flex_attn`."""
+"""Registers `torch.ops.ext.flex_attn`, its form with max_scores, and its backward."""
 
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from torchext.attention import cuda, reference
-from torchext.attention.call import SCHEMA, Call
-from torchext.attention.problem import check, output_strides
+from torchext.attention import cuda, outputs, reference, reference_backward
+from torchext.attention.call import ARGUMENTS, BACKWARD_ARGUMENTS, Call, Results
+from torchext.attention.problem import check
 from torchext.runtime import device as devices
 
 _library = torch.library.Library("ext", "FRAGMENT")
-_library.define(SCHEMA, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
+for _schema in (
+    f"flex_attn({ARGUMENTS}) -> (Tensor out, Tensor lse)",
+    f"flex_attn_with_max({ARGUMENTS}) -> (Tensor out, Tensor lse, Tensor max_scores)",
+    f"flex_attn_backward({BACKWARD_ARGUMENTS}, {ARGUMENTS}) -> Tensor[]",
+):
+    _library.define(_schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
 flex_attn = torch.ops.ext.flex_attn.default
+flex_attn_with_max = torch.ops.ext.flex_attn_with_max.default
+flex_attn_backward = torch.ops.ext.flex_attn_backward.default
 
-NO_BACKWARD = "gradients are needed, and ext::flex_attn has no backward kernel"
+_FIRST_CAPTURE, _SINKS = 13, 9  # among Call.tensors()
 
 
-def allocate(*args: Any) -> tuple[Tensor, Tensor]:
-    call = Call(*args)
-    problem = call.problem()
+def with_results(count: int) -> Any:
+    """The op that gives at least `count` of out, lse and max_scores."""
+    return flex_attn_with_max if count == 3 else flex_attn
+
+
+def allocate(count: int, *args: Any) -> tuple[Tensor, ...]:
+    problem = Call(*args).problem()
     check(problem)
-    rows, v_dim = call.q.shape[:3], call.v.shape[3]
-    out = call.q.new_empty_strided((*rows, v_dim), output_strides(problem.q, v_dim))
-    return out, call.q.new_empty(rows, dtype=torch.promote_types(call.q.dtype, torch.float32))
+    return tuple(map(outputs.empty, outputs.of_forward(problem)[:count]))
 
 
-def _cpu(*args: Any) -> tuple[Tensor, Tensor]:
+def _forward(count: int, *args: Any) -> tuple[Tensor, ...]:
     if devices.gpu_of(args[0].device):
-        return _cuda(*args)
-    out, lse = allocate(*args)
-    reference.attend_into(Call(*args), out, lse)
-    return out, lse
+        return tuple(cuda.attend(Call(*args), count))
+    results = allocate(count, *args)
+    reference.attend_into(Call(*args), results)
+    return results
 
 
-def _cuda(*args: Any) -> tuple[Tensor, Tensor]:
-    return cuda.run(Call(*args))
+def _allocate_gradients(*args: Any) -> list[Tensor]:
+    problem = Call(*args[5:]).problem()
+    check(problem)
+    return list(map(outputs.empty, outputs.of_backward(problem, Results(*args[:5]))))
 
 
-def _below_autograd(keyset: torch.DispatchKeySet, args: tuple[Any, ...]) -> tuple[Tensor, Tensor]:
+def _backward(*args: Any) -> list[Tensor]:
+    call, results = Call(*args[5:]), Results(*args[:5])
+    if devices.gpu_of(call.q.device):
+        return cuda.differentiate(call, results)
+    gradients = _allocate_gradients(*args)
+    reference_backward.differentiate_into(call, results, gradients)
+    return gradients
+
+
+def _below_autograd(op: Any, keyset: torch.DispatchKeySet, args: Sequence[Any]) -> Any:
     with torch._C._AutoDispatchBelowAutograd():
-        return flex_attn.redispatch(keyset & torch._C._after_autograd_keyset, *args)
+        return op.redispatch(keyset & torch._C._after_autograd_keyset, *args)
 
 
-class _ForwardOnly(torch.autograd.Function):
-    """Makes differentiation fail, where it would otherwise leave derivatives out in silence."""
+def _forward_below_autograd(count: int, keyset: torch.DispatchKeySet, args: Sequence[Any]) -> Any:
+    if keyset.raw_repr() in _PLAIN_CUDA_KEYSETS:  # a second trip through the dispatcher is slow
+        return tuple(cuda.attend(Call(*args), count))
+    return _below_autograd(with_results(count), keyset, args)
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, context: tuple[int, Any, Call], *tensors: Tensor | None) -> Any:
+        results = _forward_below_autograd(*context)
+        ctx.settings = context[2].with_tensors([None] * _FIRST_CAPTURE)
+        ctx.save_for_backward(*results[:2], *tensors)
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(*results[2:])
+        return results
 
     @staticmethod
-    def forward(ctx: Any, keyset: Any, args: Any, *inputs: Tensor) -> tuple[Tensor, Tensor]:
-        return _below_autograd(keyset, args)
+    def backward(ctx: Any, *result_gradients: Tensor | None) -> Any:
+        out, lse, *tensors = ctx.saved_tensors
+        call, (d_out, d_lse) = ctx.settings.with_tensors(tensors), result_gradients[:2]
+        wanted = ctx.needs_input_grad[1 + _FIRST_CAPTURE :]
+        learned = [slot for slot, is_wanted in enumerate(wanted) if is_wanted]
+        d_out = torch.zeros_like(out) if d_out is None else d_out
+        found = flex_attn_backward(d_out, d_lse, out, lse, learned, *call)
+        places = [0, 1, 2, *(_FIRST_CAPTURE + slot for slot in learned), _SINKS]
+        gradients = dict(zip(places, found, strict=False))
+        return None, *map(gradients.get, range(len(tensors)))
+
+
+class _OnlyOnce(torch.autograd.Function):
+    """Makes a second differentiation fail, where it would leave derivatives out in silence."""
+
+    @staticmethod
+    def forward(ctx: Any, keyset: Any, args: Any, *tensors: Tensor | None) -> Any:
+        return tuple(_below_autograd(flex_attn_backward, keyset, args))
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> Any:
-        raise NotImplementedError(NO_BACKWARD)
+        raise NotImplementedError("ext::flex_attn has no second-order gradients")
 
 
-def _autograd(keyset: torch.DispatchKeySet, *args: Any) -> tuple[Tensor, Tensor]:
+def _is_differentiated(args: Sequence[Any]) -> bool:
     backward = torch.is_grad_enabled() and torch._C._any_requires_grad(*args)
-    if backward or forward_ad._current_level >= 0:
-        return _ForwardOnly.apply(keyset, args, *Call(*args).differentiable_inputs())
-    if keyset.raw_repr() in _PLAIN_CUDA_KEYSETS:  # a second trip through the dispatcher is slow
-        return _cuda(*args)
-    return _below_autograd(keyset, args)
+    return backward or forward_ad._current_level >= 0
+
+
+def _forward_autograd(count: int, keyset: torch.DispatchKeySet, *args: Any) -> Any:
+    if _is_differentiated(args):
+        call = Call(*args)
+        return _Attention.apply((count, keyset, call), *call.tensors())
+    return _forward_below_autograd(count, keyset, args)
+
+
+def _backward_autograd(keyset: torch.DispatchKeySet, *args: Any) -> Any:
+    if _is_differentiated(args):
+        return list(_OnlyOnce.apply(keyset, args, *args[:4], *Call(*args[5:]).tensors()))
+    if keyset.raw_repr() in _PLAIN_CUDA_KEYSETS:
+        return _backward(*args)
+    return _below_autograd(flex_attn_backward, keyset, args)
 
 
 def _is_watched() -> bool:
@@ -77,12 +139,17 @@ def _is_watched() -> bool:
     )
 
 
-def call_without_gradients(call: Call, with_lse: bool) -> tuple[Tensor, Any]:
+def attend(call: Call, count: int) -> Sequence[Tensor]:
     """The op, around the dispatcher where that would add nothing but a third of the host time."""
-    for tensor in call.differentiable_inputs():
-        if type(tensor) not in _PLAIN_TYPES or tensor.is_neg():
-            return flex_attn(*call)
-    return cuda.run(call, with_lse) if call.q.is_cuda and not _is_watched() else flex_attn(*call)
+    training = torch.is_grad_enabled()
+    for tensor in call.tensors():
+        if tensor is not None and (
+            type(tensor) not in _PLAIN_TYPES or tensor.is_neg() or (training and tensor.requires_grad)
+        ):
+            return with_results(count)(*call)
+    if call.q.is_cuda and not _is_watched():
+        return cuda.attend(call, count)
+    return with_results(count)(*call)
 
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
@@ -90,7 +157,14 @@ _Key = torch._C.DispatchKey
 _PLAIN_CUDA = torch.DispatchKeySet(_Key.CUDA).add(_Key.AutogradCUDA)
 _PLAIN_CUDA_KEYSETS = {_PLAIN_CUDA.raw_repr(), _PLAIN_CUDA.add(_Key.ADInplaceOrView).raw_repr()}
 
-_library.impl("flex_attn", _cpu, "CPU")
-_library.impl("flex_attn", _cuda, "CUDA")
-_library.impl("flex_attn", _autograd, "Autograd", with_keyset=True)
-torch.library.register_fake("ext::flex_attn", allocate, lib=_library)
+
+def _register(name: str, run: Any, autograd: Any, fake: Any) -> None:
+    _library.impl(name, run, "CPU")
+    _library.impl(name, run, "CUDA")
+    _library.impl(name, autograd, "Autograd", with_keyset=True)
+    torch.library.register_fake(f"ext::{name}", fake, lib=_library)
+
+
+for _name, _count in (("flex_attn", 2), ("flex_attn_with_max", 3)):
+    _register(_name, *(functools.partial(f, _count) for f in (_forward, _forward_autograd, allocate)))
+_register("flex_attn_backward", _backward, _backward_autograd, _allocate_gradients)

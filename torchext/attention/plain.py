@@ -3,7 +3,6 @@
 It holds every score in memory, is differentiable, and accepts any mod that `vmap` does.
 """
 
-import math
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from torchext.attention import reference
+from torchext.attention.outputs import output_dtype
 from torchext.attention.request import Mod, Request
 
 
@@ -41,27 +41,17 @@ def _at_every_position(mod: Mod, at: dict[str, Tensor], *scores: Tensor) -> Tens
         return mod(*scores, *[index.flatten() for index in at.values()])
 
 
-def attend(
-    request: Request, dropout_p: float, sinks: Tensor | None, kv_lengths: Tensor | None
-) -> tuple[Tensor, Tensor, Tensor]:
+def attend(request: Request) -> tuple[Tensor, Tensor, Tensor]:
     """The output, lse and largest score of each row."""
-    q, k, v = request.q, request.k, request.v
     call = request.without_mods()
-    at = reference.positions(call, 0, q.shape[2])
-    if kv_lengths is not None:
-        valid = (at["kv"] < kv_lengths.view(-1, 1))[:, None, :, None]
-        k, v = torch.where(valid, k, 0), torch.where(valid, v, 0)
-    with torch.autocast(q.device.type, enabled=False):
-        scores = reference.scaled_products(q, k, request.scale)
+    at = reference.positions(call, 0, call.q.shape[2])
+    with torch.autocast(call.q.device.type, enabled=False):
+        q, k, v = reference.operands(call)
+        scores = q @ k.mT * reference.scale_of(call)
         if request.score_mod is not None:
             scores = _at_every_position(request.score_mod, at, scores).to(scores.dtype)
         mask = None if request.mask_mod is None else _at_every_position(request.mask_mod, at)
         scores = reference.hide(scores, mask, call, at["q"], at["kv"])
-        if kv_lengths is not None:
-            scores = scores.masked_fill(~valid.mT, -math.inf)
-        # A sink is one more score, which has no value.
-        sink = scores.new_full((), -math.inf) if sinks is None else sinks.view(-1, 1, 1)
-        scores = torch.cat([scores, sink.to(scores.dtype).expand(*scores.shape[:3], 1)], -1)
-        weights, lse = reference.softmax(scores)
-        weights = torch.nn.functional.dropout(weights[..., :-1], dropout_p)
-        return reference.weighted_values(weights, v), lse, scores.detach().amax(-1)
+        weights, lse, largest = reference.softmax(scores, call.sinks)
+        out = weights * reference.dropout_factors(call, at, weights.dtype) @ v
+        return out.to(output_dtype(call.q.dtype)), lse, largest

@@ -10,6 +10,8 @@ from torchext.attention.mods import program
 from torchext.attention.mods.program import Program
 
 LIST_NAMES = ("kv_num_blocks", "kv_indices", "full_kv_num_blocks", "full_kv_indices")
+EXTRA_NAMES = ("seed", "kv_lengths", "sinks", "q_scale", "k_scale", "v_scale")
+FP8 = torch.float8_e4m3fn
 
 
 class Spec(NamedTuple):
@@ -23,7 +25,7 @@ class Spec(NamedTuple):
 
 
 def spec(tensor: Tensor) -> Spec:
-    return Spec(tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
+    return Spec(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device)
 
 
 class Problem(NamedTuple):
@@ -40,6 +42,23 @@ class Problem(NamedTuple):
     lists: tuple[Spec | None, ...]  # in the order of LIST_NAMES
     q_block: int
     kv_block: int
+    bottom_right: bool
+    dropout_p: float
+    seed: Spec | None
+    kv_lengths: Spec | None
+    sinks: Spec | None
+    q_scale: Spec | None
+    k_scale: Spec | None
+    v_scale: Spec | None
+
+    def inputs(self) -> dict[str, Spec | None]:
+        """Every tensor argument, by name."""
+        return {
+            **{name: getattr(self, name) for name in "qkv"},
+            **dict(zip(LIST_NAMES, self.lists, strict=True)),
+            **{name: getattr(self, name) for name in EXTRA_NAMES},
+            **{f"captures[{slot}]": table for slot, table in enumerate(self.captures)},
+        }
 
     @property
     def score(self) -> Program | None:
@@ -48,10 +67,6 @@ class Problem(NamedTuple):
     @property
     def mask(self) -> Program | None:
         return program.parse(self.mask_program, "mask")
-
-    @property
-    def has_lists(self) -> bool:
-        return self.lists[0] is not None
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -65,14 +80,6 @@ def default_scale(scale: float | None, dim: int) -> float:
 def has_heads_inside(tensor: Spec) -> bool:
     """Whether it is stored as [batch, length, heads, dim]."""
     return 0 < tensor.strides[1] < tensor.strides[2]
-
-
-def output_strides(q: Spec, v_dim: int) -> tuple[int, ...]:
-    """Dense, with heads inside positions if q has them so: callers then transpose for free."""
-    _, heads, length, _ = q.shape
-    if has_heads_inside(q):
-        return length * heads * v_dim, v_dim, heads * v_dim, 1
-    return heads * length * v_dim, length * v_dim, v_dim, 1
 
 
 def _fail(problem: str, kind: type[Exception] = ValueError) -> Exception:
@@ -176,13 +183,48 @@ def _check_lists(problem: Problem) -> None:
             _check_list(LIST_NAMES[first : first + 2], counts, indices, problem)
 
 
+def _check_extra(
+    name: str, tensor: Spec, shapes: Sequence[tuple[int, ...]], dtypes: Sequence[torch.dtype]
+) -> None:
+    if not any(len(shape) == len(tensor.shape) and shape == tensor.shape for shape in shapes):
+        accepted = " or ".join(str(list(shape)) for shape in shapes)
+        raise _fail(f"{name} must have shape {accepted}, but has {_shape(tensor)}")
+    if tensor.dtype not in dtypes:
+        accepted = " or ".join(map(str, dtypes))
+        raise _fail(f"{name} must be {accepted}, but is {tensor.dtype}", TypeError)
+
+
+def _check_extras(problem: Problem) -> None:
+    batch, heads = problem.q.shape[:2]
+    if problem.bottom_right and not problem.causal:
+        raise _fail("bottom_right aligns the causal mask, so it needs causal=True")
+    if not 0 <= problem.dropout_p <= 1:
+        raise _fail(f"dropout_p must be between 0 and 1, but is {problem.dropout_p}")
+    if problem.dropout_p > 0 and problem.seed is None:
+        raise _fail("dropout_p needs a seed, such as torch.randint(2**62, (1,), device=q.device)")
+    if problem.dropout_p > 0 and problem.q.dtype == FP8:
+        raise _fail(f"dropout_p must be 0 for {FP8}, which has no gradients either")
+    if problem.seed:
+        _check_extra("seed", problem.seed, [(1,)], [torch.int64])
+    if problem.kv_lengths:
+        _check_extra("kv_lengths", problem.kv_lengths, [(batch,)], [torch.int32, torch.int64])
+    if problem.sinks:
+        reals = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
+        _check_extra("sinks", problem.sinks, [(heads,)], reals)
+    for name in "qkv":
+        if scale := getattr(problem, f"{name}_scale"):
+            if problem.q.dtype != FP8:
+                raise _fail(f"{name}_scale is for {FP8} inputs, but q is {problem.q.dtype}")
+            count = getattr(problem, name).shape[1]
+            _check_extra(f"{name}_scale", scale, [(), (count,), (batch, count)], [torch.float32])
+
+
 def check(problem: Problem) -> None:
     """Raises unless the call has a meaning. Sizes may be symbolic."""
     _check_operands(problem.q, problem.k, problem.v)
-    others = [("k", problem.k), ("v", problem.v), *zip(LIST_NAMES, problem.lists, strict=True)]
-    others += [(f"captures[{slot}]", table) for slot, table in enumerate(problem.captures)]
-    for name, tensor in others:
+    for name, tensor in problem.inputs().items():
         if tensor is not None and tensor.device != problem.q.device:
             raise _fail(f"{name} is on {tensor.device}, but q is on {problem.q.device}")
     _check_mods(problem)
     _check_lists(problem)
+    _check_extras(problem)

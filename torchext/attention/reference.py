@@ -1,10 +1,12 @@
 """Attention in plain PyTorch: the definition of `ext::flex_attn`, and its CPU implementation."""
 
 import math
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
+from torchext.attention import dropout
 from torchext.attention.call import Call
 from torchext.attention.mods import program
 from torchext.attention.mods.evaluate import evaluate
@@ -36,61 +38,95 @@ def positions(call: Call, first_row: int, end_row: int) -> dict[str, Tensor]:
     }
 
 
-def scaled_products(q: Tensor, k: Tensor, scale: float | None) -> Tensor:
-    dtype = torch.promote_types(q.dtype, torch.float32)
-    keys = _for_each_head(k.to(dtype), q.shape[1])
-    return q.to(dtype) @ keys.mT * default_scale(scale, q.shape[3])
+def scale_of(call: Call) -> float:
+    return default_scale(call.scale, call.q.shape[3])
+
+
+def _lengths(call: Call) -> Tensor | int:
+    keys = call.k.shape[2]
+    return keys if call.kv_lengths is None else call.kv_lengths.clamp(0, keys).view(-1, 1, 1, 1)
+
+
+def operands(call: Call) -> list[Tensor]:
+    """q, k and v: widened, scaled, with q's heads, and with zeros beyond the valid keys."""
+    dtype = torch.float64 if call.q.dtype == torch.float64 else torch.float32
+    widened = []
+    for i, (tensor, scale) in enumerate(zip(call[:3], call[-3:], strict=True)):
+        tensor = tensor.to(dtype) if scale is None else tensor.to(dtype) * scale[..., None, None]
+        if i > 0 and call.kv_lengths is not None:
+            keys = torch.arange(tensor.shape[2], device=tensor.device)[:, None]
+            tensor = torch.where(keys < _lengths(call), tensor, 0)
+        widened.append(tensor.repeat_interleave(call.q.shape[1] // max(tensor.shape[1], 1), dim=1))
+    return widened
 
 
 def hide(scores: Tensor, mask: Tensor | None, call: Call, q: Tensor, kv: Tensor) -> Tensor:
-    """Minus infinity wherever the mask, the block lists or causality hide a score."""
+    """Minus infinity wherever the mask, the block lists, the lengths or causality hide a score."""
     visible = scores.new_ones((), dtype=torch.bool) if mask is None else mask
     if call.kv_num_blocks is not None and call.kv_indices is not None:
         visible = visible & _listed(call.kv_num_blocks, call.kv_indices, call, q, kv)
     if call.full_kv_num_blocks is not None and call.full_kv_indices is not None:
         visible = visible | _listed(call.full_kv_num_blocks, call.full_kv_indices, call, q, kv)
     if call.causal:
-        visible = visible & (kv <= q)
+        visible = visible & (kv <= q + (_lengths(call) - call.q.shape[2]) * call.bottom_right)
+    if call.kv_lengths is not None:
+        visible = visible & (kv < _lengths(call))
     return scores.masked_fill(~visible, -math.inf)
 
 
-def masked_scores(call: Call, first_row: int, end_row: int) -> Tensor:
-    scores = scaled_products(call.q[:, :, first_row:end_row], call.k, call.scale)
-    at = positions(call, first_row, end_row)
+def masked_scores(call: Call, q: Tensor, k: Tensor, rows: slice) -> tuple[Tensor, dict[str, Tensor]]:
+    """For those rows of q. Also gives the programs' inputs."""
+    at = positions(call, rows.start, rows.stop)
+    at["score"] = scores = q @ k.mT * scale_of(call)
     arguments = (call.captures or (), call.ints or (), call.floats or ())
     if score_program := program.parse(call.score_program, "score"):
-        scores = evaluate(score_program, {"score": scores, **at}, *arguments).expand_as(scores)
+        scores = evaluate(score_program, at, *arguments).expand_as(scores)
     mask_program = program.parse(call.mask_program, "mask")
-    mask = evaluate(mask_program, at, *arguments) if mask_program else None
-    return hide(scores, mask, call, at["q"], at["kv"])
+    indices = {name: index for name, index in at.items() if name != "score"}
+    mask = evaluate(mask_program, indices, *arguments) if mask_program else None
+    return hide(scores, mask, call, at["q"], at["kv"]), at
 
 
-def _for_each_head(tensor: Tensor, heads: int) -> Tensor:
-    return tensor.repeat_interleave(heads // tensor.shape[1], dim=1)
+def softmax(scores: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    """Weights, lse and maxima. A row with nothing visible has zero weights and finite gradients."""
+    # A sink is one more score, which has no value.
+    sink = scores.new_full((), -math.inf) if sinks is None else sinks[:, None, None]
+    scores = torch.cat([scores, sink.to(scores.dtype).expand(*scores.shape[:3], 1)], -1)
+    largest = scores.detach().amax(-1)
+    empty = largest == -math.inf
+    scores = scores.masked_fill(empty[..., None], 0.0)
+    weights = scores.softmax(-1).masked_fill(empty[..., None], 0.0)[..., :-1]
+    return weights, scores.logsumexp(-1).masked_fill(empty, -math.inf), largest
 
 
-def softmax(scores: Tensor) -> tuple[Tensor, Tensor]:
-    """Weights and lse. A row with nothing visible has zero weights, and finite gradients."""
-    empty = (scores == -math.inf).all(-1, keepdim=True)
-    scores = scores.masked_fill(empty, 0.0)
-    lse = scores.logsumexp(-1).masked_fill(empty.squeeze(-1), -math.inf)
-    return scores.softmax(-1).masked_fill(empty, 0.0), lse
+def dropout_factors(call: Call, at: dict[str, Tensor], dtype: torch.dtype) -> Tensor | float:
+    if call.seed is None or call.dropout_p == 0:
+        return 1.0
+    return dropout.factors(call.seed, call.dropout_p, call.q.shape[1], at).to(dtype)
 
 
-def weighted_values(weights: Tensor, v: Tensor) -> Tensor:
-    return (weights @ _for_each_head(v.to(weights.dtype), weights.shape[1])).to(v.dtype)
-
-
-def attend_into(call: Call, out: Tensor, lse: Tensor) -> None:
-    """Fills the results a few rows at a time, so that memory does not grow as queries x keys."""
+def row_chunks(call: Call) -> Iterator[slice]:
+    """A few rows at a time, so that memory does not grow as queries x keys. None without scores."""
     batch, heads, q_len, _ = call.q.shape
-    if 0 in (batch, heads, call.k.shape[2]):  # captured tensors may be empty too
-        out.zero_()
-        lse.fill_(-math.inf)
-        return
-    rows = max(1, _SCORES_AT_ONCE // (batch * heads * call.k.shape[2]))
-    with torch.autocast(out.device.type, enabled=False):
-        for first in range(0, q_len, rows):
-            end = min(first + rows, q_len)
-            weights, lse[:, :, first:end] = softmax(masked_scores(call, first, end))
-            out[:, :, first:end] = weighted_values(weights, call.v)
+    if per_row := batch * heads * call.k.shape[2]:
+        rows = max(1, _SCORES_AT_ONCE // per_row)
+        yield from (slice(first, min(first + rows, q_len)) for first in range(0, q_len, rows))
+
+
+def attend_to_nothing(call: Call, results: Sequence[Tensor]) -> None:
+    results[0].zero_()
+    for per_row in results[1:]:
+        per_row[:] = -math.inf if call.sinks is None else call.sinks[:, None]
+
+
+def attend_into(call: Call, results: Sequence[Tensor]) -> None:
+    """Fills out and lse, and max_scores if that is given too."""
+    attend_to_nothing(call, results)
+    q, k, v = operands(call)
+    with torch.autocast(q.device.type, enabled=False):
+        for rows in row_chunks(call):
+            scores, at = masked_scores(call, q[:, :, rows], k, rows)
+            weights, *others = softmax(scores, call.sinks)
+            out = weights * dropout_factors(call, at, weights.dtype) @ v
+            for result, part in zip(results, (out, *others), strict=False):
+                result[:, :, rows] = part

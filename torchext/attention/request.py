@@ -10,7 +10,8 @@ from torchext.attention.mods.recorder import Arguments
 from torchext.attention.mods.tracing import trace
 
 Mod = Callable[..., Any]
-_NO_BLOCKS = tuple(Call._field_defaults.values())[-6:]
+_DEFAULTS = tuple(Call._field_defaults.values())
+_NO_BLOCKS, _NO_EXTRAS = _DEFAULTS[-14:-8], _DEFAULTS[-8:]
 
 
 class Request(NamedTuple):
@@ -22,10 +23,12 @@ class Request(NamedTuple):
     score_mod: Mod | None = None
     mask_mod: Mod | None = None
     blocks: tuple[Any, ...] = ()  # the op's four block lists and two block sizes, or nothing
+    extras: tuple[Any, ...] = ()  # the op's arguments from bottom_right on, or nothing
 
     def with_programs(self, score: str, mask: str, arguments: Arguments) -> Call:
         values = arguments.captures or None, arguments.ints or None, arguments.floats or None
-        return Call._make((*self[:5], score, mask, *values, *(self.blocks or _NO_BLOCKS)))
+        last = *(self.blocks or _NO_BLOCKS), *(self.extras or _NO_EXTRAS)
+        return Call._make((*self[:5], score, mask, *values, *last))
 
     def without_mods(self) -> Call:
         return self.with_programs("", "", Arguments(self.q.device))

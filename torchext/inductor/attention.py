@@ -12,7 +12,8 @@ from torch._subclasses import FakeTensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar, statically_known_true
 from torch.utils._pytree import tree_leaves
 
-from torchext.attention import op, plan
+from torchext.attention import op
+from torchext.attention.plans import limits
 from torchext.attention.flex import WHOLE_LENGTH_BLOCK
 from torchext.attention.mods import tracing
 from torchext.attention.mods.recorder import Arguments, UnsupportedModError
@@ -49,7 +50,7 @@ def _hint(size: Any) -> int:
 
 def _require_kernel(q: Tensor, k: Tensor, v: Tensor, settings: Settings) -> None:
     if gpu := devices.gpu_of(q.device):
-        if reason := plan.limitation(gpu, q.dtype, q.shape[3], v.shape[3]):
+        if reason := limits.limitation(gpu, q.dtype, q.shape[3], v.shape[3]):
             raise Declined(reason)
     elif q.device.type != "cpu" or not settings.force:
         raise Declined(f"the tensors are on {q.device}, and the kernels need a GPU")
@@ -57,8 +58,10 @@ def _require_kernel(q: Tensor, k: Tensor, v: Tensor, settings: Settings) -> None
         raise Declined("PyTorch's kernels are faster for so few queries and so many keys")
 
 
-def _attend(rewrite: Rewrite, request: Request, settings: Settings) -> tuple[Tensor, Any]:
+def _attend(rewrite: Rewrite, request: Request, settings: Settings, count: int = 2) -> tuple[Tensor, Any]:
     dtype = rewrite.result.dtype  # differs under autocast, which custom ops do not follow
+    if dtype.itemsize == 1:
+        raise Declined(f"its result is {dtype}, and ours would be torch.bfloat16")
     q, k, v = (t if t.dtype == dtype else rewrite.method("to", t, dtype) for t in request[:3])
     _require_kernel(q, k, v, settings)
     try:
@@ -66,7 +69,7 @@ def _attend(rewrite: Rewrite, request: Request, settings: Settings) -> tuple[Ten
         check(call.problem())
     except (UnsupportedModError, ValueError, TypeError) as error:
         raise Declined(str(error)) from None
-    results = rewrite.call(op.flex_attn, *call)
+    results = rewrite.call(op.with_results(count), *call)
     return rewrite.call(operator.getitem, results, 0), results
 
 
@@ -113,8 +116,6 @@ def _swap_sdpa(rewrite: Rewrite, settings: Settings, autocast: bool) -> None:
         scale: float | None = None,
         enable_gqa: bool = False,
     ) -> Request:
-        if guard_scalar(dropout_p) != 0:
-            raise Declined("the kernels have no dropout")
         tensors = [query, key, value]
         if any(t.ndim != query.ndim for t in tensors) or query.ndim > 4:
             raise Declined("q, k and v must be of one rank, 4 at most")
@@ -124,7 +125,12 @@ def _swap_sdpa(rewrite: Rewrite, settings: Settings, autocast: bool) -> None:
             attn_mask = rewrite.method("to", attn_mask, rewrite.result.dtype)
         q, k, v = tensors
         scale = None if scale is None else float(guard_scalar(scale))
-        return Request(q, k, v, scale, bool(guard_scalar(is_causal)), *_dense_mask_mods(attn_mask))
+        extras: tuple[Any, ...] = ()
+        if probability := float(guard_scalar(dropout_p)):
+            seed = rewrite.call(torch.randint, 2**62, (1,), device=q.device)
+            extras = False, probability, seed, *[None] * 5
+        mods = _dense_mask_mods(attn_mask)
+        return Request(q, k, v, scale, bool(guard_scalar(is_causal)), *mods, (), extras)
 
     out, _ = _attend(rewrite, bind(*rewrite.args, **rewrite.kwargs), settings)
     for _ in range(4 - rewrite.result.ndim):
@@ -155,9 +161,7 @@ def _swap_flex(rewrite: Rewrite, settings: Settings) -> None:
     )
     outputs = list(rewrite.node.users)
     used = {output.args[1] for output in outputs if output.users}
-    if 2 in used:
-        raise Declined("the kernels do not return max_scores")
-    if 1 in used and options.get("BACKEND") == "FLASH":
+    if used - {0} and options.get("BACKEND") == "FLASH":
         raise Declined("with BACKEND='FLASH', the base of lse depends on PyTorch's version")
     mods = (
         _graph_mod(rewrite, score_graph, score_captures),
@@ -165,15 +169,15 @@ def _swap_flex(rewrite: Rewrite, settings: Settings) -> None:
     )
     blocks = () if no_block_mask else (*lists, *block_sizes)
     request = Request(q, k, v, float(guard_scalar(scale)), False, *mods, blocks)
-    out, results = _attend(rewrite, request, settings)
+    out, results = _attend(rewrite, request, settings, 3 if 2 in used else 2)
     for output in outputs:
         if not output.users:
             rewrite.graph.erase_node(output)
         elif output.args[1] == 0:
             rewrite.replace(output, _laid_out_like(rewrite, out, rewrite.result))
-        else:  # this node gives lse in base 2
-            lse = rewrite.call(operator.getitem, results, 1)
-            rewrite.replace(output, rewrite.call(operator.truediv, lse, math.log(2)))
+        else:  # this node gives lse and max_scores in base 2
+            natural = rewrite.call(operator.getitem, results, output.args[1])
+            rewrite.replace(output, rewrite.call(operator.truediv, natural, math.log(2)))
     rewrite.graph.erase_node(rewrite.node)
 
 
@@ -183,8 +187,6 @@ def _swap(rewrite: Rewrite, settings: Settings, autocast: dict[str, bool]) -> No
     inputs = tree_leaves((rewrite.args, rewrite.kwargs))
     if any(isinstance(x, Tensor) and not isinstance(x, FakeTensor) for x in inputs):
         raise Declined("an input is a tensor subclass, or is inside a torch.func transform")
-    if rewrite.result.requires_grad:
-        raise Declined(op.NO_BACKWARD)
     if rewrite.node.target is _FLEX:
         _swap_flex(rewrite, settings)
     else:

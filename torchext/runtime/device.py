@@ -1,6 +1,7 @@
 """The facts about a GPU that choosing a kernel depends on."""
 
 import functools
+import os
 from dataclasses import dataclass
 
 import torch
@@ -11,12 +12,34 @@ class Gpu:
     name: str
     capability: tuple[int, int]
     multiprocessors: int
+    shared_bytes: int = 227 * 1024  # that one block may have
+    portable: bool = False  # use the sm80 kernels even if it has its own
+
+    @property
+    def architecture(self) -> str | None:
+        """The folder of csrc/ whose kernels it runs."""
+        if self.capability == (9, 0) and not self.portable:
+            return "sm90"
+        return "sm80" if self.capability >= (8, 0) else None
+
+    @property
+    def target(self) -> str:
+        major, minor = self.capability
+        return f"sm_{major}{minor}{'a' * (self.architecture == 'sm90')}"
 
 
 @functools.cache
 def describe(index: int) -> Gpu:
     found = torch.cuda.get_device_properties(index)
-    return Gpu(found.name, (found.major, found.minor), found.multi_processor_count)
+    chosen = os.environ.get("TORCHEXT_ARCH", "")
+    facts = (found.major, found.minor), found.multi_processor_count, found.shared_memory_per_block_optin
+    gpu = Gpu(found.name, *facts, portable=chosen == "sm80")
+    if chosen not in ("", gpu.architecture):
+        raise ValueError(
+            f"TORCHEXT_ARCH is {chosen!r}; it must be unset, or name kernels that {gpu.name} "
+            f"can run: sm80, or sm90 on Hopper"
+        )
+    return gpu
 
 
 def gpu_of(device: torch.device) -> Gpu | None:

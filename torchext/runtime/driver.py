@@ -1,24 +1,19 @@
 """Readies launches on a real GPU."""
 
 import functools
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 
 from torchext.runtime import _launcher, compiler
-from torchext.runtime.launch import FloatArgument, IntArgument, Launch, Pointer, TensorMap, lay_out
+from torchext.runtime.launch import FloatArgument, IntArgument, Launch, Plan, Buffer, Pointer, TensorMap, lay_out
 
 Ready = _launcher.Launch
 
 # What the ops have readied, by a key that starts with a `signature`.
 prepared: dict[tuple[Any, ...], Any] = {}
 _MOST_PREPARED = 4096
-
-
-def remember(key: tuple[Any, ...], value: Any) -> None:
-    if len(prepared) >= _MOST_PREPARED:
-        prepared.clear()
-    prepared[key] = value
 
 
 @functools.cache
@@ -79,3 +74,33 @@ def work_counter(device: int, stream: int) -> tuple[int, torch.Tensor | None]:
         owner = torch.zeros(1, dtype=torch.int32, device=device)
         return owner.data_ptr(), owner
     return _stream_counter(device, stream), None
+
+
+class ReadyPlan(NamedTuple):
+    device: int
+    launches: list[Ready]
+    buffers: list[Buffer]
+
+
+def remember(key: tuple[Any, ...], plan: Plan, device: int) -> ReadyPlan:
+    if len(prepared) >= _MOST_PREPARED:
+        prepared.clear()
+    launches = [prepare(launch, device) for launch in plan.launches]
+    ready = prepared[key] = ReadyPlan(device, launches, plan.buffers)
+    return ready
+
+
+def run(
+    plan: ReadyPlan, inputs: list[int], ints: Sequence[int], floats: Sequence[float]
+) -> list[torch.Tensor]:
+    """Takes the inputs' addresses. Returns the buffers."""
+    device = plan.device
+    stream = current_stream(device)
+    counter, _counter_owner = work_counter(device, stream)
+    addresses, buffers = [counter, *inputs], []
+    for shape, strides, dtype, zeroed in plan.buffers:
+        buffers.append(buffer := empty(shape, strides, dtype, device))
+        addresses.append((buffer.zero_() if zeroed else buffer).data_ptr())
+    for launch in plan.launches:
+        launch.run(stream, addresses, ints, floats)
+    return buffers

@@ -6,7 +6,9 @@ leaves are either fixed numbers or slots, which index the lists that each call b
 
 import struct
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
+
+import torch
 
 from torchext.runtime.compiler import KernelSource
 
@@ -68,6 +70,25 @@ class Launch:
     threads: int
     shared_bytes: int
     parameter: Field
+
+
+class Buffer(NamedTuple):
+    """A result or a workspace, which is allocated for each call."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    zeroed: bool = False
+
+
+# A call's addresses are a zeroed word for its kernels to count in, its inputs, then its buffers.
+COUNTER_SLOT = 0
+
+
+@dataclass
+class Plan:
+    launches: list[Launch] = field(default_factory=list)
+    buffers: list[Buffer] = field(default_factory=list)
 
 
 @dataclass

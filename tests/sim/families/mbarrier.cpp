@@ -15,7 +15,7 @@ std::map<u32, Mbarrier>& touch(Warp& warp, u32 address, Use use) {
 }
 
 void take_common_modifiers(Decoder& d) {
-  d.take_any({"release", "acquire"}), d.take_any({"cta", "cluster"});
+  d.take_any({"release", "acquire", "relaxed"}), d.take_any({"cta", "cluster"});
   d.check(d.space() == Space::kShared, "only shared addresses are modelled");
   d.type({"b64"});
 }
@@ -61,6 +61,16 @@ Action arrive(Decoder& d) {
   };
 }
 
+Action expect(Decoder& d) {
+  take_common_modifiers(d);
+  const Address address = d.address();
+  return [=, bytes = d.in()](Warp& warp, Lanes lanes) {
+    for_lanes(lanes, [&](int lane) {
+      Mbarrier::at(warp, address.of(warp, lane)).expect_bytes(u32(warp[bytes][lane]));
+    });
+  };
+}
+
 // The instruction may block, so here it does, until it can give true.
 Action try_wait(Decoder& d) {
   d.require({"parity"});
@@ -86,7 +96,7 @@ Action fence_init(Decoder& d) {
 
 const Family kMbarrier = {{"mbarrier.init", init},
                           {"mbarrier.inval", inval},
-                          {"mbarrier.arrive", arrive},
+                          {"mbarrier.arrive", arrive}, {"mbarrier.expect_tx", expect},
                           {"mbarrier.try_wait", try_wait},
                           {"fence.mbarrier_init", fence_init}};
 

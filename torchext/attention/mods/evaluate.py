@@ -1,11 +1,12 @@
 """What a program means, in PyTorch. The generated C++ must agree with this."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchext.attention.mods.program import DTYPES, INTEGERS, Op, Program
+from torchext.attention.mods.program import DTYPES, INTEGERS, Op, Program, needed_for
 
 _RENAMED: dict[str, Callable[..., Tensor]] = {
     "min": torch.minimum,
@@ -22,12 +23,16 @@ _RENAMED: dict[str, Callable[..., Tensor]] = {
 }
 
 
-def _load(table: Tensor, indices: list[Tensor]) -> Tensor:
+def bounded_indices(table: Tensor, indices: list[Tensor]) -> list[Tensor]:
     bounded = []
     for index, size in zip(indices, table.shape, strict=True):
         index = index.long()
         bounded.append(torch.where(index < 0, index + size, index).clamp(0, size - 1))
-    return table[tuple(bounded)] if bounded else table.reshape(1)
+    return bounded
+
+
+def _load(table: Tensor, indices: list[Tensor]) -> Tensor:
+    return table[tuple(bounded_indices(table, indices))] if indices else table.reshape(1)
 
 
 def _compute(op: Op, operands: list[Tensor]) -> Tensor:
@@ -44,19 +49,20 @@ def _compute(op: Op, operands: list[Tensor]) -> Tensor:
     return function(*operands)
 
 
-def evaluate(
-    program: Program,
+def evaluate_ops(
+    ops: Sequence[Op],
+    results: Sequence[int],
     inputs: dict[str, Tensor],
     captures: Sequence[Tensor],
     ints: Sequence[int],
     floats: Sequence[float],
-) -> Tensor:
-    """Runs a program on inputs that broadcast together. A float64 score widens every f32."""
+) -> dict[int, Tensor]:
+    """What the results need, on inputs that broadcast together. A float64 score widens f32."""
     device = inputs["q"].device
     dtypes = DTYPES | {"f32": inputs["score"].dtype} if "score" in inputs else DTYPES
     values: dict[int, Tensor] = {}
-    for position in program.live():
-        op = program.ops[position]
+    for position in needed_for(ops, results):
+        op = ops[position]
         operands = [values[operand] for operand in op.operands]
         dtype = dtypes[op.type]
         if op.code in inputs:
@@ -74,4 +80,9 @@ def evaluate(
         else:
             value = _compute(op, operands)
         values[position] = value.to(dtype)
-    return values[program.result]
+    return values
+
+
+def evaluate(program: Program, *arguments: Any) -> Tensor:
+    """Takes the arguments of `evaluate_ops`, from `inputs` on."""
+    return evaluate_ops(program.ops, [program.result], *arguments)[program.result]

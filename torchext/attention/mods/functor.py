@@ -4,12 +4,13 @@ csrc/common/apply_mods.cuh says when the kernel calls each part.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 
-from torchext.attention.mods.lowering import COLUMN, HEAD, ROW, SCORE, Expression, lower
+from torchext.attention.mods.derivative import differentiate
+from torchext.attention.mods.lowering import COLUMN, HEAD, ROW, SCORE, Expression, lower, lower_derivative
 from torchext.attention.mods.program import DTYPES, Program
 
 # How many 32-bit words each part may keep. Head and row values hold registers for a whole tile.
@@ -20,15 +21,16 @@ _WORTH_KEEPING = 4
 # Above this cost, a copy for each score is slow to compile and overflows the instruction cache.
 _MOST_UNROLLED = 64
 
+_UNCHANGED = Expression("f32", "product", depends=SCORE)
 _NAMES = {HEAD: "head", ROW: "row", COLUMN: "column"}
 _SIGNATURES = {
     HEAD: "Head head(const ModArgs& args, i32 batch_index, i32 head_index)",
-    ROW: "Row row(const ModArgs& args, const Head& head, i32 q)",
-    COLUMN: "Column column(const ModArgs& args, const Head& head, i32 kv)",
-    SCORE: "f32 apply(const ModArgs& args, const Head& head, const Row& row, "
+    ROW: "Row row(const ModArgs& args, const Head& head, i32 {row})",
+    COLUMN: "Column column(const ModArgs& args, const Head& head, i32 {column})",
+    SCORE: "{function}(const ModArgs& args, const Head& head, const Row& row, "
     "const Column& column, f32 product, Position at)",
 }
-_ELEMENTS = {dtype: name for name, dtype in DTYPES.items()} | {
+ELEMENTS = {dtype: name for name, dtype in DTYPES.items()} | {
     torch.float16: "f16",
     torch.bfloat16: "bf16",
 }
@@ -66,15 +68,16 @@ def _is_free(value: Expression) -> bool:
     return not value.operands and value.cost == 0
 
 
-def _choose_kept(result: Expression) -> dict[int, list[Expression]]:
+def _choose_kept(results: Sequence[Expression]) -> dict[int, list[Expression]]:
     """For each part, the values that it hands on. Users are decided before their operands."""
-    order = _in_order([result], set())
+    order = _in_order(results, set())
     total_cost: dict[Expression, int] = {}
     for value in order:
         total_cost[value] = value.cost + sum(total_cost[operand] for operand in value.operands)
     kept: dict[int, list[Expression]] = {HEAD: [], ROW: [], COLUMN: []}
     wanted_in: dict[Expression, set[int]] = {value: set() for value in order}
-    wanted_in[result].add(SCORE)
+    for result in results:
+        wanted_in[result].add(SCORE)
     row_offsets = {value.operands[0] for value in order if value.streams}
     for value in reversed(order):
         parts, home = wanted_in[value], value.depends
@@ -115,15 +118,19 @@ def _body(
     return statements, [names[root] for root in roots], cost
 
 
-@functools.lru_cache(maxsize=256)
-def generate(
-    name: str, program: Program | None, wide: bool, streamable: frozenset[int] = frozenset()
+def _write(
+    name: str,
+    results: Sequence[Expression],
+    function: str,
+    returning: Callable[[list[str]], str],
+    active: bool,
+    keys_stay: bool,
+    members: Sequence[str] = (),
 ) -> Functor:
-    result = (
-        lower(program, wide, streamable) if program else Expression("f32", "product", depends=SCORE)
-    )
-    kept = _choose_kept(result)
-    lines = []
+    """`function` is the type and name of the part that runs for each score."""
+    kept = _choose_kept(results)
+    row, column = ("kv", "q") if keys_stay else ("q", "kv")
+    lines = list(members)
     for part, values in kept.items():
         # Booleans are kept as words, since bytes would have to be unpacked.
         fields = "".join(
@@ -132,19 +139,18 @@ def generate(
         )
         lines.append(f"struct {_NAMES[part].title()} {{{fields} }};")
     costs = {}
-    for part, roots in (*kept.items(), (SCORE, [result])):
-        statements, results, costs[part] = _body(part, roots, kept)
-        returned = results[0] if part == SCORE else f"{{{', '.join(results)}}}"
-        lines.append(f"static EXT_DEVICE {_SIGNATURES[part]} {{")
+    for part, roots in (*kept.items(), (SCORE, results)):
+        statements, names, costs[part] = _body(part, roots, kept)
+        returned = returning(names) if part == SCORE else f"{{{', '.join(names)}}}"
+        signature = _SIGNATURES[part].format(row=row, column=column, function=function)
+        lines.append(f"static EXT_DEVICE {signature} {{")
         if part == SCORE:
             statements.insert(
                 0, "[[maybe_unused]] const auto [q, kv, distance, real_distance, streamed] = at;"
             )
         lines += [f"  {line}" for line in (*statements, f"return {returned};")]
         lines.append("}")
-    streamed = next((value for value in _in_order([result], set()) if value.streams), None)
-    if streamed and costs[SCORE] > _MOST_UNROLLED:  # a loop cannot index the stream's registers
-        return generate(name, program, wide)
+    streamed = next((value for value in _in_order(results, set()) if value.streams), None)
     if streamed:
         table, offset = streamed.streams, kept[ROW].index(streamed.operands[0])
         lines += [
@@ -154,7 +160,7 @@ def generate(
         ]
     flags = {
         "kStreams": bool(streamed),
-        "kActive": program is not None,
+        "kActive": active,
         "kHasColumns": bool(kept[COLUMN]),
         "kRolled": costs[SCORE] > _MOST_UNROLLED,
         "kRolledColumns": costs[COLUMN] > 16,  # the warp that runs it has few registers
@@ -165,17 +171,68 @@ def generate(
     alignment = max(map(_words, kept[COLUMN]), default=1)
     return Functor(
         code="\n".join([f"struct {name} {{", *(f"  {line}" for line in lines), "};", ""]),
-        active=program is not None,
+        active=active,
         column_bytes=4 * (words[COLUMN] + -words[COLUMN] % alignment),
         kept_registers=words[HEAD] + 2 * words[ROW],
         cost=costs[SCORE],
     )
 
 
+@functools.lru_cache(maxsize=256)
+def generate(
+    name: str,
+    program: Program | None,
+    wide: bool,
+    streamable: frozenset[int] = frozenset(),
+    keys_stay: bool = False,
+) -> Functor:
+    """With `keys_stay`, the keys are the kernel's rows and the queries its columns."""
+    result = lower(program, wide, streamable, keys_stay) if program else _UNCHANGED
+    written = _write(name, [result], "f32 apply", "".join, program is not None, keys_stay)
+    if streamable and written.cost > _MOST_UNROLLED:  # a loop cannot index the stream's registers
+        return generate(name, program, wide)
+    return written
+
+
+def _reach(offset: Expression) -> str:
+    if offset.depends != ROW | COLUMN:
+        return {HEAD: "kByHead", ROW: "kByRow", COLUMN: "kByColumn"}.get(offset.depends, "kByScore")
+    varying = [x for x in _in_order([offset], set()) if x.depends != HEAD and not x.operands]
+    return "kByDistance" if all("distance" in x.template for x in varying) else "kByScore"
+
+
+@functools.lru_cache(maxsize=256)
+def generate_derivative(
+    program: Program | None, wide: bool, keys_stay: bool, gradient_tables: tuple[tuple[int, int], ...]
+) -> Functor:
+    """A ScoreMod for a backward pass. Each pair is a learned table's slot, and its gradient's."""
+    results, tables = [_UNCHANGED, Expression("f32", "1.f")], []
+    if program:
+        slots = dict(gradient_tables)
+        derivative = differentiate(program, tuple(slots))
+        results = lower_derivative(derivative, wide, keys_stay, slots)
+        tables = [slots[derivative.ops[each.load].slot] for each in derivative.look_ups]
+
+    def returning(names: list[str]) -> str:
+        entries = [
+            f"{{f32({slope}), const_cast<f32*>(args.table{table}.data) + {offset}}}"
+            for table, slope, offset in zip(tables, names[2::2], names[3::2], strict=True)
+        ]
+        return f"{{f32({names[0]}), f32({names[1]}), {{{', '.join(entries)}}}}}"
+
+    reaches = "".join(f"g == {g} ? {_reach(offset)} : " for g, offset in enumerate(results[3::2]))
+    members = [
+        f"static constexpr int kLearned = {len(tables)};",
+        f"static EXT_DEVICE constexpr Reach reach(int g) {{ return {reaches}kByScore; }}",
+    ]
+    function = "Slopes<kLearned> differentiate"
+    return _write("ScoreMod", results, function, returning, program is not None, keys_stay, members)
+
+
 def arguments_struct(tables: Sequence[tuple[torch.dtype, int]], ints: int, floats: int) -> str:
     """`ModArgs`, given each captured tensor's type and rank, and the counts of numbers."""
     fields = [
-        f"Table<{_ELEMENTS[dtype]}, {rank}> table{i};" for i, (dtype, rank) in enumerate(tables)
+        f"Table<{ELEMENTS[dtype]}, {rank}> table{i};" for i, (dtype, rank) in enumerate(tables)
     ]
     fields += [f"i64 ints[{ints}];"] * bool(ints) + [f"f64 floats[{floats}];"] * bool(floats)
     return "\n".join(["struct ModArgs {", *(f"  {f}" for f in [*fields, "f32 scale;"]), "};", ""])

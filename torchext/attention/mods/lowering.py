@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torchext.attention.mods import ranges
+from torchext.attention.mods.derivative import Derivative
 from torchext.attention.mods.program import (
     COMPARISONS,
     FLOATS,
@@ -14,6 +15,7 @@ from torchext.attention.mods.program import (
     Op,
     Program,
     integer_range,
+    needed_for,
 )
 
 # What an expression depends on, as bits. HEAD is none of them: the batch, the head and arguments.
@@ -79,6 +81,7 @@ _FAST_FORMS = {
 }
 _PRODUCT = "{0} * {1}"
 _CONTINUOUS = FUNCTIONS | {"add", "sub", "mul", "div", "neg", "abs", "min", "max", "where"}
+_CONTINUOUS |= {"detach"}
 
 
 def _make(
@@ -188,7 +191,8 @@ def _smooth_ops(program: Program) -> set[int]:
 
 
 class _Lowering:
-    def __init__(self, wide: bool, streamable: frozenset[int]) -> None:
+    def __init__(self, wide: bool, streamable: frozenset[int], keys_stay: bool) -> None:
+        self.row_input = "kv" if keys_stay else "q"
         self.streamable = streamable
         self.wide = wide
         self.positions = (0, _I32[1] if wide else NARROW_LIMIT + _PAST_THE_END)
@@ -203,7 +207,7 @@ class _Lowering:
             product = Expression("f32", "product", depends=SCORE)
             return _product(product, Expression("f32", "args.scale"))
         if op.code in ("q", "kv"):
-            depends = ROW if op.code == "q" else COLUMN
+            depends = ROW if op.code == self.row_input else COLUMN
             return Expression("i32", op.code, depends=depends, range=self.positions)
         if op.code in ("batch", "head"):
             return Expression("i32", f"{op.code}_index", cost=1, range=self.positions)
@@ -214,8 +218,7 @@ class _Lowering:
         bounds = integer_range("i64") if self.wide else (-NARROW_LIMIT, NARROW_LIMIT)
         return _integer(f"{_storage(bounds)}(args.ints[{op.slot}])", (), 0, bounds)
 
-    def load(self, op: Op, indices: list[Expression]) -> Expression:
-        table = f"args.table{op.slot}"
+    def offset_terms(self, table: str, indices: list[Expression]) -> list[Expression]:
         offsets = (0, integer_range("i64" if self.wide else "i32")[1])
         offset = _storage(offsets)
         terms = []
@@ -230,15 +233,24 @@ class _Lowering:
             terms.append(
                 self.shared(_integer(template, [index], 3 if work == "i32" else 12, offsets))
             )
+        return terms
+
+    def summed(self, terms: list[Expression]) -> list[Expression]:
+        """From the least varying term up, so that the partial sums can be hoisted too."""
+        terms = sorted(terms, key=lambda term: term.depends)
+        while len(terms) > 1:
+            terms[:2] = [self.shared(_integer("{0} + {1}", terms[:2], 1, terms[0].range))]
+        return terms
+
+    def load(self, op: Op, indices: list[Expression]) -> Expression:
+        table = f"args.table{op.slot}"
+        terms = self.offset_terms(table, indices)
         by_row = {term.depends for term in terms[:-1]} - {HEAD} == {ROW}
         streams = op.slot in self.streamable and by_row and indices[-1].template == "kv"
         if streams:
             self.streamable = frozenset()  # there are registers for one
             del terms[-1]
-        # Summed from the least varying term up, so that the partial sums can be hoisted too.
-        terms.sort(key=lambda term: term.depends)
-        while len(terms) > 1:
-            terms[:2] = [self.shared(_integer("{0} + {1}", terms[:2], 1, offsets))]
+        terms = self.summed(terms)
         if streams:
             return Expression("f32", "streamed", (terms[0],), ROW | COLUMN, 2, streams=table)
         template = f"read({table}.data + {{0}})" if terms else f"read({table}.data)"
@@ -266,6 +278,8 @@ class _Lowering:
             return self.load(op, operands)
         if not operands:
             return self.leaf(op)
+        if op.code == "detach":
+            return operands[0]
         if on_diagonals := self.by_distance(op, operands, smooth):
             return on_diagonals
         if op.code == "cast":
@@ -281,19 +295,40 @@ class _Lowering:
             return _integer_arithmetic(op, operands)
         return _float_arithmetic(op, operands, smooth)
 
+    def lower_all(self, ops: Sequence[Op], results: Sequence[int], smooth: set[int]) -> dict[int, Expression]:
+        values: dict[int, Expression] = {}
+        for position in needed_for(ops, results):
+            operands = [values[operand] for operand in ops[position].operands]
+            values[position] = self.shared(self.lower(ops[position], operands, position in smooth))
+        return values
 
-def lower(program: Program, wide: bool, streamable: frozenset[int]) -> Expression:
+
+def lower_derivative(
+    derivative: Derivative, wide: bool, keys_stay: bool, gradient_tables: dict[int, int]
+) -> list[Expression]:
+    """The new score and its slope; then for each look-up, its slope and its gradient's offset.
+
+    `gradient_tables` has the slot of the gradient for each learned table's slot.
+    """
+    lowering, ops = _Lowering(wide, frozenset(), keys_stay), derivative.ops
+    # The score has to come out as it did in the forward pass.
+    smooth = _smooth_ops(derivative.original) | set(range(len(derivative.original.ops), len(ops)))
+    values = lowering.lower_all(ops, derivative.results, smooth)
+    results = [values[derivative.original.result], values[derivative.slope]]
+    for load, slope in derivative.look_ups:
+        table = f"args.table{gradient_tables[ops[load].slot]}"
+        terms = lowering.offset_terms(table, [values[index] for index in ops[load].operands])
+        results += [values[slope], *(lowering.summed(terms) or [Expression("i32", "0")])]
+    return results
+
+
+def lower(program: Program, wide: bool, streamable: frozenset[int], keys_stay: bool) -> Expression:
     """The new score. A mask gives the old score or minus infinity.
 
     `streamable` holds the slots of the captured tensors whose layout suits streaming.
     """
-    lowering = _Lowering(wide, streamable)
-    smooth = _smooth_ops(program)
-    values: dict[int, Expression] = {}
-    for position in program.live():
-        op = program.ops[position]
-        operands = [values[operand] for operand in op.operands]
-        values[position] = lowering.shared(lowering.lower(op, operands, position in smooth))
+    lowering = _Lowering(wide, streamable, keys_stay)
+    values = lowering.lower_all(program.ops, [program.result], _smooth_ops(program))
     result = values[program.result]
     if result.type != "bool":
         return result

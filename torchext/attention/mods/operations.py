@@ -40,7 +40,7 @@ def _logical(code: str) -> Operation:
     return lambda r, *operands: r.arithmetic(code, *[r.cast(x, "bool") for x in operands])
 
 
-def _rounding(code: str) -> Operation:
+def _on_floats_only(code: str) -> Operation:
     return lambda r, input: r.arithmetic(code, input) if input.type in FLOATS else input
 
 
@@ -66,7 +66,7 @@ def _filled(value: int) -> Operation:
 
 _mul = _binary("mul")
 OPERATIONS |= {name: _unary(name) for name in (*FUNCTIONS, "neg", "abs")}
-OPERATIONS |= {name: _rounding(name) for name in ROUNDINGS}
+OPERATIONS |= {name: _on_floats_only(name) for name in (*ROUNDINGS, "detach")}
 OPERATIONS |= {name: _comparison(name) for name in COMPARISONS}
 OPERATIONS |= {f"logical_{code}": _logical(code) for code in ("and", "or", "xor", "not")}
 for _names, _operation in {
@@ -103,7 +103,7 @@ for _names, _operation in {
     _named(*_names.split())(_operation)
 
 
-@_named("pos", "clone", "detach", "contiguous")
+@_named("pos", "clone", "contiguous")
 def _same(r: Recorder, input: Ref) -> Ref:
     return input
 

@@ -52,6 +52,7 @@ ARITHMETIC: dict[str, tuple[int, frozenset[str]]] = {
     **dict.fromkeys(("and", "or", "xor"), (2, BITS)),
     **dict.fromkeys(("shl", "shr", "truncdiv"), (2, INTEGERS)),
     "div": (2, FLOATS),
+    "detach": (1, FLOATS),
     "not": (1, BITS),
 }
 # Operations whose first argument is a slot of the op's `ints`, `floats` or `captures`.
@@ -67,18 +68,22 @@ class Op:
     constant: bool | int | float = 0
 
 
+def needed_for(ops: Sequence[Op], results: Sequence[int]) -> list[int]:
+    """The positions of the ops that the results depend on, in order."""
+    needed = set(results)
+    for position in range(max(results), -1, -1):
+        if position in needed:
+            needed.update(ops[position].operands)
+    return sorted(needed)
+
+
 @dataclass(frozen=True)
 class Program:
     ops: tuple[Op, ...]
     result: int
 
     def live(self) -> list[int]:
-        """The positions of the ops that the result depends on, in order."""
-        needed = {self.result}
-        for position in range(self.result, -1, -1):
-            if position in needed:
-                needed.update(self.ops[position].operands)
-        return sorted(needed)
+        return needed_for(self.ops, [self.result])
 
     def reads(self, code: str) -> bool:
         return any(self.ops[position].code == code for position in self.live())

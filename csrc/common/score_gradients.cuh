@@ -1,0 +1,206 @@
+// The part of a backward step between its products: from S = Q K^T and dP = dO V^T to the weights
+// P and to dS, the gradient of the scaled product. With Config::kKeysStay all four are transposed.
+#pragma once
+
+#include "common/apply_mods.cuh"
+#include "common/backward_walk.cuh"
+#include "common/table_gradients.cuh"
+
+namespace ext {
+
+// Of one query. lse is in base 2 unless there is a score_mod, and infinite if no key is visible.
+struct alignas(8) QueryStats {
+  float lse, delta;
+};
+
+// What every backward kernel takes.
+template <class Config>
+struct BackwardInputs {
+  AttentionSizes sizes;
+  Extras<Config> extras;
+  const QueryStats* stats;  // [batch, heads, padded_q_len]
+  int padded_q_len;
+  float scale, log2_scale;
+  typename Config::ModArgs mod_args;
+
+  EXT_DEVICE i64 query_index(const BackwardStep& step, int q) const {
+    return (i64(step.batch) * sizes.heads + step.head) * padded_q_len + q;
+  }
+};
+
+template <class Config, int Columns>
+struct StagedMods {
+  StagedColumns<typename Config::ScoreMod, Columns> score;
+  StagedColumns<typename Config::MaskMod, Columns> mask;
+
+  // Run by one whole warp.
+  EXT_DEVICE void fill(const typename Config::ModArgs& args, const BackwardStep& step) {
+    score.fill(args, step.batch, step.head, step.column_start);
+    if (step.flags & Step::kMasked) mask.fill(args, step.batch, step.head, step.column_start);
+  }
+};
+
+template <class Config, int Columns>
+class ScoreGradients {
+  using Element = typename Config::Element;
+  using ScoreMod = typename Config::ScoreMod;
+  using MaskMod = typename Config::MaskMod;
+  using Inputs = BackwardInputs<Config>;
+  using Scores = Fragment<Columns>;
+  using Staged = StagedMods<Config, Columns>;
+  static constexpr bool kKeysStay = Config::kKeysStay;
+
+ public:
+  // `row` is the thread's first, within the tile.
+  EXT_DEVICE void start_head(const Inputs& in, const BackwardStep& step, int row) {
+    row += step.row_start;
+    score_mod_.start(in.mod_args, step.batch, step.head, row);
+    dropout_ = in.extras.dropout(in.sizes, step.batch, step.head);
+    if constexpr (!kKeysStay) {
+      row_stats_[0] = in.stats[in.query_index(step, row)];
+      row_stats_[1] = in.stats[in.query_index(step, row + 8)];
+    }
+  }
+
+  // A bit for each score that is hidden. This needs no product, so it can run beside them.
+  EXT_DEVICE u64 find_hidden(const Inputs& in, const BackwardStep& step, const Staged& staged,
+                             int row) const {
+    static_assert(Columns <= 128, "a thread's scores have a bit each");
+    const Corner corner(step, row);
+    u64 hidden = 0;
+    if (MaskMod::kActive && (step.flags & Step::kMasked)) {
+      RowValues<MaskMod> mask;
+      mask.start(in.mod_args, step.batch, step.head, corner.row);
+#pragma unroll(MaskMod::kRolled ? 1 : Scores::kPerRow)
+      for (int i = 0; i < Scores::kPerRow; ++i) {
+        if (MaskMod::kHasColumns && i % 8 == 0) __syncwarp();  // as in TileMod::apply
+        const auto column = staged.mask.at(Scores::first_column() + Scores::column_offset(i));
+#pragma unroll
+        for (int r = 0; r < 2; ++r) {
+          const float kept = MaskMod::apply(in.mod_args, mask.head, mask.rows[r], column, 0.f, corner.at(r, i));
+          if (kept != 0.f) hidden |= 1ull << bit(r, i);
+        }
+      }
+    }
+    if (step.flags & Step::kClipped) {
+#pragma unroll
+      for (int r = 0; r < 2; ++r) {
+        const int at = corner.row + Scores::row_offset(r);
+        const bool exists = at < (kKeysStay ? step.limits.length : in.sizes.q_len);
+        const int first = kKeysStay ? at - step.limits.diagonal : 0;
+        const int end = !exists ? 0 : kKeysStay ? in.sizes.q_len : step.limits.end_for(at);
+        const u32 visible = columns_before(end - corner.column) & ~columns_before(first - corner.column);
+        hidden |= u64(~visible & columns_before(Columns)) << bit(r, 0);
+      }
+    }
+    return hidden;
+  }
+
+  // `column_stats` is for the step's queries, if they are its columns.
+  template <bool SomeHidden>
+  EXT_DEVICE void compute(const Inputs& in, const BackwardStep& step, const Staged& staged, int row,
+                          const QueryStats* column_stats, u64 hidden, Scores& scores,
+                          Scores& d_weights, Operand<Columns>& weights,
+                          Operand<Columns>& d_scores) const {
+    const Corner corner(step, row);
+    const int first_column = Scores::first_column();
+    const u32 counter = kKeysStay ? Dropout::counter(corner.column, corner.row)
+                                  : Dropout::counter(corner.row, corner.column);
+    const auto differentiate = [&](int r, int i, float product, Position at) {
+      const auto column = staged.score.at(first_column + Scores::column_offset(i));
+      return ScoreMod::differentiate(in.mod_args, score_mod_.head, score_mod_.rows[r], column, product, at);
+    };
+    TableGradients<ScoreMod, Columns> tables;
+    const auto convert = [&](int r, int i, QueryStats stats, float& score, float& d_weight) {
+      const auto mod = differentiate(r, i, score, corner.at(r, i));
+      // A mod's scores, finfo.min for one, may overflow if they are scaled first.
+      float weight = fast_exp2(ScoreMod::kActive ? (mod.score - stats.lse) * kLog2E
+                                                 : fmaf(score, in.log2_scale, -stats.lse));
+      const bool is_hidden = SomeHidden && (hidden >> bit(r, i) & 1);
+      const int down = Scores::row_offset(r), right = Scores::column_offset(i);
+      const u32 offset = kKeysStay ? Dropout::counter(right, down) : Dropout::counter(down, right);
+      const bool dropped = Config::kDropout && !in.extras.keeps(dropout_, counter + offset);
+      if (Config::kDropout) d_weight = dropped ? 0.f : d_weight * in.extras.keep_scale;
+      const float d_score = weight * (d_weight - stats.delta);
+      score = is_hidden || dropped ? 0.f : weight;
+      d_weight = is_hidden ? 0.f : d_score * mod.slope;
+#pragma unroll
+      for (int g = 0; g < ScoreMod::kLearned; ++g) {
+        tables.add(g, r, i, is_hidden ? 0.f : d_score * mod.tables[g].slope, mod.tables[g].gradient);
+      }
+    };
+    const auto convert_pair = [&](int pair, Scores& scores, Scores& d_weights) {
+      struct alignas(16) {
+        QueryStats of[2];
+      } stats;
+      if (kKeysStay) stats = reinterpret_cast<const decltype(stats)*>(column_stats + first_column)[4 * pair];
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        const int r = j / 2, i = 2 * pair + j % 2;
+        convert(r, i, kKeysStay ? stats.of[j % 2] : row_stats_[r], scores.at(r, i), d_weights.at(r, i));
+      }
+    };
+    if constexpr (ScoreMod::kRolled) {
+      Scores in_memory[2];
+      copy(in_memory[0], scores), copy(in_memory[1], d_weights);
+#pragma unroll 1
+      for (int pair = 0; pair < Columns / 8; ++pair) convert_pair(pair, in_memory[0], in_memory[1]);
+      copy(scores, in_memory[0]), copy(d_weights, in_memory[1]);
+    } else {
+#pragma unroll
+      for (int pair = 0; pair < Columns / 8; ++pair) {
+        if (ScoreMod::kHasColumns && pair % 2 == 0) __syncwarp();
+        convert_pair(pair, scores, d_weights);
+      }
+    }
+    scores.template pack<Element>(weights);
+    d_weights.template pack<Element>(d_scores);
+    tables.flush([&](int g, int r, int i, int across) {
+      const bool by_distance = ScoreMod::reach(g) == kByDistance;
+      return differentiate(r, i, 0.f, by_distance ? corner.diagonal(across) : corner.at(r, i)).tables[g].gradient;
+    });
+  }
+
+ private:
+  // The thread's first row and first column in a step.
+  struct Corner {
+    int row, column, distance;
+
+    EXT_DEVICE Corner(const BackwardStep& step, int row_in_tile)
+        : row(step.row_start + row_in_tile),
+          column(step.column_start + Scores::first_column()),
+          distance(opaque(kKeysStay ? row - column : column - row)) {}
+
+    EXT_DEVICE Position at(int r, int i) const {
+      const int down = Scores::row_offset(r), right = Scores::column_offset(i);
+      const int further = kKeysStay ? down - right : right - down;
+      return {kKeysStay ? column + right : row + down, kKeysStay ? row + down : column + right,
+              distance + further, float(distance) + float(further)};
+    }
+
+    EXT_DEVICE Position diagonal(int across) const {
+      across -= Scores::first_column() - Scores::first_row();
+      const int moved = kKeysStay ? distance - across : distance + across;
+      return {0, 0, moved, float(moved)};
+    }
+  };
+
+  static EXT_DEVICE constexpr int bit(int row, int i) { return row * Scores::kPerRow + i; }
+
+  // A bit for each of the thread's columns whose offset is below `end`.
+  static EXT_DEVICE u32 columns_before(int end) {
+    end = min(max(end, 0), Columns);
+    return (1ull << (end / 8 * 2 + min(end % 8, 2))) - 1;
+  }
+
+  static EXT_DEVICE void copy(Scores& to, const Scores& from) {
+#pragma unroll
+    for (int i = 0; i < Columns / 2; ++i) to.values[i] = from.values[i];
+  }
+
+  RowValues<ScoreMod> score_mod_;
+  Dropout dropout_;
+  QueryStats row_stats_[2];
+};
+
+}  // namespace ext

@@ -1,0 +1,359 @@
+// One pass of attention's backward on Hopper. attention/plans/backward.py combines the passes.
+//
+// 128 rows stay resident while blocks of columns stream past (backward_walk.cuh). Each side has a
+// "qk" tile and a "v" tile: K and V for keys, Q and dO for queries. The Config picks the sums:
+//
+//   always        S  = resident qk x streamed qk^T
+//   kQkSums       dP = resident v x streamed v^T;  sums += dS x streamed qk   (dK, or else dQ)
+//   kValueSums    dV += P x streamed v
+//   kAddsQueries  dQ += dS^T x resident qk, added to fp32 sums in global memory
+//
+// Roles
+//   walker     warp 0              claims tiles, reads the coverage, computes the mods' columns
+//   loader     warp 1              one thread, which issues every TMA load
+//   consumers  warpgroups 1 and 2  64 rows each, and half of dQ each
+//
+// A consumer's timetable. They take turns to issue products, on named barriers 1 and 2.
+//   tensor cores  | S, dP | the other's S, dP | dV, dK, dQ | the other's dV, dK, dQ |
+//   its warps     | mask  | P and dS          |            | send dQ                |
+//
+// Ring      full: arrivals; who waits             empty: arrivals; who waits
+//   step    the walker; loader and consumers      8 consumer warps; the walker
+//   rows    the loader and TMA; consumers         8 consumer warps, at a tile's end; the loader
+//   qk, v   the loader and TMA; consumers         8 consumer warps; the loader
+//   dS      8 consumer warps; consumers           none: a warp that writes dS(n + 2) has waited for
+//                                                 dS(n + 1), which all wrote after their dQ(n)
+#pragma once
+
+#include "common/backward_ends.cuh"
+#include "sm90/tile.cuh"
+
+namespace ext::sm90 {
+
+template <class Config>
+struct AttentionBackward {
+  using Element = typename Config::Element;
+
+  static constexpr int kRows = 128;
+  static constexpr int kColumns = Config::kColumns;
+  static constexpr int kQkDim = (Config::kQkDim + 15) / 16 * 16;
+  static constexpr int kVDim = (Config::kVDim + 15) / 16 * 16;
+  static constexpr int kSteps = 4;
+  static constexpr bool kKeysStay = Config::kKeysStay, kQkSums = Config::kQkSums;
+  static constexpr bool kValueSums = Config::kValueSums, kAddsQueries = Config::kAddsQueries;
+  static_assert(kKeysStay || !(kValueSums || kAddsQueries), "those sums need resident keys");
+  static_assert(!kAddsQueries || (kQkSums && kColumns % 64 == 0), "dS^T is an operand of 64 rows");
+
+  // The consumers divide dQ by queries if there are enough, and otherwise by dims.
+  static constexpr int kSumsDim = (kQkDim + 63) / 64 * 64;
+  static constexpr int kOwnDims = kColumns == 128 ? kSumsDim : kSumsDim / 2;
+
+  using QkRows = Tile<kRows, kQkDim>;
+  using VRows = Tile<kRows, kVDim>;
+  using QkColumns = Tile<kColumns, kQkDim>;
+  using VColumns = Tile<kColumns, kVDim>;
+  using ScoreTile = Tile<kRows, kColumns>;
+
+  struct Params {
+    TensorMap qk_rows, v_rows, qk_columns, v_columns;
+    RowOutput d_qk, d_v;
+    float4* query_sums;
+    TileOrder order;
+    typename Config::Blocks blocks;
+    BackwardInputs<Config> in;
+  };
+
+  struct Shared {
+    QkRows qk_rows[Config::kRowStages];
+    QkColumns qk_columns[Config::kStages];
+    VColumns v_columns[Config::kVStages];
+    Buffers<VRows, kQkSums * Config::kRowStages> v_rows;
+    Buffers<ScoreTile, 2 * kAddsQueries> d_scores;
+    Buffers<float4[kOwnDims * 4], 8 * (kAddsQueries && Config::kStagesSums)> outgoing;
+    alignas(16) QueryStats stats[Config::kStages][kColumns];
+    BackwardStep steps[kSteps];
+    StagedMods<Config, kColumns> staged[kSteps];
+    Ring<kSteps> step_ring;
+    Ring<Config::kRowStages> row_ring;
+    Ring<Config::kStages> qk_ring;
+    Ring<Config::kVStages> v_ring;
+    Barrier d_scores_full[2];
+    Scrubber scrubber;
+  };
+  static_assert(sizeof(Shared) <= Config::kSharedBytes, "the launch has too little shared memory");
+
+  static EXT_DEVICE void run(const Params& params) {
+    extern __shared__ __align__(1024) u8 shared_bytes[];
+    Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
+    const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
+    if (warp == 1 && elect_one()) {
+      shared.step_ring.init(8), shared.row_ring.init(8);
+      shared.qk_ring.init(8), shared.v_ring.init(8);
+      shared.d_scores_full[0].init(8), shared.d_scores_full[1].init(8);
+      shared.scrubber.init();
+      fence_barrier_init();
+    }
+    __syncthreads();
+    if (warp < 4) {
+      shrink_registers<Config::kProducerRegisters>();
+      if (warp == 0) walk(params, shared);
+      if (warp == 1 && elect_one()) load(params, shared);
+    } else {
+      grow_registers<Config::kConsumerRegisters>();
+      Consumer(params, shared, warp >= 8).run();
+    }
+  }
+
+  static EXT_DEVICE void walk(const Params& params, Shared& shared) {
+    const AttentionSizes& sizes = params.in.sizes;
+    u32 n = 0;
+    const auto publish = [&](const BackwardStep& step) {
+      if ((step.flags & Step::kFirst) && elect_one()) {
+        const int head = kKeysStay ? step.kv_head : step.head;
+        QkRows::prefetch(params.qk_rows, step.row_start, head, step.batch);
+        if (kQkSums) VRows::prefetch(params.v_rows, step.row_start, head, step.batch);
+      }
+      shared.step_ring.wait_empty(n);
+      if (elect_one()) shared.steps[n % kSteps] = step;
+      shared.staged[n % kSteps].fill(params.in.mod_args, step);
+      shared.step_ring.full(n++).arrive_as_warp();
+    };
+    for (u32 index = blockIdx.x; index < params.order.tiles; index = params.order.claim_next()) {
+      const QueryTile tile = locate_backward_tile<kRows, kKeysStay>(sizes, params.order, index);
+      walk_backward_tile<kRows, kColumns, kKeysStay>(sizes, params.in.extras.limits(sizes, tile.batch),
+                                                     params.blocks, tile, publish);
+    }
+    shared.step_ring.wait_empty(n);
+    if (elect_one()) shared.steps[n % kSteps].flags = Step::kEnd;
+    shared.step_ring.full(n).arrive_as_warp();
+  }
+
+  static EXT_DEVICE void load(const Params& params, Shared& shared) {
+    for (u32 n = 0, tiles = 0;; ++n) {
+      shared.step_ring.wait_full(n);
+      const BackwardStep step = shared.steps[n % kSteps];
+      if (step.flags & Step::kEnd) return;
+      const int column = step.column_start, column_head = kKeysStay ? step.head : step.kv_head;
+      const int qk = shared.qk_ring.stage(n);
+      shared.qk_ring.wait_empty(n);
+      if (kKeysStay) {
+        const int q = step.flags & BackwardStep::kEmpty ? 0 : column;
+        shared.qk_ring.full(n).expect(sizeof(shared.stats[0]));
+        bulk_load(shared.stats[qk], params.in.stats + params.in.query_index(step, q),
+                  sizeof(shared.stats[0]), shared.qk_ring.full(n));
+      }
+      // Keys beyond the valid ones are multiplied by zero for dQ, so they must be finite.
+      shared.scrubber.template load<Config::kLengths && !kKeysStay>(
+          shared.qk_columns[qk], params.qk_columns, shared.qk_ring.full(n), column, column_head,
+          step.batch, step.limits.length);
+      shared.v_ring.wait_empty(n);
+      shared.v_columns[shared.v_ring.stage(n)].load(params.v_columns, shared.v_ring.full(n), column,
+                                                    column_head, step.batch);
+      if (!(step.flags & Step::kFirst)) continue;
+      const int stage = shared.row_ring.stage(tiles), head = kKeysStay ? step.kv_head : step.head;
+      Barrier& full = shared.row_ring.full(tiles);
+      shared.row_ring.wait_empty(tiles++);
+      if constexpr (kQkSums) {
+        shared.v_rows[stage].template load</*Arrives=*/false>(params.v_rows, full, step.row_start, head, step.batch);
+      }
+      shared.scrubber.template load<Config::kLengths && kAddsQueries>(
+          shared.qk_rows[stage], params.qk_rows, full, step.row_start, head, step.batch, step.limits.length);
+    }
+  }
+
+  class Consumer {
+   public:
+    EXT_DEVICE Consumer(const Params& params, Shared& shared, bool is_second)
+        : params_(params), shared_(shared), is_second_(is_second) {}
+
+    EXT_DEVICE void run() {
+      if (is_second_) pass_turn();
+      for (look_ahead(0); !(next_flags_ & Step::kEnd); ++tile_) {
+        shared_.row_ring.wait_full(tile_);
+        while (!take_step()) shared_.step_ring.empty(n_++).arrive_as_warp();
+        shared_.row_ring.empty(tile_).arrive_as_warp();
+        store_tile();
+        shared_.step_ring.empty(n_++).arrive_as_warp();
+      }
+      if (!is_second_) await_turn();  // leaves no barrier half arrived at
+      if (kAddsQueries && Config::kStagesSums) bulk_wait_for_reads();
+    }
+
+   private:
+    using Scores = Fragment<kColumns>;
+
+    EXT_DEVICE const BackwardStep& step() const { return shared_.steps[n_ % kSteps]; }
+    EXT_DEVICE int first_row() const { return 16 * (thread_index() / 32 - 4) + Scores::first_row(); }
+    EXT_DEVICE void await_turn() { if (Config::kTurns) named_barrier_sync<1, 2, 256>(is_second_); }
+    EXT_DEVICE void pass_turn() { if (Config::kTurns) named_barrier_arrive<2, 1, 256>(is_second_); }
+
+    EXT_DEVICE void look_ahead(u32 n) {
+      shared_.step_ring.wait_full(n);
+      next_flags_ = __shfl_sync(kAllLanes, shared_.steps[n % kSteps].flags, 0);
+    }
+
+    // True if it was the tile's last.
+    EXT_DEVICE bool take_step() {
+      const u32 flags = next_flags_;
+      const auto& staged = shared_.staged[n_ % kSteps];
+      const bool some_hidden = flags & (Step::kMasked | Step::kClipped);
+      u64 hidden = 0;
+      const auto prepare = [&] {
+        if (flags & BackwardStep::kNewHead) gradients_.start_head(params_.in, step(), first_row());
+        if (some_hidden) hidden = gradients_.find_hidden(params_.in, step(), staged, first_row());
+      };
+      // ptxas would serialise every product if one were running during a call or a loop.
+      if (!Config::kPreparesBeside) prepare();
+      Scores scores, d_weights;
+      issue_scores(scores, d_weights);
+      if (Config::kPreparesBeside) prepare();
+      wgmma_wait<0>();
+      pin(scores.values);
+      if (kQkSums) pin(d_weights.values);
+      if (!kValueSums) shared_.v_ring.empty(n_).arrive_as_warp();
+      Operand<kColumns> weights, d_scores;
+      const QueryStats* stats = shared_.stats[shared_.qk_ring.stage(n_)];
+      if (some_hidden || Config::ScoreMod::kRolled) {
+        gradients_.template compute<true>(params_.in, step(), staged, first_row(), stats, hidden, scores,
+                                          d_weights, weights, d_scores);
+      } else {
+        gradients_.template compute<false>(params_.in, step(), staged, first_row(), stats, hidden, scores,
+                                           d_weights, weights, d_scores);
+      }
+      if constexpr (kAddsQueries) {
+        shared_.d_scores[n_ % 2].store(d_scores, 16 * (thread_index() / 32 - 4));
+        fence_async_proxy();
+        shared_.d_scores_full[n_ % 2].arrive_as_warp();
+      }
+      if (!kQkSums) shared_.qk_ring.empty(n_).arrive_as_warp();
+      if (Config::kTurns > 1) await_turn();
+      issue_sums(weights, d_scores, !(flags & Step::kFirst));
+      Fragment<kOwnDims> query_sums;
+      if constexpr (kAddsQueries) issue_query_sums(query_sums);
+      if (Config::kTurns > 1) pass_turn();
+      look_ahead(n_ + 1);
+      wgmma_wait<kAddsQueries>();
+      if (kValueSums) shared_.v_ring.empty(n_).arrive_as_warp();
+      if (kQkSums) shared_.qk_ring.empty(n_).arrive_as_warp();
+      if constexpr (kAddsQueries) send(query_sums, flags);
+      pin_sums();
+      return flags & Step::kLast;
+    }
+
+    template <class Rows, class Columns>
+    EXT_DEVICE void issue_product(Scores& product, const Rows* rows, const Columns* columns, int stage, int dim) {
+      const u32 a = Rows::descriptor(rows, shared_.row_ring.stage(tile_)) + Rows::offset(64 * is_second_, 0);
+      const u32 b = Columns::descriptor(columns, stage);
+#pragma unroll
+      for (int i = 0; i < dim; i += 16) {
+        Wgmma<kColumns>::template issue<Element, false>(product.values, a + Rows::offset(0, i),
+                                                        b + Columns::offset(0, i), i > 0);
+      }
+    }
+
+    EXT_DEVICE void issue_scores(Scores& scores, Scores& d_weights) {
+      shared_.qk_ring.wait_full(n_);
+      await_turn();
+      wgmma_fence();
+      issue_product(scores, shared_.qk_rows, shared_.qk_columns, shared_.qk_ring.stage(n_), kQkDim);
+      wgmma_commit();
+      shared_.v_ring.wait_full(n_);
+      if constexpr (kQkSums) {
+        wgmma_fence();
+        issue_product(d_weights, &shared_.v_rows[0], shared_.v_columns, shared_.v_ring.stage(n_), kVDim);
+        wgmma_commit();
+      }
+      pass_turn();
+    }
+
+    template <int Dim, class Columns>
+    static EXT_DEVICE void accumulate(Fragment<Dim>& sums, const Operand<kColumns>& a, const Columns* columns,
+                                      int stage, bool started) {
+      const u32 b = Columns::descriptor(columns, stage);
+#pragma unroll
+      for (int i = 0; i < kColumns / 16; ++i) {
+        Wgmma<Dim>::template issue<Element, true>(sums.values, a.words[i], b + Columns::offset(16 * i, 0),
+                                                  started || i > 0);
+      }
+    }
+
+    EXT_DEVICE void pin_sums() {
+      if (kValueSums) pin(value_sums_.values);
+      if (kQkSums) pin(qk_sums_.values);
+    }
+
+    EXT_DEVICE void issue_sums(Operand<kColumns>& weights, Operand<kColumns>& d_scores, bool started) {
+      if (kValueSums) pin(weights.words);
+      if (kQkSums) pin(d_scores.words);
+      pin_sums();
+      wgmma_fence();
+      if (kValueSums) accumulate(value_sums_, weights, shared_.v_columns, shared_.v_ring.stage(n_), started);
+      if (kQkSums) accumulate(qk_sums_, d_scores, shared_.qk_columns, shared_.qk_ring.stage(n_), started);
+      wgmma_commit();
+    }
+
+    EXT_DEVICE int own_query() const { return kColumns == 128 ? 64 * is_second_ : 0; }
+    EXT_DEVICE int own_dim() const { return kColumns == 128 ? 0 : kOwnDims * is_second_; }
+
+    EXT_DEVICE void issue_query_sums(Fragment<kOwnDims>& sums) {
+      const u32 a = ScoreTile::descriptor(&shared_.d_scores[0], n_ % 2) + ScoreTile::offset(0, own_query());
+      const u32 b = QkRows::descriptor(shared_.qk_rows, shared_.row_ring.stage(tile_)) + QkRows::offset(0, own_dim());
+      shared_.d_scores_full[n_ % 2].wait(n_ / 2 % 2);
+      wgmma_fence();
+#pragma unroll
+      for (int key = 0; key < kRows; key += 16) {
+        Wgmma<kOwnDims>::template issue<Element, true, true>(sums.values, a + ScoreTile::offset(key, 0),
+                                                             b + QkRows::offset(key, 0), key > 0);
+      }
+      wgmma_commit();
+    }
+
+    EXT_DEVICE void send(Fragment<kOwnDims>& sums, u32 flags) {
+      const int warp = thread_index() / 32 - 4, lane = thread_index() % 32;
+      const int q = step().column_start + own_query() + 16 * (warp % 4);
+      float4* target = query_sums_at<kSumsDim>(params_.query_sums, params_.in.query_index(step(), q), own_dim());
+      if (Config::kStagesSums) bulk_wait_for_reads();
+      __syncwarp();
+      wgmma_wait<0>();
+      pin(sums.values);
+      if (flags & BackwardStep::kEmpty) return;
+      const float4* values = reinterpret_cast<const float4*>(sums.values);
+      if constexpr (Config::kStagesSums) {
+#pragma unroll
+        for (int i = 0; i < kOwnDims / 8; ++i) shared_.outgoing[warp][32 * i + lane] = values[i];
+        fence_async_proxy();
+        __syncwarp();
+        if (lane == 0) bulk_add(target, shared_.outgoing[warp], sizeof(shared_.outgoing[0]));
+        bulk_commit();
+      } else {
+#pragma unroll
+        for (int i = 0; i < kOwnDims / 8; ++i) add_to_global(target + 32 * i + lane, values[i]);
+      }
+    }
+
+    EXT_DEVICE void store_tile() {
+      const BackwardInputs<Config>& in = params_.in;
+      const int batch = step().batch, head = kKeysStay ? step().kv_head : step().head;
+      const int row = step().row_start + first_row();
+      const int length = kKeysStay ? in.sizes.keys.length : in.sizes.q_len;
+      if constexpr (kValueSums) {
+        const float factor = Config::kDropout ? in.extras.keep_scale : 1.f;
+        store_rows<Element, Config::kVDim>(params_.d_v, batch, head, row, length, value_sums_, {factor, factor});
+      }
+      if constexpr (kQkSums) {
+        store_rows<Element, Config::kQkDim>(params_.d_qk, batch, head, row, length, qk_sums_, {in.scale, in.scale});
+      }
+    }
+
+    const Params& params_;
+    Shared& shared_;
+    const bool is_second_;
+    u32 n_ = 0, tile_ = 0;  // how many steps, and tiles, came before
+    u32 next_flags_;
+    ScoreGradients<Config, kColumns> gradients_;
+    Fragment<kQkDim> qk_sums_;
+    Fragment<kVDim> value_sums_;
+  };
+};
+
+}  // namespace ext::sm90

@@ -1,0 +1,142 @@
+"""Reverse-mode differentiation of a score program."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from torchext.attention.mods.program import FLOATS, Op, Program
+
+
+class LookUp(NamedTuple):
+    load: int  # the position of a `load` from a learned table
+    slope: int  # and of the result's derivative by it
+
+
+class Derivative(NamedTuple):
+    original: Program
+    ops: tuple[Op, ...]  # the original's, and more
+    slope: int  # the position of the result's derivative by the score
+    look_ups: tuple[LookUp, ...]
+
+    @property
+    def results(self) -> list[int]:
+        return [self.original.result, self.slope, *(each.slope for each in self.look_ups)]
+
+
+class _Value:
+    """An op of the growing program. Arithmetic on it appends more."""
+
+    def __init__(self, ops: list[Op], position: int) -> None:
+        self.ops, self.position, self.type = ops, position, ops[position].type
+
+    def emit(self, op: Op) -> "_Value":
+        self.ops.append(op)
+        return _Value(self.ops, len(self.ops) - 1)
+
+    def like(self, other: "_Value | float") -> "_Value":
+        if isinstance(other, _Value):
+            return other
+        return self.emit(Op("const", self.type, constant=float(other)))
+
+    def apply(self, code: str, *others: "_Value | float", result_type: str = "") -> "_Value":
+        operands = (self.position, *(self.like(other).position for other in others))
+        return self.emit(Op(code, result_type or self.type, operands))
+
+    def holds(self, comparison: str, other: "_Value | float") -> "_Value":
+        return self.apply(comparison, other, result_type="bool")
+
+    def where(self, condition: "_Value", other: "_Value | float" = 0) -> "_Value":
+        return condition.apply("where", self, self.like(other), result_type=self.type)
+
+    def __add__(self, other: "_Value | float") -> "_Value":
+        return self.apply("add", other)
+
+    def __rsub__(self, other: float) -> "_Value":
+        return self.like(other).apply("sub", self)
+
+    def __mul__(self, other: "_Value | float") -> "_Value":
+        op = self.ops[self.position]
+        is_one = op.code == "const" and op.constant == 1
+        return self.like(other) if is_one else self.apply("mul", other)
+
+    def __truediv__(self, other: "_Value") -> "_Value":
+        return self.apply("div", other)
+
+    def __neg__(self) -> "_Value":
+        return self.apply("neg")
+
+
+def _share(g: _Value, mine: _Value, other: _Value, beaten: str) -> _Value:
+    """Of a minimum or a maximum. A tie gives each side half, as in `torch.maximum`."""
+    return g.like(0).where(mine.holds(beaten, other), (g * 0.5).where(mine.holds("eq", other), g))
+
+
+def _by_exponent(g: _Value, y: _Value, a: _Value, b: _Value) -> _Value:
+    return (g * y * a.apply("log")).where(a.holds("ne", 0))
+
+
+# For each operand, its term given g (the derivative by the op's result), y (that result) and the
+# operands. An opcode that is absent has none.
+_RULES: dict[str, tuple[Callable[..., _Value] | None, ...]] = {
+    "add": (lambda g, y, a, b: g, lambda g, y, a, b: g),
+    "sub": (lambda g, y, a, b: g, lambda g, y, a, b: -g),
+    "mul": (lambda g, y, a, b: g * b, lambda g, y, a, b: g * a),
+    "div": (lambda g, y, a, b: g / b, lambda g, y, a, b: -(g * y / b)),
+    "pow": (
+        lambda g, y, a, b: (g * b * a.apply("pow", b + -1)).where(b.holds("ne", 0)),
+        _by_exponent,
+    ),
+    "mod": (lambda g, y, a, b: g, lambda g, y, a, b: -(g * a.apply("floordiv", b))),
+    "fmod": (lambda g, y, a, b: g, lambda g, y, a, b: -(g * (a / b).apply("trunc"))),
+    "min": (lambda g, y, a, b: _share(g, a, b, "gt"), lambda g, y, a, b: _share(g, b, a, "gt")),
+    "max": (lambda g, y, a, b: _share(g, a, b, "lt"), lambda g, y, a, b: _share(g, b, a, "lt")),
+    "where": (None, lambda g, y, c, a, b: g.where(c), lambda g, y, c, a, b: g.like(0).where(c, g)),
+    "cast": (lambda g, y, a: g.apply("cast", result_type=a.type),),
+    "neg": (lambda g, y, a: -g,),
+    "abs": (lambda g, y, a: g.where(a.holds("gt", 0), (-g).where(a.holds("lt", 0))),),
+    "exp": (lambda g, y, a: g * y,),
+    "exp2": (lambda g, y, a: g * y * math.log(2),),
+    "expm1": (lambda g, y, a: g * (y + 1),),
+    "log": (lambda g, y, a: g / a,),
+    "log2": (lambda g, y, a: g / (a * math.log(2)),),
+    "log1p": (lambda g, y, a: g / (a + 1),),
+    "sqrt": (lambda g, y, a: g / (y * 2),),
+    "rsqrt": (lambda g, y, a: g * (y * y * y) * -0.5,),
+    "tanh": (lambda g, y, a: g * (1 - y * y),),
+    "sigmoid": (lambda g, y, a: g * (y * (1 - y)),),
+    "erf": (lambda g, y, a: g * (-(a * a)).apply("exp") * (2 / math.sqrt(math.pi)),),
+    "sin": (lambda g, y, a: g * a.apply("cos"),),
+    "cos": (lambda g, y, a: -(g * a.apply("sin")),),
+}
+
+
+@functools.lru_cache(maxsize=256)
+def differentiate(program: Program, learned: tuple[int, ...] = ()) -> Derivative:
+    """`learned` has the slots of the captured tensors that need gradients."""
+    ops, live = list(program.ops), program.live()
+    varying: set[int] = set()
+    for position in live:
+        op = ops[position]
+        is_source = op.code == "score" or (op.code == "load" and op.slot in learned)
+        follows = op.code in _RULES and varying.intersection(op.operands)
+        if op.type in FLOATS and (is_source or follows):
+            varying.add(position)
+    result = _Value(ops, program.result)
+    slopes = {program.result: result.like(1)}
+    by_score, look_ups = None, []
+    for position in reversed(live):
+        op, slope = ops[position], slopes.get(position)
+        if slope is None or position not in varying:
+            continue
+        if op.code == "score":
+            by_score = slope + by_score if by_score else slope
+        elif op.code == "load":
+            look_ups.append(LookUp(position, slope.position))
+        values = [_Value(ops, each) for each in (position, *op.operands)]
+        for rule, operand in zip(_RULES.get(op.code, ()), op.operands, strict=False):
+            if rule and operand in varying:
+                term = rule(slope, *values)
+                slopes[operand] = slopes[operand] + term if operand in slopes else term
+    by_score = by_score or result.like(0)
+    return Derivative(program, tuple(ops), by_score.position, tuple(look_ups))

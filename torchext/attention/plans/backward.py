@@ -1,0 +1,117 @@
+"""Plans the backward: each query's statistics, the passes, and the rounding of dQ's sums."""
+
+from collections.abc import Sequence
+
+import torch
+
+from torchext.attention import outputs
+from torchext.attention.mods import functor
+from torchext.attention.plans import coverage, passes
+from torchext.attention.plans.planner import Placed, Planner, pointer
+from torchext.attention.problem import Problem, Spec, ceil_div
+from torchext.runtime.device import Gpu
+from torchext.runtime.launch import Field, Plan, Pointer, f32, i32
+
+_ENDS = "common/backward_ends.cuh"
+_LOG2_E = 1.4426950408889634
+
+
+class _BackwardPlanner(Planner):
+    def add_buffers(self, learned: tuple[int, ...]) -> None:
+        self.padded_q_len = ceil_div(self.q_len, 128) * 128
+        self.sums_dim = ceil_div(self.qk_dim, 64) * 64
+        self.d_q, self.d_k, self.d_v = (
+            self.buffer(outputs.rows_like(t, t.shape[3], self.batch)) for t in self.problem[:3]
+        )
+        self.gradient_tables = tuple((slot, len(self.tables) + i) for i, slot in enumerate(learned))
+        shapes = [self.problem.captures[slot].shape for slot in learned]
+        self.tables += [self.workspace(shape, torch.float32, zeroed=True) for shape in shapes]
+        self.stats = self.for_each_query(2)
+
+    def for_each_query(self, floats: int) -> Placed:
+        return self.workspace((self.batch, self.heads, self.padded_q_len, floats), torch.float32)
+
+    def mods(self, keys_stay: bool, learns: bool) -> tuple[functor.Functor, functor.Functor]:
+        tables = self.gradient_tables if learns else ()
+        score = functor.generate_derivative(self.score, self.needs_wide_indices(), keys_stay, tables)
+        return score, self.functor("MaskMod", self.mask, keys_stay=keys_stay)
+
+    def prepare(self, sums: Placed | None) -> None:
+        sizes = self.heads, self.q_len, self.padded_q_len, self.v_dim, self.sums_dim if sums else 0
+        parameter = (
+            *(self.inputs[name].rows() for name in ("out", "d_out")),
+            *map(pointer, (self.inputs["lse"], self.inputs.get("d_lse"), self.stats, sums)),
+            *i32(*sizes),
+            f32(1.0 if self.score else _LOG2_E),
+        )
+        config = {"Element": self.config()["Element"]}
+        blocks = self.batch * self.heads * self.padded_q_len // 32
+        self.launch("ext_prepare_backward", _ENDS, "PrepareBackward", "", config, parameter, blocks, 256)
+
+    def finish(self, sums: Placed) -> None:
+        sizes = i32(self.heads, self.q_len, self.padded_q_len)
+        parameter = (Pointer(sums.slot), self.d_q.rows(), *sizes, f32(self.scale))
+        config = {"Element": self.config()["Element"], "kQkDim": self.qk_dim, "kSumsDim": self.sums_dim}
+        blocks = self.batch * self.heads * self.padded_q_len // 64
+        self.launch("ext_finish_query_gradient", _ENDS, "FinishQueryGradient", "", config, parameter, blocks, 128)
+
+    def run_pass(self, one: passes.Pass, sums: Placed | None, blocks: tuple[str, Field]) -> None:
+        sides = [[self.inputs[name] for name in names] for names in (("k", "v"), ("q", "d_out"))]
+        rows, columns = sides if one.keys_stay else sides[::-1]
+        if one.keys_stay:
+            count, order = self.tile_order(ceil_div(self.kv_len, one.rows), self.kv_heads, 1)
+        else:
+            count, order = self.tile_order(ceil_div(self.q_len, one.rows), self.heads, self.group)
+        operands: list[Field] = [self.tensor_map(tensor, one.rows) for tensor in rows]
+        operands += [self.tensor_map(tensor, one.columns) for tensor in columns]
+        declaration, arguments = self.mod_arguments()
+        inputs = (
+            self.sizes(),
+            self.extras(),
+            Pointer(self.stats.slot),
+            *i32(self.padded_q_len),
+            f32(self.scale),
+            f32(self.log2_scale),
+            arguments,
+        )
+        gradients = (self.d_k if one.keys_stay else self.d_q).rows(), self.d_v.rows()
+        architecture = self.gpu.architecture
+        self.launch(
+            f"ext_flex_attn_{one.name}_{architecture}",
+            f"{architecture}/attention_backward.cuh",
+            f"{architecture}::AttentionBackward",
+            declaration + "".join(mod.code for mod in self.mods(one.keys_stay, one.learns)),
+            self.config() | {"Blocks": blocks[0], "kSinks": False, "Sink": "f32"} | one.config(),
+            (*operands, *gradients, pointer(sums), order, blocks[1], inputs),
+            min(count, self.gpu.multiprocessors),
+            one.threads,
+            one.shared_bytes,
+        )
+
+
+def plan(
+    gpu: Gpu,
+    problem: Problem,
+    wide_ints: bool,
+    results: Sequence[Spec | None],
+    learned: tuple[int, ...] = (),
+    deterministic: bool = False,
+) -> Plan:
+    """`results` are d_out, d_lse, out and lse.
+
+    The first buffers are the gradients of q, k and v for each batch entry, those of the learned
+    captures in fp32, and each padded query's lse and delta.
+    """
+    names = dict(zip(("d_out", "d_lse", "out", "lse"), results, strict=True))
+    planner = _BackwardPlanner(gpu, problem, wide_ints, **names)
+    planner.add_buffers(learned)
+    blocks = coverage.any_tiles(planner)
+    demands = passes.Demands(planner.qk_dim, planner.v_dim, planner.mods, problem.dropout_p > 0)
+    chosen = passes.for_sm90(demands, deterministic)
+    sums = planner.for_each_query(planner.sums_dim) if chosen[0].adds_queries else None
+    planner.prepare(sums)
+    for one in chosen:
+        planner.run_pass(one, sums, blocks)
+    if sums:
+        planner.finish(sums)
+    return planner.plan

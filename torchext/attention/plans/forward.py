@@ -1,0 +1,98 @@
+"""Plans the forward pass."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+
+from torchext.attention import outputs
+from torchext.attention.mods.functor import Functor
+from torchext.attention.plans import coverage, tiles
+from torchext.attention.plans.planner import Placed, Planner
+from torchext.attention.problem import FP8, Problem, ceil_div
+from torchext.runtime.device import Gpu
+from torchext.runtime.launch import NULL, Field, Plan, Pointer, f32, i32
+
+_Tiles = TypeVar("_Tiles", bound=tiles.Tiles)
+
+
+def _mods(planner: Planner, streams: bool) -> tuple[Functor, Functor]:
+    return planner.functor("ScoreMod", planner.score, streams), planner.functor("MaskMod", planner.mask)
+
+
+def _tiles_and_blocks(planner: Planner, choose: Callable[[], _Tiles]) -> tuple[_Tiles, str, Field]:
+    chosen, expanded = choose(), None
+    if planner.lists and not coverage.has_whole_tiles(planner, (chosen.rows, chosen.keys)):
+        expanded = coverage.move_lists_into_mask(planner)
+        chosen = choose()
+    return chosen, *coverage.key_blocks(planner, (chosen.rows, chosen.keys), expanded)
+
+
+def _transposed_values(planner: Planner) -> Placed:
+    """The FP8 tensor cores need the keys of V contiguous."""
+    padded = ceil_div(planner.kv_len, 128) * 128
+    shape = planner.batch, planner.kv_heads, planner.v_dim, padded
+    values = planner.workspace(shape, torch.uint8)
+    config = {name: value for name, value in planner.config().items() if "Mod" not in name}
+    planner.launch(
+        "ext_transpose_values",
+        "sm90/transpose_values.cuh",
+        "sm90::TransposeValues",
+        "",
+        config,
+        (planner.inputs["v"].rows(), Pointer(values.slot), planner.sizes(), planner.extras(), *i32(padded // 128)),
+        planner.batch * planner.kv_heads * padded // 128,
+        256,
+    )
+    return values
+
+
+def _on_sm90(planner: Planner, output: Field, config: dict[str, str | int | bool]) -> None:
+    problem = planner.problem
+    is_fp8 = problem.q.dtype == FP8
+    extra_registers = 4 * (problem.dropout_p > 0) + 2 * (problem.kv_lengths is not None)
+    extra_registers += 2 * (config["kScales"] or config["kSinks"] or config["kMaxScores"]) * (not is_fp8)
+
+    def choose() -> tiles.HopperTiles:
+        dims = planner.qk_dim, planner.v_dim, problem.q.dtype.itemsize
+        return tiles.for_sm90(*dims, *_mods(planner, streams=True), int(extra_registers))
+
+    chosen, blocks_type, blocks = _tiles_and_blocks(planner, choose)
+    values = planner.tensor_map(planner.inputs["v"], chosen.keys)
+    if is_fp8:
+        values = planner.tensor_map(_transposed_values(planner), ceil_div(planner.v_dim, 16) * 16)
+    declaration, arguments = planner.mod_arguments()
+    count, order = planner.tile_order(ceil_div(planner.q_len, chosen.rows), planner.heads, planner.group)
+    planner.launch(
+        "ext_flex_attn_sm90",
+        "sm90/attention_forward.cuh",
+        "sm90::AttentionForward",
+        declaration + "".join(mod.code for mod in _mods(planner, streams=True)),
+        config | {"Blocks": blocks_type} | chosen.config(),
+        (
+            planner.tensor_map(planner.inputs["q"], chosen.rows),
+            planner.tensor_map(planner.inputs["k"], chosen.keys),
+            values,
+            output,
+            planner.sizes(),
+            planner.extras(),
+            order,
+            blocks,
+            f32(planner.log2_scale),
+            arguments,
+        ),
+        min(count, planner.gpu.multiprocessors),
+        384,
+        chosen.shared_bytes,
+    )
+
+
+def plan(gpu: Gpu, problem: Problem, wide_ints: bool = False, count: int = 2) -> Plan:
+    """The first `count` buffers are that many of out, lse and max_scores."""
+    planner = Planner(gpu, problem, wide_ints)
+    out, *others = map(planner.buffer, outputs.of_forward(problem)[:count])
+    output = (out.rows(), *(Pointer(each.slot) for each in others), *[NULL] * (3 - count))
+    config = planner.config() | {"kMaxScores": count == 3}
+    config["Output"] = "bf16" if problem.q.dtype == FP8 else config["Element"]
+    _on_sm90(planner, output, config)
+    return planner.plan

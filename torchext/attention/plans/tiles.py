@@ -1,0 +1,76 @@
+"""The shapes of the forward kernels: tile sizes, pipeline depth and registers."""
+
+from dataclasses import dataclass
+
+from torchext.attention.mods.functor import Functor
+from torchext.attention.plans.planner import Config
+from torchext.attention.problem import ceil_div
+
+SHARED_LIMIT = 227 * 1024  # on Hopper
+_STEP_SLOTS = 8  # kSteps in the Hopper kernel
+_BOOKKEEPING_BYTES = 1024  # steps and barriers
+
+
+def row_bytes(dim: int, element_bytes: int = 2) -> int:
+    """In shared memory, whose tiles are made of panels."""
+    return 128 * ceil_div(dim * element_bytes, 128)
+
+
+def consumer_registers(producer_registers: int) -> int:
+    """A Hopper block has 504 for a producer thread and two consumer threads together."""
+    return (504 - producer_registers) // 2
+
+
+@dataclass(frozen=True)
+class Tiles:
+    rows: int
+    keys: int
+    shared_bytes: int
+
+
+@dataclass(frozen=True)
+class HopperTiles(Tiles):
+    stages: int  # of K, and of V
+    q_stages: int
+    spare_weights: bool
+    producer_registers: int
+
+    def config(self) -> Config:
+        return {
+            "kKeys": self.keys,
+            "kStages": self.stages,
+            "kQStages": self.q_stages,
+            "kSpareWeights": self.spare_weights,
+            "kProducerRegisters": self.producer_registers,
+            "kConsumerRegisters": consumer_registers(self.producer_registers),
+            "kSharedBytes": self.shared_bytes,
+        }
+
+
+def for_sm90(
+    qk_dim: int, v_dim: int, element_bytes: int, score: Functor, mask: Functor, extra_registers: int
+) -> HopperTiles:
+    """The deepest pipeline that fits. Every choice divides a BlockMask's usual 128 x 128."""
+    qk_row, is_fp8 = row_bytes(qk_dim, element_bytes), element_bytes == 1
+    column_bytes = score.column_bytes + mask.column_bytes
+
+    def shared_bytes(keys: int, stages: int, q_stages: int) -> int:
+        values = ceil_div(v_dim, 16) * 16 * 128 if is_fp8 else keys * row_bytes(v_dim)
+        tiles = q_stages * 128 * qk_row + stages * (keys * qk_row + values)
+        columns = ceil_div(_STEP_SLOTS * keys * column_bytes, 1024) * 1024
+        return tiles + columns + _BOOKKEEPING_BYTES
+
+    # Beside a wide output or a demanding mod, the scores of 128 keys do not fit in registers.
+    cost = max(score.cost, mask.cost)
+    kept = score.kept_registers + mask.kept_registers + extra_registers
+    busy_walker = column_bytes > 0
+    light_mods = not score.active and kept == 0 and cost <= 8 and not busy_walker
+    roomy = (v_dim <= 128 and cost <= 12 and kept < 8) or (is_fp8 and light_mods)
+    pipelines = [(128, 4, 2), (128, 2, 2), (128, 2, 1)] if roomy else []
+    pipelines += [(64, 2, 2), (64, 2, 1)]
+    keys, stages, q_stages = next(p for p in pipelines if shared_bytes(*p) <= SHARED_LIMIT)
+    # A second set of weights lets the softmax overlap the product with V. That gains 3% where the
+    # product is long, but leaves few registers for the mods.
+    spare_weights = 64 < v_dim <= 128 and light_mods
+    size = shared_bytes(keys, stages, q_stages)
+    return HopperTiles(128, keys, size, stages, q_stages, spare_weights, 40 if busy_walker else 24)
