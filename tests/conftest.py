@@ -1,4 +1,5 @@
 import contextlib
+import dataclasses
 import os
 import tempfile
 import zlib
@@ -8,10 +9,11 @@ import torch
 
 from tests.sim import simulate
 from torchext.attention import reference, reference_backward
+from torchext.runtime import device as devices
 from torchext.runtime import driver
 
 HAS_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
-ARCHITECTURES = [pytest.param(name, marks=pytest.mark.kernel) for name in ("sm90",)]
+ARCHITECTURES = [pytest.param(name, marks=pytest.mark.kernel) for name in ("sm90", "sm80")]
 SEED = int(os.environ.get("TORCHEXT_TEST_SEED", "0"))
 
 
@@ -41,10 +43,17 @@ def _running_kernels(request):
     only = request.node.get_closest_marker("architectures")
     if only and request.param not in only.args:
         pytest.skip(f"not for {request.param}")
+    seed = zlib.crc32(request.node.nodeid.encode()) + SEED
     if HAS_HOPPER:
-        yield "cuda"
+        gpu = dataclasses.replace(devices.describe(0), portable=request.param == "sm80")
+        if gpu.portable and seed % 2:  # the tiles of smaller GPUs, which the simulator has too
+            gpu = dataclasses.replace(gpu, shared_bytes=99 * 1024)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(devices, "describe", lambda index: gpu)
+            patch.setattr(driver, "prepared", {})
+            yield "cuda"
     else:
-        with simulate(request.param, seed=zlib.crc32(request.node.nodeid.encode()) + SEED):
+        with simulate(request.param, seed):
             yield "cpu"
 
 

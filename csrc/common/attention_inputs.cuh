@@ -111,9 +111,10 @@ struct Extras {
 
   // Gives a finished row its sink, and the factors for dropout and for V.
   EXT_DEVICE void finish_row(const AttentionSizes& sizes, int batch, int head, float& factor,
-                             float& lse) const {
+                             float& lse, float& largest) const {
     if constexpr (Config::kSinks) {
       const float sink = sinks.at(batch, head), larger = fmaxf(sink, lse);
+      largest = fmaxf(largest, sink);
       if (sink != -infinity()) {
         const float keys = fast_exp2((lse - larger) * kLog2E);
         const float total = keys + fast_exp2((sink - larger) * kLog2E);

@@ -6,11 +6,43 @@
 
 namespace ext {
 
-// Each 16 queries are stored as a warp holds them: [Dim / 8][lane][4 floats]. `query` counts
-// through batch entries and heads, and is a multiple of 16.
+// Each 16 queries are stored as a warp holds them, so that its additions are contiguous:
+// [Dim / 8][lane][4 floats], or [Dim / 2][lane] without vector atomics. `query` counts through batch
+// entries and heads, and is a multiple of 16.
 template <int Dim>
 EXT_DEVICE float4* query_sums_at(float4* sums, i64 query, int column) {
   return sums + query * (Dim / 4) + column * 4;
+}
+
+template <int Columns>
+EXT_DEVICE void add_query_sums(float4* target, const Fragment<Columns>& sums) {
+  const int lane = thread_index() % 32;
+#pragma unroll
+  for (int i = 0; i < Columns / 2; ++i) {
+    if constexpr (!kHasVectorAtomics) {
+      add_to_global_if(true, &target->x + 32 * i + lane, sums.values[i]);
+    } else if (i % 4 == 0) {
+      add_to_global(target + 8 * i + lane, *reinterpret_cast<const float4*>(sums.values + i));
+    }
+  }
+}
+
+// The sums of a finished tile. `row` is the thread's first, within it.
+template <class Config, class QkSums, class ValueSums>
+EXT_DEVICE void store_gradients(const BackwardInputs<Config>& in, const BackwardStep& step, int row,
+                                const RowOutput& d_qk, QkSums& qk_sums, const RowOutput& d_v,
+                                ValueSums& value_sums) {
+  using Element = typename Config::Element;
+  const int batch = step.batch, head = Config::kKeysStay ? step.kv_head : step.head;
+  const int length = Config::kKeysStay ? in.sizes.keys.length : in.sizes.q_len;
+  row += step.row_start;
+  if constexpr (Config::kValueSums) {
+    const float factor = Config::kDropout ? in.extras.keep_scale : 1.f;
+    store_rows<Element, Config::kVDim>(d_v, batch, head, row, length, value_sums, {factor, factor});
+  }
+  if constexpr (Config::kQkSums) {
+    store_rows<Element, Config::kQkDim>(d_qk, batch, head, row, length, qk_sums, {in.scale, in.scale});
+  }
 }
 
 // Writes each query's QueryStats, and clears its sums. A thread block takes 32 padded queries.
@@ -18,13 +50,8 @@ template <class Config>
 struct PrepareBackward {
   using Element = typename Config::Element;
 
-  struct Rows {
-    const u16* data;  // aligned to 16 bytes, and readable up to the next multiple of that
-    i64 batch_stride, head_stride, row_stride;
-  };
-
   struct Params {
-    Rows out, d_out;
+    RowInput out, d_out;  // with zeros up to a multiple of 8 columns
     const float *lse, *d_lse;  // contiguous; d_lse may be null
     QueryStats* stats;
     float4* sums;
@@ -36,8 +63,8 @@ struct PrepareBackward {
     const u32 blocks_per_head = p.padded_q_len / 32, flat_head = blockIdx.x / blocks_per_head;
     const int q = blockIdx.x % blocks_per_head * 32 + threadIdx.x / 8, part = threadIdx.x % 8;
     const int batch = flat_head / p.heads, head = flat_head % p.heads;
-    const auto piece = [&](const Rows& rows, int column) {
-      const u16* row = rows.data + batch * rows.batch_stride + head * rows.head_stride + q * rows.row_stride;
+    const auto piece = [&](const RowInput& rows, int column) {
+      const u16* row = rows.row(batch, head, q);
       return column < p.dim && q < p.q_len ? *reinterpret_cast<const uint4*>(row + column) : uint4{};
     };
     uint4 pieces[4][2];
@@ -86,8 +113,12 @@ struct FinishQueryGradient {
     const float4* source = query_sums_at<kDim>(p.sums, i64(blockIdx.x) * 64 + first, 0);
     Fragment<kDim> sums;
 #pragma unroll
-    for (int i = 0; i < kDim / 8; ++i) {
-      reinterpret_cast<float4*>(sums.values)[i] = __ldcs(source + 32 * i + threadIdx.x % 32);
+    for (int i = 0; i < kDim / 2; ++i) {
+      if (!kHasVectorAtomics) {
+        sums.values[i] = __ldcs(&source->x + 32 * i + threadIdx.x % 32);
+      } else if (i % 4 == 0) {
+        *reinterpret_cast<float4*>(sums.values + i) = __ldcs(source + 8 * i + threadIdx.x % 32);
+      }
     }
     const int q = blockIdx.x % blocks_per_head * 64 + first + sums.first_row();
     store_rows<typename Config::Element, Config::kQkDim>(p.d_q, flat_head / p.heads, flat_head % p.heads, q,

@@ -34,67 +34,66 @@ struct BlockCoverage {
   }
 };
 
-// The candidates of one tile, head by head and last to first. A KeyBlock's start is a column here.
-template <int Columns, bool KeysStay, class Source>
-struct ColumnBlocks {
-  const Source& source;
-  int batch, head, row_start, end, count;
+// The steps of one tile, head by head and last to first. It is plain data, alike in all lanes.
+template <int Rows, int Columns, bool KeysStay>
+class BackwardWalk {
+ public:
+  BackwardStep step;  // until the first `advance`, one that sees nothing
 
-  EXT_DEVICE KeyBlock at(int i) const {
-    const int column = end - (i + 1) * Columns;
-    return {column, KeysStay ? source.at(batch, head, column, row_start)
-                             : source.at(batch, head, row_start, column)};
+  template <class Config>
+  EXT_DEVICE BackwardWalk(const AttentionSizes& sizes, const Extras<Config>& extras,
+                          const TileOrder& order, u32 index) {
+    const u32 group = sizes.heads_per_kv_head;
+    const auto [batch, head, start] = order.locate<Rows>(index, KeysStay ? sizes.heads / group : sizes.heads);
+    step.flags = Step::kClipped | BackwardStep::kNewHead | BackwardStep::kEmpty;
+    // Under a causal mask the first keys have the most work, as the last queries do.
+    step.row_start = KeysStay ? (order.q_tiles - 1) * Rows - start : start;
+    step.column_start = KeysStay ? sizes.q_len : sizes.keys.length;
+    step.batch = batch;
+    step.head = head_ = KeysStay ? head * group : head;
+    step.kv_head = KeysStay ? head : head / group;
+    step.limits = extras.limits(sizes, batch);
   }
-};
 
-// Calls publish(step) for every step of one tile.
-template <int Rows, int Columns, bool KeysStay, class Source, class Publish>
-EXT_DEVICE void walk_backward_tile(const AttentionSizes& sizes, KeyLimits limits,
-                                   const Source& source, QueryTile tile, Publish publish) {
-  const int group = KeysStay ? sizes.heads_per_kv_head : 1, start = tile.q_start;
-  int first = 0, end = max(limits.end_for(min(start + Rows, sizes.q_len) - 1), 0);
-  if (KeysStay) {
-    first = max(start - limits.diagonal, 0);
-    end = start < limits.length && first < sizes.q_len ? sizes.q_len : 0;
-  }
-  const int blocks = (end + Columns - 1) / Columns;
-  // Each step waits for its successor, or for the lack of one, which makes it the last.
-  BackwardStep waiting = {Step::kFirst | Step::kClipped | BackwardStep::kNewHead | BackwardStep::kEmpty,
-                          start,
-                          KeysStay ? sizes.q_len : sizes.keys.length,
-                          tile.batch,
-                          tile.head * group,
-                          KeysStay ? tile.head : int(u32(tile.head) / sizes.heads_per_kv_head),
-                          limits};
-#pragma unroll 1
-  for (int head = tile.head * group; head < (tile.head + 1) * group; ++head) {
-    BlockWalk walk(ColumnBlocks<Columns, KeysStay, Source>{source, tile.batch, head, start,
-                                                           blocks * Columns, blocks - first / Columns},
-                   end);
-    for (KeyBlock block; (block = walk.next()).coverage != kHidden;) {
-      const bool is_first = waiting.flags & BackwardStep::kEmpty;
-      if (!is_first) publish(waiting);
-      const int q = KeysStay ? block.kv_start : start, kv = KeysStay ? start : block.kv_start;
-      const bool clipped = q + (KeysStay ? Columns : Rows) > sizes.q_len ||
-                           kv + (KeysStay ? Rows : Columns) > limits.end_for(q);
-      waiting.flags = (is_first ? Step::kFirst : 0) | (clipped ? Step::kClipped : 0) |
-                      (is_first || head != waiting.head ? BackwardStep::kNewHead : 0) |
-                      (block.coverage == kPartial ? Step::kMasked : 0);
-      waiting.column_start = block.kv_start;
-      waiting.head = head;
+  // Moves `step` on, examining 32 blocks at a time. False, with `step` as it was, if none is left.
+  template <class Source>
+  EXT_DEVICE bool advance(const AttentionSizes& sizes, const Source& source) {
+    const int start = step.row_start;
+    const KeyLimits limits = step.limits;
+    while (waiting_ == 0) {
+      int first = 0, end = max(limits.end_for(min(start + Rows, sizes.q_len) - 1), 0);
+      if (KeysStay) {
+        first = max(start - limits.diagonal, 0);
+        end = start < limits.length && first < sizes.q_len ? sizes.q_len : 0;
+      }
+      if (top_ < 0) {
+        top_ = (end + Columns - 1) / Columns;
+      } else if ((top_ -= 32) <= first / Columns) {
+        if (!KeysStay || ++head_ == (step.kv_head + 1) * sizes.heads_per_kv_head) return false;
+        top_ = (end + Columns - 1) / Columns;
+      }
+      const int block = top_ - 1 - threadIdx.x % 32, column = block * Columns;
+      const Coverage coverage = block < first / Columns ? kHidden
+                                : KeysStay ? source.at(step.batch, head_, column, start)
+                                           : source.at(step.batch, head_, start, column);
+      waiting_ = __ballot_sync(kAllLanes, coverage != kHidden);
+      partial_ = __ballot_sync(kAllLanes, coverage == kPartial);
     }
+    const int lane = __ffs(waiting_) - 1, column = (top_ - 1 - lane) * Columns;
+    waiting_ &= waiting_ - 1;
+    const int q = KeysStay ? column : start, kv = KeysStay ? start : column;
+    const bool is_first = step.flags & BackwardStep::kEmpty;
+    const bool clipped = q + (KeysStay ? Columns : Rows) > sizes.q_len ||
+                         kv + (KeysStay ? Rows : Columns) > limits.end_for(q);
+    step.flags = (clipped ? Step::kClipped : 0) | (partial_ >> lane & 1 ? Step::kMasked : 0) |
+                 (is_first || head_ != step.head ? BackwardStep::kNewHead : 0);
+    step.column_start = column, step.head = head_;
+    return true;
   }
-  waiting.flags |= Step::kLast;
-  publish(waiting);
-}
 
-// Under a causal mask the first keys have the most work, as the last queries do.
-template <int Rows, bool KeysStay>
-EXT_DEVICE QueryTile locate_backward_tile(const AttentionSizes& sizes, const TileOrder& order,
-                                          u32 index) {
-  QueryTile tile = order.locate<Rows>(index, KeysStay ? sizes.heads / sizes.heads_per_kv_head : sizes.heads);
-  if (KeysStay) tile.q_start = (order.q_tiles - 1) * Rows - tile.q_start;
-  return tile;
-}
+ private:
+  int head_, top_ = -1;  // lane i examined block top_ - 1 - i
+  u32 waiting_ = 0, partial_ = 0;
+};
 
 }  // namespace ext

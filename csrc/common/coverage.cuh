@@ -30,34 +30,78 @@ template <class Config>
 struct CoverMask {
   using Mod = typename Config::MaskMod;
   static constexpr int kRows = Config::kRows, kKeys = Config::kKeys;
+  static constexpr int kRowsAtOnce = kRows < 128 ? kRows : 128;
 
   struct Params {
     Coverage* map;
     MapShape shape;
     int q_len, kv_len;
+    int padding_hides;  // as in PyTorch's BlockMask, where no tile at the edge is full
     typename Config::ModArgs mod_args;
   };
 
   static EXT_DEVICE void run(const Params& params) {
-    __shared__ typename Mod::Row rows[kRows];
+    __shared__ typename Mod::Row rows[kRowsAtOnce];
     const auto& args = params.mod_args;
     const auto at = params.shape.locate(blockIdx.x);
-    // Positions past the end repeat the last one, which changes no tile's class.
-    const auto q = [&](int i) { return min(at.row * kRows + i, params.q_len - 1); };
-    const int kv = min(at.column * kKeys + int(threadIdx.x), params.kv_len - 1);
+    const int q_start = at.row * kRows, q_end = min(q_start + kRows, params.q_len);
+    const int kv_start = at.column * kKeys, kv_end = min(kv_start + kKeys, params.kv_len);
     const auto head = Mod::head(args, at.batch, at.head);
-    for (int i = threadIdx.x; i < kRows; i += kKeys) rows[i] = Mod::row(args, head, q(i));
-    const auto column = Mod::column(args, head, kv);
-    __syncthreads();
-    int visible = 0;
+    bool any_visible = false;
+    bool any_hidden = params.padding_hides && (q_end - q_start < kRows || kv_end - kv_start < kKeys);
+    for (int first = q_start; first < q_end; first += kRowsAtOnce) {
+      const int count = min(q_end - first, kRowsAtOnce);
+      for (int i = threadIdx.x; i < count; i += blockDim.x) rows[i] = Mod::row(args, head, first + i);
+      __syncthreads();
+      for (int kv = kv_start + threadIdx.x; kv < kv_end; kv += blockDim.x) {
+        const auto column = Mod::column(args, head, kv);
+        int visible = 0;
 #pragma unroll(Mod::kRolled ? 1 : 16)
-    for (int i = 0; i < kRows; ++i) {
-      const Position position = {q(i), kv, kv - q(i), float(kv - q(i))};
-      visible += Mod::apply(args, head, rows[i], column, 0.f, position) == 0.f;
+        for (int i = 0; i < count; ++i) {
+          const Position position = {first + i, kv, kv - first - i, float(kv - first - i)};
+          visible += Mod::apply(args, head, rows[i], column, 0.f, position) == 0.f;
+        }
+        any_visible |= visible > 0, any_hidden |= visible < count;
+      }
+      any_visible = __syncthreads_or(any_visible);
     }
-    const bool any_visible = __syncthreads_or(visible > 0);
-    const bool any_hidden = __syncthreads_or(visible < kRows);
+    any_hidden = __syncthreads_or(any_hidden);
     if (threadIdx.x == 0) params.map[blockIdx.x] = classify(any_visible, any_hidden);
+  }
+};
+
+// Writes a BlockMask's four lists from a map: by rows and by columns, partial and full. A list has
+// its own blocks in order, and then the others. One warp a list.
+struct ListBlocks {
+  struct Params {
+    CoverageMap blocks;
+    MapShape shape;
+    struct {
+      int *counts, *indices;
+    } lists[2][2];
+  };
+
+  static EXT_DEVICE void run(const Params& params) {
+    const int heads = params.shape.heads, rows = params.shape.rows, columns = params.shape.columns;
+    const int flat_head = blockIdx.x / (rows + columns), lane = threadIdx.x % 32;
+    const bool by_column = blockIdx.x % (rows + columns) >= rows, is_full = threadIdx.x / 32;
+    const int line = blockIdx.x % (rows + columns) - by_column * rows, size = by_column ? rows : columns;
+    const auto listed = [&](int i) {
+      const Coverage* row = params.blocks.row(flat_head / heads, flat_head % heads, by_column ? i : line);
+      return __ballot_sync(kAllLanes, i < size && row[by_column ? line : i] == (is_full ? kFull : kPartial));
+    };
+    int count = 0;
+    for (int first = 0; first < size; first += 32) count += __popc(listed(first + lane));
+    const auto [counts, indices] = params.lists[by_column][is_full];
+    const i64 at = i64(flat_head) * (by_column ? columns : rows) + line;
+    if (lane == 0) counts[at] = count;
+    for (int first = 0, earlier = 0; first < size; first += 32) {
+      const int i = first + lane;
+      const u32 members = listed(i);
+      const int rank = earlier + __popc(members & ((1u << lane) - 1));
+      if (i < size) indices[at * size + (members >> lane & 1 ? rank : count + i - rank)] = i;
+      earlier += __popc(members);
+    }
   }
 };
 

@@ -6,6 +6,20 @@
 
 namespace ext {
 
+// A [batch, heads, length, dim] tensor whose rows are contiguous.
+template <class Value>
+struct RowTensor {
+  Value* data;
+  i64 batch_stride, head_stride, row_stride;
+
+  EXT_DEVICE Value* row(int batch, int head, int index) const {
+    return data + batch * batch_stride + head * head_stride + index * row_stride;
+  }
+};
+
+using RowInput = RowTensor<const u16>;  // rows start at multiples of 16 bytes
+using RowOutput = RowTensor<u16>;
+
 // A value for each of the thread's two rows.
 struct RowPair {
   float of[2];

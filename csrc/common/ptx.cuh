@@ -167,16 +167,12 @@ EXT_DEVICE void add_to_global_if(bool condition, float* target, float value) {
                "l"(target), "f"(value));
 }
 
+// Hopper adds four floats in one instruction.
+constexpr bool kHasVectorAtomics = __CUDA_ARCH__ >= 900;
+
 EXT_DEVICE void add_to_global(float4* target, float4 values) {
-#if __CUDA_ARCH__ >= 900
   asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(target), "f"(values.x),
                "f"(values.y), "f"(values.z), "f"(values.w));
-#else
-  asm volatile(
-      "red.global.add.f32 [%0], %1; red.global.add.f32 [%0 + 4], %2;"
-      "red.global.add.f32 [%0 + 8], %3; red.global.add.f32 [%0 + 12], %4;" ::"l"(target),
-      "f"(values.x), "f"(values.y), "f"(values.z), "f"(values.w));
-#endif
 }
 
 // Count items, of which there may be none.

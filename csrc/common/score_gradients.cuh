@@ -96,68 +96,76 @@ class ScoreGradients {
     return hidden;
   }
 
-  // `column_stats` is for the step's queries, if they are its columns.
-  template <bool SomeHidden>
-  EXT_DEVICE void compute(const Inputs& in, const BackwardStep& step, const Staged& staged, int row,
-                          const QueryStats* column_stats, u64 hidden, Scores& scores,
-                          Scores& d_weights, Operand<Columns>& weights,
-                          Operand<Columns>& d_scores) const {
-    const Corner corner(step, row);
-    const int first_column = Scores::first_column();
+  struct Context {
+    const Inputs& in;
+    const BackwardStep& step;
+    const Staged& staged;
+    const QueryStats* column_stats;  // of the step's queries, if they are its columns
+    int row;
+    u64 hidden;
+  };
+
+  // Whether `weigh` can run ahead, while dP is still being computed.
+  static constexpr bool kWeighsEarly = !ScoreMod::kSlopesNeedScore && !ScoreMod::kRolled;
+
+  // Turns the products into weights.
+  EXT_DEVICE void weigh(const Context& at, bool some_hidden, Scores& scores) const {
+    const Corner corner(at.step, at.row);
+    const auto all = [&](u64 hidden) {
+      for_each_score(at, [&](int r, int i, QueryStats stats) {
+        float& score = scores.at(r, i);
+        score = hidden >> bit(r, i) & 1 ? 0.f : weight(at, differentiate(at, r, i, score, corner.at(r, i)).score, stats);
+      });
+    };
+    some_hidden ? all(at.hidden) : all(0);
+  }
+
+  // Takes the products, or else the weights. Also adds to the gradients of learned tables.
+  template <bool Weighed>
+  EXT_DEVICE void finish(const Context& at, bool some_hidden, Scores& scores, Scores& d_weights,
+                         Operand<Columns>& weights, Operand<Columns>& d_scores) const {
+    const Corner corner(at.step, at.row);
     const u32 counter = kKeysStay ? Dropout::counter(corner.column, corner.row)
                                   : Dropout::counter(corner.row, corner.column);
-    const auto differentiate = [&](int r, int i, float product, Position at) {
-      const auto column = staged.score.at(first_column + Scores::column_offset(i));
-      return ScoreMod::differentiate(in.mod_args, score_mod_.head, score_mod_.rows[r], column, product, at);
-    };
     TableGradients<ScoreMod, Columns> tables;
-    const auto convert = [&](int r, int i, QueryStats stats, float& score, float& d_weight) {
-      const auto mod = differentiate(r, i, score, corner.at(r, i));
-      // A mod's scores, finfo.min for one, may overflow if they are scaled first.
-      float weight = fast_exp2(ScoreMod::kActive ? (mod.score - stats.lse) * kLog2E
-                                                 : fmaf(score, in.log2_scale, -stats.lse));
-      const bool is_hidden = SomeHidden && (hidden >> bit(r, i) & 1);
-      const int down = Scores::row_offset(r), right = Scores::column_offset(i);
-      const u32 offset = kKeysStay ? Dropout::counter(right, down) : Dropout::counter(down, right);
-      const bool dropped = Config::kDropout && !in.extras.keeps(dropout_, counter + offset);
-      if (Config::kDropout) d_weight = dropped ? 0.f : d_weight * in.extras.keep_scale;
-      const float d_score = weight * (d_weight - stats.delta);
-      score = is_hidden || dropped ? 0.f : weight;
-      d_weight = is_hidden ? 0.f : d_score * mod.slope;
+    const auto all = [&](u64 hidden, Scores& scores, Scores& d_weights) {
+      for_each_score(at, [&](int r, int i, QueryStats stats) {
+        float &score = scores.at(r, i), &d_weight = d_weights.at(r, i);
+        const auto mod = differentiate(at, r, i, score, corner.at(r, i));
+        const bool is_hidden = hidden >> bit(r, i) & 1;
+        if (!Weighed) score = is_hidden ? 0.f : weight(at, mod.score, stats);
+        const int down = Scores::row_offset(r), right = Scores::column_offset(i);
+        const u32 offset = kKeysStay ? Dropout::counter(right, down) : Dropout::counter(down, right);
+        const bool dropped = Config::kDropout && !at.in.extras.keeps(dropout_, counter + offset);
+        if (Config::kDropout) d_weight = dropped ? 0.f : d_weight * at.in.extras.keep_scale;
+        // A hidden score's dP and slopes may be NaN.
+        const float d_score = score * (d_weight - stats.delta);
+        d_weight = is_hidden ? 0.f : d_score * mod.slope;
+        if (dropped) score = 0.f;
 #pragma unroll
-      for (int g = 0; g < ScoreMod::kLearned; ++g) {
-        tables.add(g, r, i, is_hidden ? 0.f : d_score * mod.tables[g].slope, mod.tables[g].gradient);
-      }
+        for (int g = 0; g < ScoreMod::kLearned; ++g) {
+          tables.add(g, r, i, is_hidden ? 0.f : d_score * mod.tables[g].slope, mod.tables[g].gradient);
+        }
+      });
     };
-    const auto convert_pair = [&](int pair, Scores& scores, Scores& d_weights) {
-      struct alignas(16) {
-        QueryStats of[2];
-      } stats;
-      if (kKeysStay) stats = reinterpret_cast<const decltype(stats)*>(column_stats + first_column)[4 * pair];
-#pragma unroll
-      for (int j = 0; j < 4; ++j) {
-        const int r = j / 2, i = 2 * pair + j % 2;
-        convert(r, i, kKeysStay ? stats.of[j % 2] : row_stats_[r], scores.at(r, i), d_weights.at(r, i));
-      }
+    const auto round = [&] {
+      scores.template pack<Element>(weights);
+      d_weights.template pack<Element>(d_scores);
     };
     if constexpr (ScoreMod::kRolled) {
       Scores in_memory[2];
       copy(in_memory[0], scores), copy(in_memory[1], d_weights);
-#pragma unroll 1
-      for (int pair = 0; pair < Columns / 8; ++pair) convert_pair(pair, in_memory[0], in_memory[1]);
+      all(at.hidden, in_memory[0], in_memory[1]);
       copy(scores, in_memory[0]), copy(d_weights, in_memory[1]);
+      round();
+    } else if (some_hidden) {
+      all(at.hidden, scores, d_weights), round();
     } else {
-#pragma unroll
-      for (int pair = 0; pair < Columns / 8; ++pair) {
-        if (ScoreMod::kHasColumns && pair % 2 == 0) __syncwarp();
-        convert_pair(pair, scores, d_weights);
-      }
+      all(0, scores, d_weights), round();
     }
-    scores.template pack<Element>(weights);
-    d_weights.template pack<Element>(d_scores);
     tables.flush([&](int g, int r, int i, int across) {
       const bool by_distance = ScoreMod::reach(g) == kByDistance;
-      return differentiate(r, i, 0.f, by_distance ? corner.diagonal(across) : corner.at(r, i)).tables[g].gradient;
+      return differentiate(at, r, i, 0.f, by_distance ? corner.diagonal(across) : corner.at(r, i)).tables[g].gradient;
     });
   }
 
@@ -184,6 +192,31 @@ class ScoreGradients {
       return {0, 0, moved, float(moved)};
     }
   };
+
+  template <class Visit>
+  EXT_DEVICE void for_each_score(const Context& at, Visit visit) const {
+    struct alignas(16) TwoQueries {
+      QueryStats of[2];
+    };
+    const auto* columns = reinterpret_cast<const TwoQueries*>(at.column_stats + Scores::first_column());
+#pragma unroll(ScoreMod::kRolled ? 1 : Columns / 8)
+    for (int pair = 0; pair < Columns / 8; ++pair) {
+      if (ScoreMod::kHasColumns && pair % 2 == 0) __syncwarp();  // as in TileMod::apply
+      const TwoQueries stats = kKeysStay ? columns[4 * pair] : TwoQueries{row_stats_[0], row_stats_[1]};
+#pragma unroll
+      for (int j = 0; j < 4; ++j) visit(j / 2, 2 * pair + j % 2, stats.of[kKeysStay ? j % 2 : j / 2]);
+    }
+  }
+
+  EXT_DEVICE auto differentiate(const Context& at, int r, int i, float product, Position position) const {
+    const auto column = at.staged.score.at(Scores::first_column() + Scores::column_offset(i));
+    return ScoreMod::differentiate(at.in.mod_args, score_mod_.head, score_mod_.rows[r], column, product, position);
+  }
+
+  // A mod's scores, finfo.min for one, may overflow if they are scaled first.
+  static EXT_DEVICE float weight(const Context& at, float score, QueryStats stats) {
+    return fast_exp2(ScoreMod::kActive ? (score - stats.lse) * kLog2E : fmaf(score, at.in.log2_scale, -stats.lse));
+  }
 
   static EXT_DEVICE constexpr int bit(int row, int i) { return row * Scores::kPerRow + i; }
 

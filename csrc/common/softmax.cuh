@@ -11,6 +11,7 @@
 namespace ext {
 
 struct RowTotals {
+  RowPair sum;
   RowPair inverse_sum;  // zero for a row with no visible key
   RowPair lse;
   RowPair reference;  // the largest score, if every block was rebased
@@ -30,6 +31,7 @@ class OnlineSoftmax {
       reference_[row] = -infinity();
       sum_[row] = 0.f;
     }
+    sum_limit_ = -1.f;
   }
 
   // Returns the factors for whatever has been accumulated from earlier weights.
@@ -92,6 +94,15 @@ class OnlineSoftmax {
     return __any_sync(kAllLanes, !(sums.of[0] <= sum_limit_ && sums.of[1] <= sum_limit_));
   }
 
+  // The same ahead of the weights, and for this thread only.
+  template <int Columns>
+  EXT_DEVICE bool is_outgrown_by(Fragment<Columns>& scores) const {
+    const auto exponent = [&](int row) {
+      return fmaf(tree_max<Columns / 4>([&](int i) { return scores.at(row, i); }), log2_scale_, bias_[row]);
+    };
+    return sum_limit_ < 0.f || fmaxf(exponent(0), exponent(1)) > kLargestExponent;
+  }
+
   EXT_DEVICE void accept(RowPair sums) {
     sum_[0] += sums.of[0];
     sum_[1] += sums.of[1];
@@ -102,7 +113,7 @@ class OnlineSoftmax {
     RowTotals totals;
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      const float sum = quad_sum(sum_[row]);
+      const float sum = totals.sum.of[row] = quad_sum(sum_[row]);
       totals.inverse_sum.of[row] = sum == 0.f ? 0.f : fast_reciprocal(sum);
       const float log_sum = reference_[row] == infinity() ? 0.f : (fast_log2(sum) - kLift) * kLn2;
       totals.lse.of[row] = fmaf(reference_[row], scale, log_sum);
@@ -115,6 +126,7 @@ class OnlineSoftmax {
   // For one thread's weights in one block. A lower limit rebases more often. A higher one would
   // let a key take all of its row's weight without that weight being 1, which rounds exactly.
   static constexpr float kLargestSum = sizeof(Element) == 1 ? 448.f : 2048.f;
+  static constexpr float kLargestExponent = 8.f;
   // The exponent of the reference's own weight. FP8 has little room below 1.
   static constexpr float kLift = sizeof(Element) == 1 ? 3.f : 0.f;
   // Beyond this, rounding reference * log2_scale would shift the weights, or overflow (finfo.min).
@@ -138,7 +150,7 @@ class OnlineSoftmax {
 
   float log2_scale_;  // positive
   float reference_[2];
-  float bias_[2];
+  float bias_[2] = {};
   float sum_[2];     // of this thread's columns only
   float sum_limit_;  // negative while every block must be rebased
 };

@@ -6,11 +6,6 @@
 
 namespace ext {
 
-struct RowOutput {
-  u16* data;  // rows are contiguous
-  i64 batch_stride, head_stride, row_stride;
-};
-
 struct AttentionOutput {
   RowOutput out;
   float *lse, *max_scores;  // [batch, heads, q_len], contiguous; null when they are not wanted
@@ -22,10 +17,7 @@ EXT_DEVICE RowPair store_totals(const AttentionOutput& output, const AttentionSi
                                 const Extras<Config>& extras, QueryTile tile, int q, RowTotals totals) {
 #pragma unroll
   for (int row = 0; row < 2; ++row) {
-    extras.finish_row(sizes, tile.batch, tile.head, totals.inverse_sum.of[row], totals.lse.of[row]);
-    if (Config::kMaxScores && Config::kSinks) {
-      totals.reference.of[row] = fmaxf(totals.reference.of[row], extras.sinks.at(tile.batch, tile.head));
-    }
+    extras.finish_row(sizes, tile.batch, tile.head, totals.inverse_sum.of[row], totals.lse.of[row], totals.reference.of[row]);
   }
   // Two lanes of the quad take a row each.
   const int row = thread_index() % 4, position = q + 8 * row;
@@ -42,7 +34,7 @@ template <class Element, int Dim, int Columns>
 EXT_DEVICE void store_rows(const RowOutput& output, int batch, int head_index, int first_row,
                            int length, Fragment<Columns>& sums, RowPair factors) {
   const int quad_lane = thread_index() % 4;
-  u16* head = output.data + batch * output.batch_stride + head_index * output.head_stride;
+  u16* head = output.row(batch, head_index, 0);
 #pragma unroll
   for (int row = 0; row < 2; ++row) {
     const int position = first_row + Fragment<Columns>::row_offset(row);

@@ -69,7 +69,7 @@ struct AttentionBackward {
     VColumns v_columns[Config::kVStages];
     Buffers<VRows, kQkSums * Config::kRowStages> v_rows;
     Buffers<ScoreTile, 2 * kAddsQueries> d_scores;
-    Buffers<float4[kOwnDims * 4], 8 * (kAddsQueries && Config::kStagesSums)> outgoing;
+    Buffers<float4[kOwnDims * 4], 8 * kAddsQueries> outgoing;
     alignas(16) QueryStats stats[Config::kStages][kColumns];
     BackwardStep steps[kSteps];
     StagedMods<Config, kColumns> staged[kSteps];
@@ -119,9 +119,16 @@ struct AttentionBackward {
       shared.step_ring.full(n++).arrive_as_warp();
     };
     for (u32 index = blockIdx.x; index < params.order.tiles; index = params.order.claim_next()) {
-      const QueryTile tile = locate_backward_tile<kRows, kKeysStay>(sizes, params.order, index);
-      walk_backward_tile<kRows, kColumns, kKeysStay>(sizes, params.in.extras.limits(sizes, tile.batch),
-                                                     params.blocks, tile, publish);
+      BackwardWalk<kRows, kColumns, kKeysStay> walk(sizes, params.in.extras, params.order, index);
+      bool more = walk.advance(sizes, params.blocks);
+      u32 first = Step::kFirst;
+      do {
+        BackwardStep step = walk.step;
+        more = more && walk.advance(sizes, params.blocks);
+        step.flags |= first | (more ? 0 : Step::kLast);
+        publish(step);
+        first = 0;
+      } while (more);
     }
     shared.step_ring.wait_empty(n);
     if (elect_one()) shared.steps[n % kSteps].flags = Step::kEnd;
@@ -172,15 +179,16 @@ struct AttentionBackward {
         shared_.row_ring.wait_full(tile_);
         while (!take_step()) shared_.step_ring.empty(n_++).arrive_as_warp();
         shared_.row_ring.empty(tile_).arrive_as_warp();
-        store_tile();
+        store_gradients(params_.in, step(), first_row(), params_.d_qk, qk_sums_, params_.d_v, value_sums_);
         shared_.step_ring.empty(n_++).arrive_as_warp();
       }
       if (!is_second_) await_turn();  // leaves no barrier half arrived at
-      if (kAddsQueries && Config::kStagesSums) bulk_wait_for_reads();
+      if (kAddsQueries) bulk_wait_for_reads();
     }
 
    private:
     using Scores = Fragment<kColumns>;
+    using Gradients = ScoreGradients<Config, kColumns>;
 
     EXT_DEVICE const BackwardStep& step() const { return shared_.steps[n_ % kSteps]; }
     EXT_DEVICE int first_row() const { return 16 * (thread_index() / 32 - 4) + Scores::first_row(); }
@@ -207,19 +215,20 @@ struct AttentionBackward {
       Scores scores, d_weights;
       issue_scores(scores, d_weights);
       if (Config::kPreparesBeside) prepare();
+      const typename Gradients::Context context = {params_.in, step(), staged, shared_.stats[shared_.qk_ring.stage(n_)], first_row(), hidden};
+      constexpr bool kWeighsEarly = Gradients::kWeighsEarly && kQkSums && Config::kEarly;
+      if constexpr (kWeighsEarly) {
+        wgmma_wait<1>();
+        pin(scores.values);
+        // The branch within keeps ptxas from moving the next wait ahead of the exponentials.
+        gradients_.weigh(context, opaque(some_hidden), scores);
+      }
       wgmma_wait<0>();
       pin(scores.values);
       if (kQkSums) pin(d_weights.values);
       if (!kValueSums) shared_.v_ring.empty(n_).arrive_as_warp();
       Operand<kColumns> weights, d_scores;
-      const QueryStats* stats = shared_.stats[shared_.qk_ring.stage(n_)];
-      if (some_hidden || Config::ScoreMod::kRolled) {
-        gradients_.template compute<true>(params_.in, step(), staged, first_row(), stats, hidden, scores,
-                                          d_weights, weights, d_scores);
-      } else {
-        gradients_.template compute<false>(params_.in, step(), staged, first_row(), stats, hidden, scores,
-                                           d_weights, weights, d_scores);
-      }
+      gradients_.template finish<kWeighsEarly>(context, some_hidden, scores, d_weights, weights, d_scores);
       if constexpr (kAddsQueries) {
         shared_.d_scores[n_ % 2].store(d_scores, 16 * (thread_index() / 32 - 4));
         fence_async_proxy();
@@ -312,37 +321,18 @@ struct AttentionBackward {
       const int warp = thread_index() / 32 - 4, lane = thread_index() % 32;
       const int q = step().column_start + own_query() + 16 * (warp % 4);
       float4* target = query_sums_at<kSumsDim>(params_.query_sums, params_.in.query_index(step(), q), own_dim());
-      if (Config::kStagesSums) bulk_wait_for_reads();
+      bulk_wait_for_reads();
       __syncwarp();
       wgmma_wait<0>();
       pin(sums.values);
       if (flags & BackwardStep::kEmpty) return;
       const float4* values = reinterpret_cast<const float4*>(sums.values);
-      if constexpr (Config::kStagesSums) {
 #pragma unroll
         for (int i = 0; i < kOwnDims / 8; ++i) shared_.outgoing[warp][32 * i + lane] = values[i];
         fence_async_proxy();
         __syncwarp();
         if (lane == 0) bulk_add(target, shared_.outgoing[warp], sizeof(shared_.outgoing[0]));
         bulk_commit();
-      } else {
-#pragma unroll
-        for (int i = 0; i < kOwnDims / 8; ++i) add_to_global(target + 32 * i + lane, values[i]);
-      }
-    }
-
-    EXT_DEVICE void store_tile() {
-      const BackwardInputs<Config>& in = params_.in;
-      const int batch = step().batch, head = kKeysStay ? step().kv_head : step().head;
-      const int row = step().row_start + first_row();
-      const int length = kKeysStay ? in.sizes.keys.length : in.sizes.q_len;
-      if constexpr (kValueSums) {
-        const float factor = Config::kDropout ? in.extras.keep_scale : 1.f;
-        store_rows<Element, Config::kVDim>(params_.d_v, batch, head, row, length, value_sums_, {factor, factor});
-      }
-      if constexpr (kQkSums) {
-        store_rows<Element, Config::kQkDim>(params_.d_qk, batch, head, row, length, qk_sums_, {in.scale, in.scale});
-      }
     }
 
     const Params& params_;
@@ -350,7 +340,7 @@ struct AttentionBackward {
     const bool is_second_;
     u32 n_ = 0, tile_ = 0;  // how many steps, and tiles, came before
     u32 next_flags_;
-    ScoreGradients<Config, kColumns> gradients_;
+    Gradients gradients_;
     Fragment<kQkDim> qk_sums_;
     Fragment<kVDim> value_sums_;
   };

@@ -12,10 +12,7 @@ struct TransposeValues {
   static constexpr int kDim = Config::kVDim, kWords = (kDim + 15) / 16 * 4;
 
   struct Params {
-    struct {
-      const u8* data;
-      i64 batch_stride, head_stride, row_stride;
-    } v;
+    RowTensor<const u8> v;  // with zeros up to a multiple of 16 columns
     u32* transposed;
     AttentionSizes sizes;
     Extras<Config> extras;
@@ -26,7 +23,7 @@ struct TransposeValues {
     __shared__ u32 rows[128][kWords + 1];
     const u32 flat_head = blockIdx.x / p.blocks_per_head, block = blockIdx.x % p.blocks_per_head;
     const u32 kv_heads = p.sizes.heads / p.sizes.heads_per_kv_head, batch = flat_head / kv_heads;
-    const u8* source = p.v.data + batch * p.v.batch_stride + flat_head % kv_heads * p.v.head_stride;
+    const u8* source = p.v.row(batch, flat_head % kv_heads, 0);
     const int length = p.extras.limits(p.sizes, batch).length;
     for (int i = threadIdx.x; i < 32 * kWords; i += 256) {
       const int row = i / (kWords / 4), piece = i % (kWords / 4), key = 128 * block + row;

@@ -9,6 +9,8 @@ from torchext.attention.request import Request
 from torchext.runtime.device import Gpu
 
 H100 = Gpu("NVIDIA H100", (9, 0), 132)
+A100 = Gpu("NVIDIA A100", (8, 0), 108, 163 * 1024)
+L4 = Gpu("NVIDIA L4", (8, 9), 58, 99 * 1024)
 
 
 def empty_call(

@@ -5,12 +5,11 @@ import math
 
 import pytest
 import torch
-from torch.nn.attention import flex_attention as torch_flex
 from torch.nn.attention.flex_attention import AuxRequest, create_block_mask
 from torch.utils.checkpoint import checkpoint
 
 import torchext
-from tests.attention.accuracy import assert_accurate, causal, deterministic, random_qkv, trainable
+from tests.attention.accuracy import Formula, Rule, assert_accurate, causal, deterministic, random_qkv, trainable
 from tests.attention.test_flex_attention import BACKENDS, compiled
 from torchext.attention import plain
 from torchext.attention.request import Request
@@ -32,7 +31,7 @@ def test_dropout_statistics(device, probability):
     kept = kept_weights(device, 2, 2, 256, 256, probability).double()
     noise = (kept - (1 - probability)) / math.sqrt(probability * (1 - probability))
     torch.rand(1, device=device)  # a step later
-    later = kept_weights(device, 2, 2, 256, 256, probability) - kept.mean()
+    later = kept_weights(device, 2, 2, 256, 256, probability).double() - kept.mean()
     neighbours = [noise.roll(shift, dim) for dim in (2, 3) for shift in (1, 2, 8, 64)]
     others = [1, later, noise.flip(0), noise.flip(1), noise.mT.triu(1), *neighbours]
     assert all((noise * other).mean().abs() < 6 / math.sqrt(noise.numel()) for other in others)
@@ -141,7 +140,6 @@ def test_causal_aligned_to_the_last_key(device, q_len, kv_len):
     assert_accurate(out, *tensors, mask_mod=visible, gradients=True)
 
 
-@pytest.mark.filterwarnings("ignore:flex_attention called without")
 @pytest.mark.parametrize("backend", BACKENDS[:2])
 @pytest.mark.parametrize("q_len", [1, 300])
 def test_return_aux_as_in_pytorch(device, backend, q_len, op_runs):
@@ -154,5 +152,6 @@ def test_return_aux_as_in_pytorch(device, backend, q_len, op_runs):
     out, aux = attend(*tensors)
     assert len(op_runs) == 1
     assert_accurate((out, aux.lse), *tensors, mod, mask.mask_mod)
-    _, expected = torch_flex.flex_attention(*(t.float() for t in tensors), mod, mask, return_aux=wanted)
-    torch.testing.assert_close(aux.max_scores, expected.max_scores, atol=1e-4, rtol=1e-4)
+    rule = Rule(mod, mask.mask_mod)
+    expected = Formula(*tensors, rule, torch.float32, torch.float32).scores.amax(-1)
+    torch.testing.assert_close(aux.max_scores, expected, atol=1e-4, rtol=1e-4)

@@ -49,6 +49,7 @@ class _Ready:
             else:
                 value = struct.pack("d", floats[slot.slot])
             layout.data[offset : offset + len(value)] = value
+        assert launch.shared_bytes <= simulation.gpu.shared_bytes
         text = simulation.edit(launch.kernel.name, self.ptx)
         instructions = machine.run(
             text,
@@ -115,7 +116,8 @@ def simulate(architecture, seed=0, completion=None, starved=None, multiprocessor
     and `starved` (the warps that run only when no other can), unless they are given.
     `edit(name, ptx)` may change a kernel before it runs.
     """
-    gpu = devices.Gpu(f"a simulated {architecture}", CAPABILITIES[architecture], multiprocessors)
+    shared_bytes = (99 if architecture == "sm80" else 227) * 1024  # the least of its kind
+    gpu = devices.Gpu(f"a simulated {architecture}", CAPABILITIES[architecture], multiprocessors, shared_bytes)
     simulation = Simulation(gpu, seed, completion, starved, edit or (lambda name, ptx: ptx))
     names = ("signature", "empty", "work_counter", "current_stream", "prepare")
     with (

@@ -10,7 +10,7 @@ from torch import Tensor
 from torchext.attention import outputs, reference, reference_backward
 from torchext.attention.call import Call, Results
 from torchext.attention.plans import backward, forward, limits
-from torchext.attention.problem import Problem, Spec, check, has_heads_inside, spec
+from torchext.attention.problem import FP8, Problem, Spec, check, has_heads_inside, spec
 from torchext.runtime import device as devices
 from torchext.runtime import driver
 
@@ -37,22 +37,25 @@ def _is_readable(tensor: Tensor) -> bool:
     return tensor.shape[3] > 0 and limits.has_aligned_rows(_spec(tensor))
 
 
-def _padded(tensor: Tensor, heads_inside: bool = False) -> Tensor:
-    """A copy whose rows are followed by zeros up to a multiple of 16 bytes."""
-    if heads_inside:
+def _has_whole_pieces(tensor: Tensor) -> bool:
+    return tensor.shape[3] * tensor.element_size() % 16 == 0
+
+
+def _padded(tensor: Tensor) -> Tensor:
+    """A copy, widened with zeros to a multiple of 16 bytes."""
+    if has_heads_inside(spec(tensor)):
         return _padded(tensor.transpose(1, 2)).transpose(1, 2)
     *outer, dim = tensor.shape
-    width = dim + -dim % (16 // tensor.element_size())
-    allocate = tensor.new_empty if width == dim else tensor.new_zeros
-    return allocate((*outer, width))[..., :dim].copy_(tensor)
+    copy = tensor.new_zeros((*outer, dim + -dim % (16 // tensor.element_size())))
+    copy[..., :dim] = tensor
+    return copy
 
 
 def _with_readable_operands(call: Call) -> Call:
-    q, k, v = (
-        t if _is_readable(t) else _padded(t, has_heads_inside(spec(t))) for t in call[:3]
-    )
-    # Without values only lse has a meaning, and any will do.
-    return call._replace(q=q, k=k, v=v if v.shape[3] else torch.zeros_like(k))
+    q, k, v = (t if _is_readable(t) else _padded(t)[..., : t.shape[3]] for t in call[:3])
+    if v.shape[3] == 0:  # only lse has a meaning, and any values will do
+        v = torch.zeros_like(_padded(k))
+    return call._replace(q=q, k=k, v=v)
 
 
 def _key(signature: bytes, call: Call, *more: Any) -> tuple[Any, ...]:
@@ -85,6 +88,9 @@ def attend(call: Call, count: int) -> list[Tensor]:
             results = list(map(outputs.empty, promised))
             reference.attend_to_nothing(call, results)
             return results
+        if call.v.dtype == FP8 and not _has_whole_pieces(call.v):
+            out, *others = attend(call._replace(v=_padded(call.v)), count)
+            return _as_promised([out[..., : call.v.shape[3]], *others], promised)
         if not all(map(_is_readable, call[:3])):
             return _as_promised(attend(_with_readable_operands(call), count), promised)
         plan = forward.plan(gpu, problem, limits.has_wide_ints(call.ints or ()), count)
@@ -96,7 +102,7 @@ def _readable_results(call: Call, results: Results) -> Results:
     d_out, d_lse, out, lse, learned = results
     if out.shape[3] == 0:
         d_out = out = out.new_zeros(*out.shape[:3], call.v.shape[3])
-    d_out, out = (t if _is_readable(t) and t.shape[3] % 8 == 0 else _padded(t) for t in (d_out, out))
+    d_out, out = (t if _is_readable(t) and _has_whole_pieces(t) else _padded(t) for t in (d_out, out))
     return Results(d_out, None if d_lse is None else d_lse.contiguous(), out, lse.contiguous(), learned)
 
 

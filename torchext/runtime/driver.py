@@ -85,7 +85,8 @@ class ReadyPlan(NamedTuple):
 def remember(key: tuple[Any, ...], plan: Plan, device: int) -> ReadyPlan:
     if len(prepared) >= _MOST_PREPARED:
         prepared.clear()
-    launches = [prepare(launch, device) for launch in plan.launches]
+    compiled = [(prepare(launch, device), launch.blocks) for launch in plan.launches]
+    launches = [launch for launch, blocks in compiled if blocks]
     ready = prepared[key] = ReadyPlan(device, launches, plan.buffers)
     return ready
 

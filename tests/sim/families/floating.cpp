@@ -65,6 +65,21 @@ Decode approximate(Compute compute) {
   };
 }
 
+// For 16-bit types. An inexact sum gets an odd last bit, so that it is not then rounded as a tie.
+double narrow_fma(double a, double b, double c) {
+  const double product = a * b, sum = product + c, c_part = sum - product;
+  const double lost = (product - (sum - c_part)) + (c - c_part);
+  const bool moves = std::isfinite(sum) && lost != 0 && bits_of(sum) % 2 == 0;
+  return moves ? std::nextafter(sum, lost * INFINITY) : sum;
+}
+
+Action fma(Decoder& d) {
+  if (Decoder(d).type().bits == 16) {
+    return apply<3>(d, [](auto a, auto b, auto c) -> decltype(a) { return narrow_fma(a, b, c); }, true);
+  }
+  return apply<3>(d, [](auto a, auto b, auto c) { return std::fma(a, b, c); }, true);
+}
+
 template <bool Largest>
 Action extreme(Decoder& d) {
   const bool keeps_nan = d.take("NaN");
@@ -80,7 +95,7 @@ const Family kFloating = {
     {"add", rounded<2>(std::plus())},
     {"sub", rounded<2>(std::minus())},
     {"mul", rounded<2>(std::multiplies())},
-    {"fma", rounded<3>([](auto a, auto b, auto c) { return std::fma(a, b, c); })},
+    {"fma", fma},
     {"neg", exact<1>(std::negate())},
     {"abs", exact<1>([](auto a) { return std::abs(a); })},
     {"copysign", exact<2>([](auto sign, auto size) { return std::copysign(size, sign); })},

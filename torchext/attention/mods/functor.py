@@ -221,7 +221,9 @@ def generate_derivative(
         return f"{{f32({names[0]}), f32({names[1]}), {{{', '.join(entries)}}}}}"
 
     reaches = "".join(f"g == {g} ? {_reach(offset)} : " for g, offset in enumerate(results[3::2]))
+    need_score = any(value.depends & SCORE for value in results[1:])
     members = [
+        f"static constexpr bool kSlopesNeedScore = {str(need_score).lower()};",
         f"static constexpr int kLearned = {len(tables)};",
         f"static EXT_DEVICE constexpr Reach reach(int g) {{ return {reaches}kByScore; }}",
     ]

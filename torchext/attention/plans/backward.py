@@ -62,8 +62,12 @@ class _BackwardPlanner(Planner):
             count, order = self.tile_order(ceil_div(self.kv_len, one.rows), self.kv_heads, 1)
         else:
             count, order = self.tile_order(ceil_div(self.q_len, one.rows), self.heads, self.group)
-        operands: list[Field] = [self.tensor_map(tensor, one.rows) for tensor in rows]
-        operands += [self.tensor_map(tensor, one.columns) for tensor in columns]
+        operands: list[Field] = [tensor.rows() for tensor in (*rows, *columns)]
+        architecture = self.gpu.architecture
+        if architecture == "sm90":  # whose blocks are persistent
+            operands = [self.tensor_map(tensor, one.rows) for tensor in rows]
+            operands += [self.tensor_map(tensor, one.columns) for tensor in columns]
+            count = min(count, self.gpu.multiprocessors)
         declaration, arguments = self.mod_arguments()
         inputs = (
             self.sizes(),
@@ -75,7 +79,6 @@ class _BackwardPlanner(Planner):
             arguments,
         )
         gradients = (self.d_k if one.keys_stay else self.d_q).rows(), self.d_v.rows()
-        architecture = self.gpu.architecture
         self.launch(
             f"ext_flex_attn_{one.name}_{architecture}",
             f"{architecture}/attention_backward.cuh",
@@ -83,7 +86,7 @@ class _BackwardPlanner(Planner):
             declaration + "".join(mod.code for mod in self.mods(one.keys_stay, one.learns)),
             self.config() | {"Blocks": blocks[0], "kSinks": False, "Sink": "f32"} | one.config(),
             (*operands, *gradients, pointer(sums), order, blocks[1], inputs),
-            min(count, self.gpu.multiprocessors),
+            count,
             one.threads,
             one.shared_bytes,
         )
@@ -107,7 +110,7 @@ def plan(
     planner.add_buffers(learned)
     blocks = coverage.any_tiles(planner)
     demands = passes.Demands(planner.qk_dim, planner.v_dim, planner.mods, problem.dropout_p > 0)
-    chosen = passes.for_sm90(demands, deterministic)
+    chosen = passes.choose(gpu, demands, deterministic)
     sums = planner.for_each_query(planner.sums_dim) if chosen[0].adds_queries else None
     planner.prepare(sums)
     for one in chosen:

@@ -41,11 +41,11 @@ def _both_lists(planner: Planner) -> list[Field]:
     return fields
 
 
-def cover_mask(planner: Planner, tile: Tile) -> Placed:
+def cover_mask(planner: Planner, tile: Tile, padding_hides: bool = False) -> Placed:
     """Evaluates a mask that came without lists."""
     mask = planner.mask
-    assert mask
-    batch, heads = planner.batch if mask.reads("batch") else 1, planner.heads if mask.reads("head") else 1
+    batch = planner.batch if mask and mask.reads("batch") else 1
+    heads = planner.heads if mask and mask.reads("head") else 1
     tiles = _new_map(planner, batch, heads, tile)
     declaration, arguments = planner.mod_arguments()
     planner.launch(
@@ -54,11 +54,22 @@ def cover_mask(planner: Planner, tile: Tile) -> Placed:
         "CoverMask",
         declaration + planner.functor("MaskMod", mask).code,
         {"ModArgs": "::ModArgs", "MaskMod": "::MaskMod", "kRows": tile[0], "kKeys": tile[1]},
-        (*_map_and_shape(tiles), *i32(planner.q_len, planner.kv_len), arguments),
+        (*_map_and_shape(tiles), *i32(planner.q_len, planner.kv_len, padding_hides), arguments),
         math.prod(tiles.spec.shape),
-        tile[1],
+        min(ceil_div(tile[1], 32) * 32, 128),
     )
     return tiles
+
+
+def list_blocks(planner: Planner, block: Tile) -> None:
+    """Makes the first eight buffers the counts and indices of a BlockMask's four lists."""
+    rows, columns = ceil_div(planner.q_len, block[0]), ceil_div(planner.kv_len, block[1])
+    shapes = [(rows,), (rows, columns)] * 2 + [(columns,), (columns, rows)] * 2
+    lists = [planner.workspace((planner.batch, planner.heads, *shape), torch.int32) for shape in shapes]
+    blocks = cover_mask(planner, block, padding_hides=True)
+    fields = (blocks.rows(), i32(planner.heads, rows, columns), *(Pointer(each.slot) for each in lists))
+    lines = planner.batch * planner.heads * (rows + columns)
+    planner.launch("ext_list_blocks", _HEADER, "ListBlocks", "", {}, fields, lines, 64)
 
 
 def expand_lists(planner: Planner) -> Placed:
@@ -98,15 +109,19 @@ def _is_worth_covering(planner: Planner) -> bool:
     return planner.mask is not None and planner.kv_len > 256
 
 
+def block_lists(planner: Planner, keys: int) -> Field:
+    """A block that is the whole length grows to a multiple of `keys`."""
+    q_block, kv_block = block_sizes(planner)
+    kv_block += -kv_block % keys
+    return (*_both_lists(planner), *i32(q_block, kv_block, ceil_div(planner.kv_len, kv_block)))
+
+
 def key_blocks(planner: Planner, tile: Tile, expanded: Placed | None) -> tuple[str, Field]:
     """A forward kernel's source of blocks: its C++ type and its value."""
     if expanded:
         return "CoverageMap", retile(planner, expanded, tile).rows()
     if planner.lists:
-        q_block, kv_block = block_sizes(planner)
-        kv_block += -kv_block % tile[1]
-        sizes = i32(q_block, kv_block, ceil_div(planner.kv_len, kv_block))
-        return "BlockLists", (*_both_lists(planner), *sizes)
+        return "BlockLists", block_lists(planner, tile[1])
     if _is_worth_covering(planner):
         return "CoverageMap", cover_mask(planner, tile).rows()
     return f"AllBlocks<{_everywhere(planner)}>", ()

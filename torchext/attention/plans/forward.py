@@ -7,8 +7,8 @@ import torch
 
 from torchext.attention import outputs
 from torchext.attention.mods.functor import Functor
-from torchext.attention.plans import coverage, tiles
-from torchext.attention.plans.planner import Placed, Planner
+from torchext.attention.plans import coverage, decode, tiles
+from torchext.attention.plans.planner import Config, Placed, Planner
 from torchext.attention.problem import FP8, Problem, ceil_div
 from torchext.runtime.device import Gpu
 from torchext.runtime.launch import NULL, Field, Plan, Pointer, f32, i32
@@ -47,7 +47,7 @@ def _transposed_values(planner: Planner) -> Placed:
     return values
 
 
-def _on_sm90(planner: Planner, output: Field, config: dict[str, str | int | bool]) -> None:
+def _on_sm90(planner: Planner, output: Field, config: Config) -> None:
     problem = planner.problem
     is_fp8 = problem.q.dtype == FP8
     extra_registers = 4 * (problem.dropout_p > 0) + 2 * (problem.kv_lengths is not None)
@@ -87,6 +87,37 @@ def _on_sm90(planner: Planner, output: Field, config: dict[str, str | int | bool
     )
 
 
+def _on_sm80(planner: Planner, output: Field, config: Config) -> None:
+    def choose() -> tiles.Tiles:
+        mods = _mods(planner, streams=False)
+        return tiles.for_sm80(planner.qk_dim, planner.v_dim, *mods, planner.gpu.shared_bytes)
+
+    chosen, blocks_type, blocks = _tiles_and_blocks(planner, choose)
+    declaration, arguments = planner.mod_arguments()
+    count, order = planner.tile_order(ceil_div(planner.q_len, chosen.rows), planner.heads, planner.group, 2)
+    shape = {"kFragments": chosen.rows // 64, "kKeys": chosen.keys, "kSharedBytes": chosen.shared_bytes}
+    planner.launch(
+        "ext_flex_attn_sm80",
+        "sm80/attention_forward.cuh",
+        "sm80::AttentionForward",
+        declaration + "".join(mod.code for mod in _mods(planner, streams=False)),
+        config | {"Blocks": blocks_type} | shape,
+        (
+            *(planner.inputs[name].rows() for name in "qkv"),
+            output,
+            planner.sizes(),
+            planner.extras(),
+            order,
+            blocks,
+            f32(planner.log2_scale),
+            arguments,
+        ),
+        count,
+        128,
+        chosen.shared_bytes,
+    )
+
+
 def plan(gpu: Gpu, problem: Problem, wide_ints: bool = False, count: int = 2) -> Plan:
     """The first `count` buffers are that many of out, lse and max_scores."""
     planner = Planner(gpu, problem, wide_ints)
@@ -94,5 +125,8 @@ def plan(gpu: Gpu, problem: Problem, wide_ints: bool = False, count: int = 2) ->
     output = (out.rows(), *(Pointer(each.slot) for each in others), *[NULL] * (3 - count))
     config = planner.config() | {"kMaxScores": count == 3}
     config["Output"] = "bf16" if problem.q.dtype == FP8 else config["Element"]
-    _on_sm90(planner, output, config)
+    if decode.applies(planner):
+        decode.plan(planner, output, config)
+    else:
+        (_on_sm90 if gpu.architecture == "sm90" else _on_sm80)(planner, output, config)
     return planner.plan

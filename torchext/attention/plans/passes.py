@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 from torchext.attention.mods.functor import Functor
 from torchext.attention.plans.planner import Config
-from torchext.attention.plans.tiles import SHARED_LIMIT, consumer_registers, row_bytes
+from torchext.attention.plans.tiles import consumer_registers, row_bytes
 from torchext.attention.problem import ceil_div
+from torchext.runtime.device import Gpu
 
 _STEP_SLOTS = 4  # kSteps in the kernel
 _ACCUMULATORS = 192  # registers of a Hopper consumer, beside a light mod
@@ -59,6 +60,7 @@ class Pass:
             "kQkSums": self.qk_sums,
             "kValueSums": self.value_sums,
             "kAddsQueries": self.adds_queries,
+            "kRows": self.rows,
             "kColumns": self.columns,
             "kSharedBytes": self.shared_bytes,
             **dict(self.options),
@@ -77,7 +79,7 @@ def _is_light(score: Functor) -> bool:
 TUNE: dict[str, int] = {}
 
 
-def _shaped_for_sm90(name: str, demands: Demands, narrowest: int) -> Pass | None:
+def _shaped_for_sm90(name: str, gpu: Gpu, demands: Demands, narrowest: int) -> Pass | None:
     one = Pass(name)
     score, mask = demands.mods(one.keys_stay, one.learns)
     budget = _ACCUMULATORS - 32 * (not _is_light(score))
@@ -92,19 +94,18 @@ def _shaped_for_sm90(name: str, demands: Demands, narrowest: int) -> Pass | None
         for row_stages, stages, v_stages in ((2, 3, 3), (2, 2, 2), (1, 3, 3), (1, 2, 2), (1, 2, 1)):
             if stages > TUNE.get("stages", 3):
                 continue
-            stages_sums = TUNE.get("kStagesSums", 1)
             size = row_stages * one.rows * (qk_row + v_row * one.qk_sums)
             size += columns * (stages * (qk_row + 8) + v_stages * v_row + staged) + 512
-            size += one.adds_queries * columns * (512 + 2 * qk_row * stages_sums)
+            size += one.adds_queries * columns * (512 + 2 * qk_row)
             size = ceil_div(size, 1024) * 1024
-            if size > SHARED_LIMIT or (v_stages == 1 and one.value_sums):
+            if size > gpu.shared_bytes or (v_stages == 1 and one.value_sums):
                 continue
             producer = 40 if staged else 24
             options = {
                 "kRowStages": row_stages,
                 "kStages": stages,
                 "kVStages": v_stages,
-                "kStagesSums": stages_sums,
+                "kEarly": TUNE.get("early", 1),
                 "kTurns": TUNE.get("kTurns", 2),
                 "kPreparesBeside": TUNE.get("beside", 1) and mask.cost <= 12 and not score.active and one.accumulators(demands) <= budget,
                 "kProducerRegisters": producer,
@@ -114,12 +115,28 @@ def _shaped_for_sm90(name: str, demands: Demands, narrowest: int) -> Pass | None
     return None
 
 
-def for_sm90(demands: Demands, deterministic: bool) -> list[Pass]:
-    ways = [["dqdkdv"]] * (not deterministic and demands.qk_dim <= 128) + [["dkdv", "dq"]]
-    for names in ways:
-        shaped = [_shaped_for_sm90(name, demands, 64) for name in names]
-        if all(shaped):
-            return [one for one in shaped if one]
-    shaped = [_shaped_for_sm90(name, demands, 32) for name in ("dv", "dk", "dq")]
-    assert all(shaped), "32 columns always fit"
-    return [one for one in shaped if one]
+def _shaped_for_sm80(name: str, gpu: Gpu, demands: Demands, narrowest: int) -> Pass | None:
+    one = Pass(name)
+    score, mask = demands.mods(one.keys_stay, one.learns)
+    budget = _ACCUMULATORS - 32 * (not _is_light(score))
+    qk_row, v_row = row_bytes(demands.qk_dim), row_bytes(demands.v_dim)
+    shapes = [(128, 64, 2), (128, 64, 1), (64, 64, 1), (64, 32, 2), (64, 32, 1), (32, 32, 1)]
+    for rows, columns, stages in TUNE.get("shapes", []) + shapes:
+        one = replace(one, rows=rows, columns=columns, threads=2 * rows)
+        per_column = qk_row + v_row + 8 + score.column_bytes + mask.column_bytes
+        size = rows * (qk_row + v_row * one.qk_sums + 2 * columns * one.adds_queries)
+        size += stages * (columns * per_column + 128) + 384
+        fits = one.accumulators(demands) <= budget or columns == 32
+        if columns >= narrowest and fits and size <= gpu.shared_bytes:
+            return replace(one, shared_bytes=size, options=(("kStages", stages),))
+    return None
+
+
+def choose(gpu: Gpu, demands: Demands, deterministic: bool) -> list[Pass]:
+    shape = _shaped_for_sm90 if gpu.architecture == "sm90" else _shaped_for_sm80
+    ways = [(["dqdkdv"], 64)] * (not deterministic and demands.qk_dim <= 128)
+    for names, narrowest in [*ways, (["dkdv", "dq"], 64), (["dv", "dk", "dq"], 32)]:
+        shaped = [one for name in names if (one := shape(name, gpu, demands, narrowest))]
+        if len(shaped) == len(names):
+            return shaped
+    raise NotImplementedError(f"ext::flex_attn_backward: {gpu.name} has too little shared memory")

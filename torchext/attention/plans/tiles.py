@@ -74,3 +74,16 @@ def for_sm90(
     spare_weights = 64 < v_dim <= 128 and light_mods
     size = shared_bytes(keys, stages, q_stages)
     return HopperTiles(128, keys, size, stages, q_stages, spare_weights, 40 if busy_walker else 24)
+
+
+def for_sm80(qk_dim: int, v_dim: int, score: Functor, mask: Functor, shared_limit: int) -> Tiles:
+    """The largest tile whose sums and scores leave registers for the mods."""
+    light = max(score.cost, mask.cost) <= 12 and score.kept_registers <= 4
+    qk_row, v_row = row_bytes(qk_dim), row_bytes(v_dim)
+    for rows, keys in ((128, 128), (128, 64), (64, 64), (64, 32)):
+        columns = ceil_div(keys * (score.column_bytes + mask.column_bytes) + 32, 128) * 128
+        size = rows * qk_row + keys * (qk_row + v_row) + columns
+        registers = rows // 64 * (ceil_div(v_dim, 16) * 8 + keys // 2)
+        if size <= shared_limit and registers <= (192 if light else 160):
+            break
+    return Tiles(rows, keys, size)

@@ -1,0 +1,151 @@
+// One pass of attention's backward with mma.sync. sm90/attention_backward.cuh describes the passes.
+//
+// A thread block takes one tile, with 16 rows for each warp. Warp 0 also walks, a step ahead, and
+// keeps its place in shared memory, since no registers are to spare.
+//
+//   barrier: step n's columns are here   | with two stages, load step n + 1's
+//                                        | S, dP; P, dS; dV, dK; store dS
+//   barrier: dS is whole, the stage free | with one stage, load step n + 1's
+//                                        | dQ, of which each warp has 32 queries and some dims
+#pragma once
+
+#include "common/backward_ends.cuh"
+#include "sm80/tile.cuh"
+
+namespace ext::sm80 {
+
+template <class Config>
+struct AttentionBackward {
+  using Element = typename Config::Element;
+
+  static constexpr int kRows = Config::kRows, kColumns = Config::kColumns;
+  static constexpr int kThreads = 2 * kRows, kStages = Config::kStages;
+  static constexpr bool kKeysStay = Config::kKeysStay, kQkSums = Config::kQkSums;
+  static constexpr bool kValueSums = Config::kValueSums, kAddsQueries = Config::kAddsQueries;
+  static constexpr int kSumsDim = (Config::kQkDim + 63) / 64 * 64;
+  static constexpr int kOwnDims = kSumsDim * kColumns / kThreads;
+  static constexpr int kSteps = 4;  // in use are the last, this, the next and the walker's
+
+  using Scores = Fragment<kColumns>;
+  using QkRows = Tile<kRows, Config::kQkDim>;
+  using VRows = Tile<kRows, Config::kVDim>;
+
+  struct Params {
+    RowInput qk_rows, v_rows, qk_columns, v_columns;
+    RowOutput d_qk, d_v;
+    float4* query_sums;
+    TileOrder order;
+    typename Config::Blocks blocks;
+    BackwardInputs<Config> in;
+  };
+
+  struct Stage {
+    Tile<kColumns, Config::kQkDim> qk;
+    Tile<kColumns, Config::kVDim> v;
+    QueryStats stats[kColumns];
+    StagedMods<Config, kColumns> mods;
+  };
+
+  struct Shared {
+    QkRows qk_rows;
+    Stage stages[kStages];
+    Buffers<VRows, kQkSums> v_rows;
+    Buffers<Tile<kRows, kColumns>, kAddsQueries> d_scores;
+    BackwardStep steps[kSteps];
+    BackwardWalk<kRows, kColumns, kKeysStay> walk;
+  };
+  static_assert(sizeof(Shared) <= Config::kSharedBytes, "the launch has too little shared memory");
+
+  static EXT_DEVICE void run(const Params& p) {
+    extern __shared__ __align__(128) u8 shared_bytes[];
+    Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
+    const auto own_row = [] { return thread_index() / 32 * 16; };
+    if (threadIdx.x < 32) {
+      walk_on(p, shared, {p.in.sizes, p.in.extras, p.order, blockIdx.x}, 0);
+    }
+    __syncthreads();
+    if (!(shared.steps[0].flags & Step::kEnd)) load_rows(p, shared);
+    load_columns(p, shared, 0);
+
+    ScoreGradients<Config, kColumns> gradients;
+    Fragment<QkRows::kColumns> qk_sums[1] = {};
+    Fragment<VRows::kColumns> value_sums[1] = {};
+    u32 n = 0;
+    for (; !(shared.steps[n % kSteps].flags & Step::kEnd); ++n) {
+      if (threadIdx.x < 32) walk_on(p, shared, shared.walk, n + 1);
+      await_copies<0>();
+      __syncthreads();
+      if (kStages == 2) load_columns(p, shared, n + 1);
+      const BackwardStep& step = shared.steps[n % kSteps];
+      const Stage& stage = shared.stages[n % kStages];
+      const int row = own_row() + Scores::first_row();
+      const bool some_hidden = step.flags & (Step::kMasked | Step::kClipped);
+      if (step.flags & BackwardStep::kNewHead) gradients.start_head(p.in, step, row);
+      const u64 hidden = some_hidden ? gradients.find_hidden(p.in, step, stage.mods, row) : 0;
+
+      Scores scores[1], d_weights[1];
+      multiply_rows<Element>(scores, shared.qk_rows, own_row(), stage.qk);
+      if constexpr (kQkSums) multiply_rows<Element>(d_weights, shared.v_rows[0], own_row(), stage.v);
+      Operand<kColumns> weights[1], d_scores[1];
+      gradients.template finish</*Weighed=*/false>({p.in, step, stage.mods, stage.stats, row, hidden}, some_hidden,
+                                     scores[0], d_weights[0], weights[0], d_scores[0]);
+      if constexpr (kAddsQueries) shared.d_scores[0].store(d_scores[0], own_row());
+      if (kValueSums) accumulate<Element>(value_sums, weights, stage.v);
+      if (kQkSums) accumulate<Element>(qk_sums, d_scores, stage.qk);
+      if (kStages == 1 || kAddsQueries) __syncthreads();
+      if (kStages == 1) load_columns(p, shared, n + 1);
+      if constexpr (kAddsQueries) add_to_queries(p, shared, step);
+    }
+    store_gradients(p.in, shared.steps[n % kSteps], own_row() + Scores::first_row(), p.d_qk, qk_sums[0], p.d_v, value_sums[0]);
+  }
+
+  // Run by one whole warp.
+  static EXT_DEVICE void walk_on(const Params& p, Shared& shared, decltype(Shared::walk) walk, u32 n) {
+    if (!walk.advance(p.in.sizes, p.blocks)) walk.step.flags = Step::kEnd;
+    __syncwarp();
+    if (threadIdx.x == 0) shared.walk = walk, shared.steps[n % kSteps] = walk.step;
+    __syncwarp();
+  }
+
+  static EXT_DEVICE void load_rows(const Params& p, Shared& shared) {
+    const BackwardStep& step = shared.steps[0];
+    const int head = kKeysStay ? step.kv_head : step.head;
+    const int end = kKeysStay ? step.limits.length : p.in.sizes.q_len;
+    shared.qk_rows.template load<kThreads>(p.qk_rows, step.batch, head, step.row_start, end);
+    if constexpr (kQkSums) shared.v_rows[0].template load<kThreads>(p.v_rows, step.batch, head, step.row_start, end);
+  }
+
+  static EXT_DEVICE void load_columns(const Params& p, Shared& shared, u32 n) {
+    const BackwardStep step = shared.steps[n % kSteps];
+    if (step.flags & Step::kEnd) return;
+    Stage& stage = shared.stages[n % kStages];
+    const int head = kKeysStay ? step.head : step.kv_head;
+    const int end = kKeysStay ? p.in.sizes.q_len : step.limits.length;
+    stage.qk.template load<kThreads>(p.qk_columns, step.batch, head, step.column_start, end);
+    stage.v.template load<kThreads>(p.v_columns, step.batch, head, step.column_start, end);
+    if (const int q = 2 * thread_index(); kKeysStay && q < kColumns) {
+      copy_16_bytes(shared_address(stage.stats + q), p.in.stats + p.in.query_index(step, step.column_start + q), 16);
+    }
+    commit_copies();
+    if (threadIdx.x >= kThreads - 32) stage.mods.fill(p.in.mod_args, step);
+  }
+
+  static EXT_DEVICE void add_to_queries(const Params& p, Shared& shared, const BackwardStep& step) {
+    const int warp = thread_index() / 32;
+    const int own_query = warp % (kColumns / 32) * 32, own_dim = warp / (kColumns / 32) * kOwnDims;
+    const auto& d_scores = shared.d_scores[0];
+    const u32 corner = d_scores.template corner<false>(0, own_query);
+    const auto transposed = [&](u32(&words)[4], int f, int key) {
+      load_matrices<true>(words, d_scores.at(corner, key, 16 * f));
+    };
+    Fragment<kOwnDims> sums[2] = {};
+    accumulate<Element, kRows>(sums, transposed, shared.qk_rows, own_dim);
+#pragma unroll
+    for (int f = 0; f < 2; ++f) {
+      const i64 query = p.in.query_index(step, step.column_start + own_query + 16 * f);
+      add_query_sums(query_sums_at<kSumsDim>(p.query_sums, query, own_dim), sums[f]);
+    }
+  }
+};
+
+}  // namespace ext::sm80

@@ -1,0 +1,250 @@
+// Attention for a few queries. Memory bounds it, so it serves Hopper too.
+//
+// A tile is 16 rows, packed from the queries of the heads that share keys. Its chunks of keys are
+// dealt out in turn to every warp of `parts` thread blocks, which evens out windows and lengths.
+// A warp has a ring of stages to itself, and meets the others only to merge their results.
+// It evaluates the mask before it loads a chunk, and skips one that is hidden.
+#pragma once
+
+#include "common/apply_mods.cuh"
+#include "common/merge_parts.cuh"
+#include "sm80/tile.cuh"
+
+namespace ext::sm80 {
+
+template <class Config>
+struct AttentionDecode {
+  using Element = typename Config::Element;
+  using ScoreMod = typename Config::ScoreMod;
+  using MaskMod = typename Config::MaskMod;
+
+  static constexpr int kWarps = Config::kWarps, kKeys = Config::kKeys, kStages = Config::kStages;
+  static constexpr int kVDim = Config::kVDim;
+
+  using Scores = Fragment<kKeys>;
+  using VTile = Tile<kKeys, kVDim>;
+
+  struct Params {
+    RowInput q, k, v;
+    PartialResults<Config> results;
+    BlockLists lists;  // absent if partial.counts is null
+    u32 packed_heads, tiles_per_pack, tiles;
+    float log2_scale;
+    typename Config::ModArgs mod_args;
+  };
+
+  struct Shared {
+    Tile<16, Config::kQkDim> q;
+    PartWeight weights[kWarps][16];
+    union {
+      struct {
+        Tile<kKeys, Config::kQkDim> k;
+        VTile v;
+      } stages[kStages];
+      float values[16][VTile::kColumns + 8];
+    } of_warp[kWarps];
+  };
+  static_assert(sizeof(Shared) <= Config::kSharedBytes, "the launch has too little shared memory");
+
+  struct PackedTile {
+    int batch, first_head, first_row, rows, q_len;
+
+    EXT_DEVICE PackedTile(const Params& p) : q_len(p.results.sizes.q_len) {
+      const u32 tile = blockIdx.x % p.tiles, flat_head = tile / p.tiles_per_pack * p.packed_heads;
+      batch = flat_head / p.results.sizes.heads, first_head = flat_head % p.results.sizes.heads;
+      first_row = tile % p.tiles_per_pack * 16;
+      rows = min(int(p.packed_heads) * q_len - first_row, 16);
+    }
+
+    // Rows past the end repeat the last one.
+    EXT_DEVICE int head(int row) const { return first_head + (first_row + min(row, rows - 1)) / q_len; }
+    EXT_DEVICE int query(int row) const { return (first_row + min(row, rows - 1)) % q_len; }
+  };
+
+  // A functor for one row, whose head is its own.
+  template <class Mod>
+  struct RowMod {
+    typename Mod::Head head;
+    typename Mod::Row row;
+
+    EXT_DEVICE void start(const Params& p, int batch, int head_index, int q) {
+      head = Mod::head(p.mod_args, batch, head_index);
+      row = Mod::row(p.mod_args, head, q);
+    }
+
+    EXT_DEVICE float apply(const Params& p, float score, int q, int kv) const {
+      const Position at = {q, kv, kv - q, float(kv - q)};
+      return Mod::apply(p.mod_args, head, row, Mod::column(p.mod_args, head, kv), score, at);
+    }
+  };
+
+  struct Row {
+    int q;
+    RowMod<ScoreMod> score_mod;
+    RowMod<MaskMod> mask_mod;
+    Dropout dropout;
+  };
+
+  struct Chunk {
+    int start = 0, end = 0;  // equal when there is none
+    u32 hidden = 0;          // a bit for each of the thread's scores
+  };
+
+  // Yields this warp's chunks that have a visible score, examining 32 candidates at a time.
+  class ChunkWalk {
+   public:
+    EXT_DEVICE ChunkWalk(const Params& p, const PackedTile& tile)
+        : p_(p), tile_(tile), limits_(p.results.extras.limits(p.results.sizes, tile.batch)),
+          end_(max(limits_.end_for(tile.q_len - 1), 0)),
+          examined_(blockIdx.x / p.tiles * kWarps + threadIdx.x / 32) {
+      count_ = (end_ + kKeys - 1) / kKeys;
+      if (!p.lists.partial.counts) return;
+      partial_count_ = p.lists.partial.count(tile.batch, tile.first_head, 0);
+      count_ = (partial_count_ + p.lists.full.count(tile.batch, tile.first_head, 0)) * pieces();
+    }
+
+    EXT_DEVICE Chunk next(const Row (&rows)[2]) {
+      while (true) {
+        while (waiting_ == 0) {
+          if (examined_ >= count_) return {};
+          const int workers = p_.results.parts * kWarps;
+          candidate_ = candidate(examined_ + threadIdx.x % 32 * workers);
+          waiting_ = __ballot_sync(kAllLanes, candidate_.start < candidate_.end);
+          examined_ += 32 * workers;
+        }
+        const int lane = __ffs(waiting_) - 1;
+        waiting_ &= waiting_ - 1;
+        Chunk chunk = {__shfl_sync(kAllLanes, candidate_.start, lane), __shfl_sync(kAllLanes, candidate_.end, lane)};
+        const bool masked = MaskMod::kActive && __shfl_sync(kAllLanes, candidate_.hidden, lane);
+        if (!masked && chunk.start + kKeys <= min(chunk.end, limits_.end_for(0))) return chunk;
+#pragma unroll(MaskMod::kRolled ? 1 : Scores::kPerRow)
+        for (int i = 0; i < Scores::kPerRow; ++i) {
+          const int kv = chunk.start + Scores::first_column() + Scores::column_offset(i);
+#pragma unroll
+          for (int r = 0; r < 2; ++r) {
+            const bool hidden = kv >= min(chunk.end, limits_.end_for(rows[r].q)) ||
+                                (masked && rows[r].mask_mod.apply(p_, 0.f, rows[r].q, kv) != 0.f);
+            chunk.hidden |= u32(hidden) << (2 * i + r);
+          }
+        }
+        if (__any_sync(kAllLanes, __popc(chunk.hidden) < 2 * Scores::kPerRow)) return chunk;
+      }
+    }
+
+   private:
+    EXT_DEVICE u32 pieces() const { return (p_.lists.kv_block + kKeys - 1) / kKeys; }
+
+    // Here `hidden` says whether the mask applies.
+    EXT_DEVICE Chunk candidate(int i) const {
+      const BlockLists& lists = p_.lists;
+      if (i >= count_) return {};
+      if (!lists.partial.counts) return {i * kKeys, end_, true};
+      const int entry = i / pieces();
+      const bool is_partial = entry < partial_count_;
+      const int block = is_partial ? lists.partial.index(tile_.batch, tile_.first_head, 0, entry)
+                                   : lists.full.index(tile_.batch, tile_.first_head, 0, entry - partial_count_);
+      if (block < 0 || block >= lists.kv_blocks) return {};
+      const int first = block * lists.kv_block;
+      return {first + int(i % pieces()) * kKeys, min(first + lists.kv_block, end_), is_partial};
+    }
+
+    const Params& p_;
+    const PackedTile& tile_;
+    const KeyLimits limits_;
+    const int end_;
+    int examined_, count_, partial_count_ = 0;
+    u32 waiting_ = 0;
+    Chunk candidate_;
+  };
+
+  static EXT_DEVICE void run(const Params& p) {
+    extern __shared__ __align__(128) u8 shared_bytes[];
+    Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
+    const AttentionSizes& sizes = p.results.sizes;
+    const PackedTile tile(p);
+    const int warp = threadIdx.x / 32, kv_head = u32(tile.first_head) / sizes.heads_per_kv_head;
+    for (int row = threadIdx.x / 8; row < 16; row += 4 * kWarps) {
+      shared.q.load_row(row, threadIdx.x % 8, p.q.row(tile.batch, tile.head(row), tile.query(row)), true);
+    }
+    commit_copies();
+    Row rows[2];
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const int row = Scores::first_row() + Scores::row_offset(r), head = tile.head(row);
+      rows[r].q = tile.query(row);
+      rows[r].score_mod.start(p, tile.batch, head, rows[r].q);
+      rows[r].mask_mod.start(p, tile.batch, head, rows[r].q);
+      rows[r].dropout = p.results.extras.dropout(sizes, tile.batch, head);
+    }
+
+    auto& stages = shared.of_warp[warp].stages;
+    ChunkWalk walk(p, tile);
+    Chunk queue[kStages];
+    OnlineSoftmax<Element> softmax(p.log2_scale);
+    Fragment<VTile::kColumns> sums[1] = {};
+    // Round n loads chunk n, then uses chunk n + 1 - kStages.
+#pragma unroll 1
+    for (int n = 0;; ++n) {
+#pragma unroll
+      for (int i = 1; i < kStages; ++i) queue[i - 1] = queue[i];
+      const Chunk last = queue[kStages - 1] = walk.next(rows);
+      __syncwarp();
+      if (last.start < last.end) {
+        stages[n % kStages].k.template load<32>(p.k, tile.batch, kv_head, last.start, last.end);
+        stages[n % kStages].v.template load<32>(p.v, tile.batch, kv_head, last.start, last.end);
+      }
+      commit_copies();
+      if (n < kStages - 1) continue;
+      await_copies<kStages - 1>();
+      __syncwarp();
+      if (n == kStages - 1) __syncthreads();  // for Q
+      if (queue[0].start == queue[0].end) break;
+      Scores scores[1];
+      Operand<kKeys> weights[1];
+      multiply_rows<Element>(scores, shared.q, 0, stages[(n + 1) % kStages].k);
+      sums[0].scale_rows(weigh(p, rows, queue[0], softmax, scores[0]));
+      scores[0].template pack<Element>(weights[0]);
+      accumulate<Element>(sums, weights, stages[(n + 1) % kStages].v);
+    }
+    merge_warps(p, shared, tile, softmax.totals(), sums[0]);
+  }
+
+  // Turns products into weights. Returns the factors for the sums so far.
+  static EXT_DEVICE RowPair weigh(const Params& p, const Row (&rows)[2], Chunk chunk,
+                                  OnlineSoftmax<Element>& softmax, Scores& scores) {
+    const int first = chunk.start + Scores::first_column();
+    scores.for_each([&](float& score, int r, int i) {
+      score = rows[r].score_mod.apply(p, score, rows[r].q, first + Scores::column_offset(i));
+      if (chunk.hidden >> (2 * i + r) & 1) score = -infinity();
+    });
+    const RowPair factors = softmax.rebase(scores);
+    softmax.to_exponents(scores);
+    softmax.accept(softmax.weigh_in_place(scores));
+    scores.for_each([&](float& weight, int r, int i) {
+      const u32 counter = Dropout::counter(rows[r].q, first + Scores::column_offset(i));
+      if (Config::kDropout && !p.results.extras.keeps(rows[r].dropout, counter)) weight = 0.f;
+    });
+    return factors;
+  }
+
+  static EXT_DEVICE void merge_warps(const Params& p, Shared& shared, const PackedTile& tile,
+                                     const RowTotals& totals, Fragment<VTile::kColumns>& sums) {
+    const int warp = threadIdx.x / 32, row = sums.first_row();
+    sums.for_each([&](float sum, int r, int i) {
+      shared.of_warp[warp].values[row + 8 * r][sums.first_column() + sums.column_offset(i)] =
+          sum * totals.inverse_sum.of[r];
+    });
+#pragma unroll
+    for (int r = 0; r < 2; ++r) shared.weights[warp][row + 8 * r] = {totals.reference.of[r], totals.sum.of[r]};
+    __syncthreads();
+    for (int i = threadIdx.x; i < tile.rows * kVDim; i += 32 * kWarps) {
+      const int row = i / kVDim, column = i % kVDim;
+      const MergedColumn merged = merge(kWarps, [&](int part) {
+        return MergedColumn{shared.weights[part][row], shared.of_warp[part].values[row][column]};
+      });
+      p.results.store(tile.batch, tile.head(row), tile.query(row), column, blockIdx.x / p.tiles, merged);
+    }
+  }
+};
+
+}  // namespace ext::sm80

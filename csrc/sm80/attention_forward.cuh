@@ -1,0 +1,135 @@
+// Attention's forward pass with mma.sync, for any GPU without a kernel of its own.
+//
+// A thread block takes one tile. Its four warps hold kFragments x 16 queries each, and all of them
+// load and walk the blocks. Two thread blocks share a multiprocessor, and hide each other's waits.
+//
+//   barrier: K(n) is here, V is free   | load V(n), stage the mods' columns, S = Q K(n)
+//   barrier: V(n) is here, K is free   | load K(n + 1), mods, softmax, O += P V(n)
+#pragma once
+
+#include "common/apply_mods.cuh"
+#include "common/store_rows.cuh"
+#include "sm80/tile.cuh"
+
+namespace ext::sm80 {
+
+template <class Config>
+struct AttentionForward {
+  using Element = typename Config::Element;
+  using ScoreMod = typename Config::ScoreMod;
+  using MaskMod = typename Config::MaskMod;
+
+  static constexpr int kThreads = 128, kFragments = Config::kFragments;
+  static constexpr int kRows = 64 * kFragments, kKeys = Config::kKeys;
+
+  struct Params {
+    RowInput q, k, v;
+    AttentionOutput output;
+    AttentionSizes sizes;
+    Extras<Config> extras;
+    TileOrder order;
+    typename Config::Blocks blocks;
+    float log2_scale;  // applied after the score_mod
+    typename Config::ModArgs mod_args;
+  };
+
+  struct Shared {
+    Tile<kRows, Config::kQkDim> q;
+    Tile<kKeys, Config::kQkDim> k;
+    Tile<kKeys, Config::kVDim> v;
+    StagedColumns<ScoreMod, kKeys> score_columns;
+    StagedColumns<MaskMod, kKeys> mask_columns;
+  };
+  static_assert(sizeof(Shared) <= Config::kSharedBytes, "the launch has too little shared memory");
+
+  using Sums = Fragment<decltype(Shared::v)::kColumns>;
+
+  // Of 16 queries.
+  struct Rows {
+    OnlineSoftmax<Element> softmax{0.f};
+    TileMod<ScoreMod, kKeys> score_mod;
+  };
+
+  static EXT_DEVICE void run(const Params& p) {
+    extern __shared__ __align__(128) u8 shared_bytes[];
+    Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
+    const QueryTile tile = p.order.template locate<kRows>(blockIdx.x, p.sizes.heads);
+    const int kv_head = u32(tile.head) / p.sizes.heads_per_kv_head;
+    const KeyLimits limits = p.extras.limits(p.sizes, tile.batch);
+    const auto own_row = [] { return thread_index() / 32 * 16 * kFragments; };
+    const auto first_query = [&](int f) { return tile.q_start + own_row() + 16 * f + Sums::first_row(); };
+    const auto load_keys = [&](KeyBlock block) {
+      if (block.coverage == kHidden) return;
+      shared.k.template load<kThreads>(p.k, tile.batch, kv_head, block.kv_start, limits.length);
+      commit_copies();
+    };
+
+    const int kv_end = max(limits.end_for(min(tile.q_start + kRows, p.sizes.q_len) - 1), 0);
+    BlockWalk walk(p.blocks.template open<kRows, kKeys>(tile, kv_end), kv_end);
+    KeyBlock next = walk.next();
+    if (next.coverage != kHidden) {
+      shared.q.template load<kThreads>(p.q, tile.batch, tile.head, tile.q_start, p.sizes.q_len);
+    }
+    load_keys(next);
+    Sums sums[kFragments] = {};
+    Rows rows[kFragments];
+#pragma unroll
+    for (int f = 0; f < kFragments; ++f) {
+      rows[f].softmax.set_scale(p.log2_scale);
+      rows[f].score_mod.start(p.mod_args, tile, first_query(f));
+    }
+    const Dropout dropout = p.extras.dropout(p.sizes, tile.batch, tile.head);
+
+    while (next.coverage != kHidden) {
+      const int kv_start = next.kv_start;
+      const bool masked = MaskMod::kActive && next.coverage == kPartial;
+      await_copies<0>();
+      __syncthreads();
+      shared.v.template load<kThreads>(p.v, tile.batch, kv_head, kv_start, limits.length);
+      commit_copies();
+      if (threadIdx.x < 32) shared.score_columns.fill(p.mod_args, tile.batch, tile.head, kv_start);
+      if (threadIdx.x >= 96 && masked) shared.mask_columns.fill(p.mod_args, tile.batch, tile.head, kv_start);
+      next = walk.next();
+      Fragment<kKeys> scores[kFragments];
+      multiply_rows<Element>(scores, shared.q, own_row(), shared.k);
+      await_copies<0>();
+      __syncthreads();
+      load_keys(next);
+
+      bool outgrown = false;
+#pragma unroll
+      for (int f = 0; f < kFragments; ++f) {
+        const int q = first_query(f);
+        if (ScoreMod::kActive) rows[f].score_mod.apply(p.mod_args, shared.score_columns, scores[f], q, kv_start);
+        if (masked) {
+          TileMod<MaskMod, kKeys> mask;
+          mask.start(p.mod_args, tile, q);
+          mask.apply(p.mod_args, shared.mask_columns, scores[f], q, kv_start);
+        }
+        if (kv_start + kKeys > limits.end_for(tile.q_start)) clip_scores(scores[f], limits, q, kv_start);
+        outgrown |= Config::kMaxScores || rows[f].softmax.is_outgrown_by(scores[f]);
+      }
+      if (__any_sync(kAllLanes, outgrown)) {
+#pragma unroll
+        for (int f = 0; f < kFragments; ++f) sums[f].scale_rows(rows[f].softmax.rebase(scores[f]));
+      }
+      Operand<kKeys> weights[kFragments];
+#pragma unroll
+      for (int f = 0; f < kFragments; ++f) {
+        rows[f].softmax.to_exponents(scores[f]);
+        rows[f].softmax.accept(rows[f].softmax.weigh_into(weights[f], scores[f]));
+        if (Config::kDropout) p.extras.drop(weights[f], dropout, first_query(f), kv_start);
+      }
+      accumulate<Element>(sums, weights, shared.v);
+    }
+
+#pragma unroll
+    for (int f = 0; f < kFragments; ++f) {
+      const int q = first_query(f);
+      const RowPair factors = store_totals(p.output, p.sizes, p.extras, tile, q, rows[f].softmax.totals());
+      store_rows<Element, Config::kVDim>(p.output.out, tile.batch, tile.head, q, p.sizes.q_len, sums[f], factors);
+    }
+  }
+};
+
+}  // namespace ext::sm80

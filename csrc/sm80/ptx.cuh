@@ -1,0 +1,54 @@
+// Ampere's instructions: cp.async, ldmatrix and mma.sync.
+#pragma once
+
+#include "common/ptx.cuh"
+
+namespace ext::sm80 {
+
+// Fills 16 bytes: the first `bytes` from the source, and the rest with zeros.
+EXT_DEVICE void copy_16_bytes(u32 target, const void* source, u32 bytes) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
+               "r"(bytes)
+               : "memory");
+}
+
+EXT_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int GroupsLeftRunning>
+EXT_DEVICE void await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(GroupsLeftRunning) : "memory");
+}
+
+// Four 8 x 8 matrices. Lanes 8i to 8i + 7 give the addresses of the rows of words[i].
+template <bool Transposed>
+EXT_DEVICE void load_matrices(u32 (&words)[4], u32 address) {
+#define EXT_LOAD(FORM)                                                                \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" FORM ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])       \
+               : "r"(address)                                                         \
+               : "memory")
+  if constexpr (Transposed) {
+    EXT_LOAD(".trans");
+  } else {
+    EXT_LOAD("");
+  }
+#undef EXT_LOAD
+}
+
+// Adds a 16 x 8 x 16 product to four sums.
+template <class Element>
+EXT_DEVICE void multiply(float* sums, const u32 (&a)[4], u32 b0, u32 b1) {
+#define EXT_MULTIPLY(TYPE)                                                    \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE ".f32"           \
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"      \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])            \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+  if constexpr (Element::kIsBfloat) {
+    EXT_MULTIPLY("bf16");
+  } else {
+    EXT_MULTIPLY("f16");
+  }
+#undef EXT_MULTIPLY
+}
+
+}  // namespace ext::sm80

@@ -1,0 +1,130 @@
+// Tiles in shared memory, and a warp's products with them.
+#pragma once
+
+#include "common/fragment.cuh"
+#include "sm80/ptx.cuh"
+
+namespace ext::sm80 {
+
+// Rows x Dim 16-bit values, with zeros up to a multiple of 16 columns. They lie in panels of 64
+// columns, in which the 16-byte piece p of row r is at piece p ^ (r % 8).
+template <int Rows, int Dim>
+struct alignas(128) Tile {
+  static constexpr int kColumns = (Dim + 15) / 16 * 16;
+  static constexpr int kPanels = (Dim + 63) / 64;
+  static constexpr u32 kPanelBytes = Rows * 128;
+
+  u8 bytes[kPanels * kPanelBytes];
+
+  // Starts to copy one row, or zeros. Eight threads take a piece of each panel each.
+  EXT_DEVICE void load_row(int row, int piece, const u16* source, bool exists) {
+    const u32 target = shared_address(bytes) + row * 128 + (piece ^ row % 8) * 16;
+    load_pieces(target, piece, source + 8 * piece, exists);
+  }
+
+  // Starts to copy the rows from `first` on. Those from `end` on become zeros.
+  template <int Threads>
+  EXT_DEVICE void load(const RowInput& input, int batch, int head, int first, int end) {
+    static_assert(Rows % (Threads / 8) == 0, "every thread takes as many rows");
+    const u32 thread = thread_index() % Threads, piece = thread % 8, row = thread / 8;
+    const u16* source = input.row(batch, head, first + row) + 8 * piece;
+    const u32 target = shared_address(bytes) + row * 128 + (piece ^ row % 8) * 16;
+    const int rows_left = end - first - row;
+#pragma unroll
+    for (int down = 0; down < Rows; down += Threads / 8) {
+      load_pieces((target ^ down % 8 * 16) + down * 128, piece, source, down < rows_left);
+      source += Threads / 8 * input.row_stride;
+    }
+  }
+
+  // This lane's address for ldmatrix, for the 16 x 16 square at the corner. Its four matrices run
+  // down first, or across first. Move it with `at`.
+  template <bool DownFirst>
+  EXT_DEVICE u32 corner(int row = 0, int column = 0) const {
+    const u32 lane = thread_index() % 32;
+    const u32 down = DownFirst ? lane % 16 : lane % 8 + lane / 16 * 8;
+    const u32 across = DownFirst ? lane / 16 : lane / 8 % 2;
+    return at(shared_address(bytes) + down * 128 + (across ^ lane % 8) * 16, row, column);
+  }
+
+  // Both steps are multiples of 16. The columns of two moves must have no bit in common.
+  static EXT_DEVICE u32 at(u32 corner, int row, int column) {
+    return (corner ^ column % 64 * 2) + column / 64 * kPanelBytes + row * 128;
+  }
+
+  // One warp's 16 rows.
+  EXT_DEVICE void store(Operand<kColumns>& operand, int first_row) {
+    const u32 lane = thread_index() % 32, row = first_row + lane / 4;
+#pragma unroll
+    for (int i = 0; i < kColumns / 4; ++i) {
+      const int pair = i / 2;
+      u8* piece = bytes + pair / 8 * kPanelBytes + (row + i % 2 * 8) * 128 + (pair % 8 ^ lane / 4) * 16;
+      reinterpret_cast<u32*>(piece)[lane % 4] = operand.at(i % 2, pair);
+    }
+  }
+
+ private:
+  static EXT_DEVICE void load_pieces(u32 target, int piece, const u16* source, bool exists) {
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) {
+      const int left = Dim - 64 * panel, size = left >= 64 ? 16 : min(max(2 * (left - 8 * piece), 0), 16);
+      copy_16_bytes(target + panel * kPanelBytes, source + 64 * panel, exists ? size : 0);
+    }
+  }
+};
+
+// For each of a warp's Count fragments of 16 rows: products = a's rows x b's rows^T.
+template <class Element, int Count, int Columns, int RowsOfA, int Dim>
+EXT_DEVICE void multiply_rows(Fragment<Columns> (&products)[Count], const Tile<RowsOfA, Dim>& a,
+                              int first_row, const Tile<Columns, Dim>& b) {
+  const u32 a_corner = a.template corner<true>(first_row), b_corner = b.template corner<false>();
+#pragma unroll
+  for (int f = 0; f < Count; ++f) products[f] = {};
+#pragma unroll
+  for (int k = 0; k < Dim; k += 16) {
+    u32 left[Count][4], right[4];
+#pragma unroll
+    for (int f = 0; f < Count; ++f) load_matrices<false>(left[f], a.at(a_corner, 16 * f, k));
+#pragma unroll
+    for (int n = 0; n < Columns; n += 16) {
+      load_matrices<false>(right, b.at(b_corner, n, k));
+#pragma unroll
+      for (int f = 0; f < Count; ++f) {
+        multiply<Element>(products[f].values + n / 2, left[f], right[0], right[1]);
+        multiply<Element>(products[f].values + n / 2 + 4, left[f], right[2], right[3]);
+      }
+    }
+  }
+}
+
+// sums += a x b, over `Depth` rows of b. left(words, f, k) gives 16 columns of a's fragment f.
+template <class Element, int Depth, int Count, int Columns, class B, class Left>
+EXT_DEVICE void accumulate(Fragment<Columns> (&sums)[Count], Left left, const B& b, int first_column = 0) {
+  const u32 corner = b.template corner<true>(0, first_column);
+#pragma unroll
+  for (int k = 0; k < Depth; k += 16) {
+    u32 a[Count][4], right[4];
+#pragma unroll
+    for (int f = 0; f < Count; ++f) left(a[f], f, k);
+#pragma unroll
+    for (int n = 0; n < Columns; n += 16) {
+      load_matrices<true>(right, b.at(corner, k, n));
+#pragma unroll
+      for (int f = 0; f < Count; ++f) {
+        multiply<Element>(sums[f].values + n / 2, a[f], right[0], right[1]);
+        multiply<Element>(sums[f].values + n / 2 + 4, a[f], right[2], right[3]);
+      }
+    }
+  }
+}
+
+template <class Element, int Count, int Columns, int Depth, class B>
+EXT_DEVICE void accumulate(Fragment<Columns> (&sums)[Count], const Operand<Depth> (&a)[Count], const B& b) {
+  const auto from_registers = [&](u32(&words)[4], int f, int k) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) words[i] = a[f].words[k / 16][i];
+  };
+  accumulate<Element, Depth>(sums, from_registers, b);
+}
+
+}  // namespace ext::sm80

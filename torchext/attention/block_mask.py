@@ -1,0 +1,75 @@
+"""`torchext.create_block_mask`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import flex_attention as torch_flex
+from torch.nn.attention.flex_attention import BlockMask
+
+from torchext.attention.call import Call
+from torchext.attention.mods.recorder import Arguments
+from torchext.attention.mods.tracing import trace
+from torchext.attention.plans import coverage, limits
+from torchext.attention.plans.planner import Planner
+from torchext.attention.problem import LIST_NAMES, check
+from torchext.attention.request import Mod
+from torchext.runtime import device as devices
+from torchext.runtime import driver
+
+_NAMES = (*LIST_NAMES, *(name.replace("kv_", "q_") for name in LIST_NAMES))
+
+
+def _make_lists(
+    mask_mod: Mod, sizes: tuple[int, ...], blocks: tuple[int, int], device: torch.device, gpu: devices.Gpu
+) -> list[Tensor]:
+    arguments = Arguments(device)
+    program = trace(mask_mod, "mask", arguments)
+    captures, ints, floats = arguments.captures, arguments.ints, arguments.floats
+    signature, addresses = driver.signature(captures)
+    wide = limits.has_wide_ints(ints)
+    key = signature, program, sizes, blocks, device, len(ints), len(floats), wide
+    ready = driver.prepared.get(key)
+    if ready is None:
+        # The mask is planned as that of an attention call, whose q, k and v nothing reads.
+        one = torch.empty((), dtype=torch.bfloat16, device=device)
+        q, k = (one.expand(*sizes[:2], length, 1) for length in sizes[2:])
+        problem = Call(q, k, k, None, False, "", program, captures, ints, floats).problem()
+        check(problem)
+        planner = Planner(gpu, problem, wide)
+        coverage.list_blocks(planner, blocks)
+        ready = driver.remember(key, planner.plan, device.index)
+    return driver.run(ready, [0, 0, 0, *addresses], ints, floats)[: len(_NAMES)]
+
+
+def create_block_mask(
+    mask_mod: Mod,
+    B: int | None,
+    H: int | None,
+    Q_LEN: int,
+    KV_LEN: int,
+    device: Any = None,
+    BLOCK_SIZE: int | tuple[int, int] = 128,
+    _compile: bool = False,
+) -> BlockMask:
+    """PyTorch's `create_block_mask`, with the same result, and without a queries x keys tensor.
+
+    On a CPU, and inside `torch.compile`, it is PyTorch's.
+    """
+    if device is None:
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    blocks = (BLOCK_SIZE, BLOCK_SIZE) if isinstance(BLOCK_SIZE, int) else (*BLOCK_SIZE,)
+    sizes = (1 if B is None else B, 1 if H is None else H, Q_LEN, KV_LEN)
+    if len(blocks) != 2 or min(blocks) < 1 or min(sizes) < 0:
+        raise ValueError(
+            f"BLOCK_SIZE must be one or two positive numbers, and no size negative, but they are "
+            f"{BLOCK_SIZE} and {sizes}"
+        )
+    if not torch.compiler.is_compiling() and min(sizes) > 0:
+        where = torch.device(device)
+        if where.type == "cuda" and where.index is None:
+            where = torch.device("cuda", torch.cuda.current_device())
+        if (gpu := devices.gpu_of(where)) and gpu.architecture:
+            lists = dict(zip(_NAMES, _make_lists(mask_mod, sizes, blocks, where, gpu), strict=True))
+            return BlockMask(seq_lengths=(Q_LEN, KV_LEN), **lists, BLOCK_SIZE=blocks, mask_mod=mask_mod)
+    return torch_flex.create_block_mask(mask_mod, B, H, Q_LEN, KV_LEN, device, BLOCK_SIZE)
