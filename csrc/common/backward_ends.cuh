@@ -91,7 +91,7 @@ struct PrepareBackward {
     if (part > 0) return;
     const bool sees_nothing = lse == -infinity();
     p.stats[i64(flat_head) * p.padded_q_len + q] =
-        sees_nothing ? QueryStats{infinity(), 0.f} : QueryStats{lse * p.lse_scale, sum - d_lse};
+        sees_nothing ? QueryStats{lse, 0.f} : QueryStats{-lse * p.lse_scale, d_lse - sum};
   }
 };
 

@@ -8,9 +8,10 @@
 
 namespace ext {
 
-// Of one query. lse is in base 2 unless there is a score_mod, and infinite if no key is visible.
+// What is added to a query's scores and to its dP. `offset` is -lse, in base 2 unless there is a
+// score_mod, and -infinity if no key is visible.
 struct alignas(8) QueryStats {
-  float lse, delta;
+  float offset, minus_delta;
 };
 
 // What every backward kernel takes.
@@ -49,8 +50,25 @@ class ScoreGradients {
   using Scores = Fragment<Columns>;
   using Staged = StagedMods<Config, Columns>;
   static constexpr bool kKeysStay = Config::kKeysStay;
+  // With Config::kReadsAhead, the columns' QueryStats are read before the products, and dP
+  // starts from them. A product that is running leaves no bandwidth for other reads.
+  static constexpr bool kStartsWeights = Config::kReadsAhead && Config::kQkSums && !Config::kDropout;
+  static_assert(!Config::kReadsAhead || (kKeysStay && !ScoreMod::kRolled));
 
  public:
+  EXT_DEVICE void read_ahead(const QueryStats* stats) {
+    if constexpr (Config::kReadsAhead) {
+#pragma unroll
+      for (int pair = 0; pair < Columns / 8; ++pair) ahead_[pair] = two_columns(stats, pair);
+    }
+  }
+
+  // Returns whether the product has to add to what is there.
+  EXT_DEVICE bool start_d_weights(Scores& d_weights) const {
+    if (kStartsWeights) d_weights.for_each([&](float& x, int, int i) { x = ahead_[i / 2].of[i % 2].minus_delta; });
+    return kStartsWeights;
+  }
+
   // `row` is the thread's first, within the tile.
   EXT_DEVICE void start_head(const Inputs& in, const BackwardStep& step, int row) {
     row += step.row_start;
@@ -139,7 +157,7 @@ class ScoreGradients {
         const bool dropped = Config::kDropout && !at.in.extras.keeps(dropout_, counter + offset);
         if (Config::kDropout) d_weight = dropped ? 0.f : d_weight * at.in.extras.keep_scale;
         // A hidden score's dP and slopes may be NaN.
-        const float d_score = score * (d_weight - stats.delta);
+        const float d_score = score * (kStartsWeights ? d_weight : d_weight + stats.minus_delta);
         d_weight = is_hidden ? 0.f : d_score * mod.slope;
         if (dropped) score = 0.f;
 #pragma unroll
@@ -193,16 +211,21 @@ class ScoreGradients {
     }
   };
 
+  struct alignas(16) TwoQueries {
+    QueryStats of[2];
+  };
+
+  static EXT_DEVICE TwoQueries two_columns(const QueryStats* stats, int pair) {
+    return reinterpret_cast<const TwoQueries*>(stats + Scores::first_column())[4 * pair];
+  }
+
   template <class Visit>
   EXT_DEVICE void for_each_score(const Context& at, Visit visit) const {
-    struct alignas(16) TwoQueries {
-      QueryStats of[2];
-    };
-    const auto* columns = reinterpret_cast<const TwoQueries*>(at.column_stats + Scores::first_column());
 #pragma unroll(ScoreMod::kRolled ? 1 : Columns / 8)
     for (int pair = 0; pair < Columns / 8; ++pair) {
       if (ScoreMod::kHasColumns && pair % 2 == 0) __syncwarp();  // as in TileMod::apply
-      const TwoQueries stats = kKeysStay ? columns[4 * pair] : TwoQueries{row_stats_[0], row_stats_[1]};
+      TwoQueries stats = kKeysStay ? two_columns(at.column_stats, pair) : TwoQueries{row_stats_[0], row_stats_[1]};
+      if (Config::kReadsAhead) stats.of[0].offset = ahead_[pair].of[0].offset, stats.of[1].offset = ahead_[pair].of[1].offset;
 #pragma unroll
       for (int j = 0; j < 4; ++j) visit(j / 2, 2 * pair + j % 2, stats.of[kKeysStay ? j % 2 : j / 2]);
     }
@@ -215,7 +238,7 @@ class ScoreGradients {
 
   // A mod's scores, finfo.min for one, may overflow if they are scaled first.
   static EXT_DEVICE float weight(const Context& at, float score, QueryStats stats) {
-    return fast_exp2(ScoreMod::kActive ? (score - stats.lse) * kLog2E : fmaf(score, at.in.log2_scale, -stats.lse));
+    return fast_exp2(ScoreMod::kActive ? (score + stats.offset) * kLog2E : fmaf(score, at.in.log2_scale, stats.offset));
   }
 
   static EXT_DEVICE constexpr int bit(int row, int i) { return row * Scores::kPerRow + i; }
@@ -234,6 +257,7 @@ class ScoreGradients {
   RowValues<ScoreMod> score_mod_;
   Dropout dropout_;
   QueryStats row_stats_[2];
+  TwoQueries ahead_[Config::kReadsAhead ? Columns / 8 : 1];
 };
 
 }  // namespace ext

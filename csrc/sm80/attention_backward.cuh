@@ -83,7 +83,7 @@ struct AttentionBackward {
       if (step.flags & BackwardStep::kNewHead) gradients.start_head(p.in, step, row);
       const u64 hidden = some_hidden ? gradients.find_hidden(p.in, step, stage.mods, row) : 0;
 
-      Scores scores[1], d_weights[1];
+      Scores scores[1] = {}, d_weights[1] = {};
       multiply_rows<Element>(scores, shared.qk_rows, own_row(), stage.qk);
       if constexpr (kQkSums) multiply_rows<Element>(d_weights, shared.v_rows[0], own_row(), stage.v);
       Operand<kColumns> weights[1], d_scores[1];

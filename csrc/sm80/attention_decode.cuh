@@ -190,8 +190,8 @@ struct AttentionDecode {
       const Chunk last = queue[kStages - 1] = walk.next(rows);
       __syncwarp();
       if (last.start < last.end) {
-        stages[n % kStages].k.template load<32>(p.k, tile.batch, kv_head, last.start, last.end);
-        stages[n % kStages].v.template load<32>(p.v, tile.batch, kv_head, last.start, last.end);
+        stages[n % kStages].k.template load<32, Config::kOnce>(p.k, tile.batch, kv_head, last.start, last.end);
+        stages[n % kStages].v.template load<32, Config::kOnce>(p.v, tile.batch, kv_head, last.start, last.end);
       }
       commit_copies();
       if (n < kStages - 1) continue;
@@ -199,7 +199,7 @@ struct AttentionDecode {
       __syncwarp();
       if (n == kStages - 1) __syncthreads();  // for Q
       if (queue[0].start == queue[0].end) break;
-      Scores scores[1];
+      Scores scores[1] = {};
       Operand<kKeys> weights[1];
       multiply_rows<Element>(scores, shared.q, 0, stages[(n + 1) % kStages].k);
       sums[0].scale_rows(weigh(p, rows, queue[0], softmax, scores[0]));

@@ -90,7 +90,7 @@ struct AttentionForward {
       if (threadIdx.x < 32) shared.score_columns.fill(p.mod_args, tile.batch, tile.head, kv_start);
       if (threadIdx.x >= 96 && masked) shared.mask_columns.fill(p.mod_args, tile.batch, tile.head, kv_start);
       next = walk.next();
-      Fragment<kKeys> scores[kFragments];
+      Fragment<kKeys> scores[kFragments] = {};
       multiply_rows<Element>(scores, shared.q, own_row(), shared.k);
       await_copies<0>();
       __syncthreads();

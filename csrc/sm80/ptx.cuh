@@ -6,10 +6,20 @@
 namespace ext::sm80 {
 
 // Fills 16 bytes: the first `bytes` from the source, and the rest with zeros.
+// Data that is read once makes room in L2 before any other does.
+template <bool ReadOnce = false>
 EXT_DEVICE void copy_16_bytes(u32 target, const void* source, u32 bytes) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
-               "r"(bytes)
-               : "memory");
+  if constexpr (ReadOnce) {
+    u64 policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(target),
+                 "l"(source), "r"(bytes), "l"(policy)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
+                 "r"(bytes)
+                 : "memory");
+  }
 }
 
 EXT_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

@@ -19,11 +19,11 @@ struct alignas(128) Tile {
   // Starts to copy one row, or zeros. Eight threads take a piece of each panel each.
   EXT_DEVICE void load_row(int row, int piece, const u16* source, bool exists) {
     const u32 target = shared_address(bytes) + row * 128 + (piece ^ row % 8) * 16;
-    load_pieces(target, piece, source + 8 * piece, exists);
+    load_pieces<false>(target, piece, source + 8 * piece, exists);
   }
 
   // Starts to copy the rows from `first` on. Those from `end` on become zeros.
-  template <int Threads>
+  template <int Threads, bool ReadOnce = false>
   EXT_DEVICE void load(const RowInput& input, int batch, int head, int first, int end) {
     static_assert(Rows % (Threads / 8) == 0, "every thread takes as many rows");
     const u32 thread = thread_index() % Threads, piece = thread % 8, row = thread / 8;
@@ -32,7 +32,7 @@ struct alignas(128) Tile {
     const int rows_left = end - first - row;
 #pragma unroll
     for (int down = 0; down < Rows; down += Threads / 8) {
-      load_pieces((target ^ down % 8 * 16) + down * 128, piece, source, down < rows_left);
+      load_pieces<ReadOnce>((target ^ down % 8 * 16) + down * 128, piece, source, down < rows_left);
       source += Threads / 8 * input.row_stride;
     }
   }
@@ -64,22 +64,21 @@ struct alignas(128) Tile {
   }
 
  private:
+  template <bool ReadOnce>
   static EXT_DEVICE void load_pieces(u32 target, int piece, const u16* source, bool exists) {
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
       const int left = Dim - 64 * panel, size = left >= 64 ? 16 : min(max(2 * (left - 8 * piece), 0), 16);
-      copy_16_bytes(target + panel * kPanelBytes, source + 64 * panel, exists ? size : 0);
+      copy_16_bytes<ReadOnce>(target + panel * kPanelBytes, source + 64 * panel, exists ? size : 0);
     }
   }
 };
 
-// For each of a warp's Count fragments of 16 rows: products = a's rows x b's rows^T.
+// For each of a warp's Count fragments of 16 rows: products += a's rows x b's rows^T.
 template <class Element, int Count, int Columns, int RowsOfA, int Dim>
 EXT_DEVICE void multiply_rows(Fragment<Columns> (&products)[Count], const Tile<RowsOfA, Dim>& a,
                               int first_row, const Tile<Columns, Dim>& b) {
   const u32 a_corner = a.template corner<true>(first_row), b_corner = b.template corner<false>();
-#pragma unroll
-  for (int f = 0; f < Count; ++f) products[f] = {};
 #pragma unroll
   for (int k = 0; k < Dim; k += 16) {
     u32 left[Count][4], right[4];

@@ -14,8 +14,10 @@
 //   consumers  warpgroups 1 and 2  64 rows each, and half of dQ each
 //
 // A consumer's timetable. They take turns to issue products, on named barriers 1 and 2.
-//   tensor cores  | S, dP | the other's S, dP | dV, dK, dQ | the other's dV, dK, dQ |
-//   its warps     | mask  | P and dS          |            | send dQ                |
+//   tensor cores  | S, dP | the other's S, dP | dQ(n - 1), dV, dK | the other's dQ, dV, dK |
+//   its warps     | mask  | P and dS          | send dQ, store dS |                        |
+// A product with both operands in shared memory takes all of its bandwidth, and a warp's own loads
+// and stores wait. So those are all made beside dV and dK, whose left operands are in registers.
 //
 // Ring      full: arrivals; who waits             empty: arrivals; who waits
 //   step    the walker; loader and consumers      8 consumer warps; the walker
@@ -139,10 +141,11 @@ struct AttentionBackward {
     for (u32 n = 0, tiles = 0;; ++n) {
       shared.step_ring.wait_full(n);
       const BackwardStep step = shared.steps[n % kSteps];
-      if (step.flags & Step::kEnd) return;
       const int column = step.column_start, column_head = kKeysStay ? step.head : step.kv_head;
       const int qk = shared.qk_ring.stage(n);
       shared.qk_ring.wait_empty(n);
+      // The consumers look ahead to the end as to any step.
+      if (step.flags & Step::kEnd) return shared.qk_ring.full(n).arrive();
       if (kKeysStay) {
         const int q = step.flags & BackwardStep::kEmpty ? 0 : column;
         shared.qk_ring.full(n).expect(sizeof(shared.stats[0]));
@@ -178,6 +181,7 @@ struct AttentionBackward {
       for (look_ahead(0); !(next_flags_ & Step::kEnd); ++tile_) {
         shared_.row_ring.wait_full(tile_);
         while (!take_step()) shared_.step_ring.empty(n_++).arrive_as_warp();
+        if (kAddsQueries) add_last_query_sums();
         shared_.row_ring.empty(tile_).arrive_as_warp();
         store_gradients(params_.in, step(), first_row(), params_.d_qk, qk_sums_, params_.d_v, value_sums_);
         shared_.step_ring.empty(n_++).arrive_as_warp();
@@ -198,11 +202,38 @@ struct AttentionBackward {
     EXT_DEVICE void look_ahead(u32 n) {
       shared_.step_ring.wait_full(n);
       next_flags_ = __shfl_sync(kAllLanes, shared_.steps[n % kSteps].flags, 0);
+      shared_.qk_ring.wait_full(n);
+      gradients_.read_ahead(shared_.stats[shared_.qk_ring.stage(n)]);
     }
 
     // True if it was the tile's last.
     EXT_DEVICE bool take_step() {
       const u32 flags = next_flags_;
+      Operand<kColumns> weights, d_scores;
+      find_gradients(flags, weights, d_scores);
+      if (!kQkSums) shared_.qk_ring.empty(n_).arrive_as_warp();
+      if (kAddsQueries && !(flags & Step::kFirst)) {
+        Fragment<kOwnDims> query_sums;
+        await_d_scores(n_ - 1);
+        await_turn();
+        issue_query_sums(query_sums, n_ - 1);
+        issue_sums(weights, d_scores, true);
+        pass_turn();
+        stage_query_sums</*SumsRunning=*/true>(query_sums);
+        share(d_scores);
+        send_query_sums();
+        end_step();
+      } else {
+        if (Config::kTurns > 1) await_turn();
+        issue_sums(weights, d_scores, !(flags & Step::kFirst));
+        if (Config::kTurns > 1) pass_turn();
+        share(d_scores);
+        end_step();
+      }
+      return flags & Step::kLast;
+    }
+
+    EXT_DEVICE void find_gradients(u32 flags, Operand<kColumns>& weights, Operand<kColumns>& d_scores) {
       const auto& staged = shared_.staged[n_ % kSteps];
       const bool some_hidden = flags & (Step::kMasked | Step::kClipped);
       u64 hidden = 0;
@@ -227,49 +258,40 @@ struct AttentionBackward {
       pin(scores.values);
       if (kQkSums) pin(d_weights.values);
       if (!kValueSums) shared_.v_ring.empty(n_).arrive_as_warp();
-      Operand<kColumns> weights, d_scores;
       gradients_.template finish<kWeighsEarly>(context, some_hidden, scores, d_weights, weights, d_scores);
-      if constexpr (kAddsQueries) {
-        shared_.d_scores[n_ % 2].store(d_scores, 16 * (thread_index() / 32 - 4));
-        fence_async_proxy();
-        shared_.d_scores_full[n_ % 2].arrive_as_warp();
-      }
-      if (!kQkSums) shared_.qk_ring.empty(n_).arrive_as_warp();
-      if (Config::kTurns > 1) await_turn();
-      issue_sums(weights, d_scores, !(flags & Step::kFirst));
-      Fragment<kOwnDims> query_sums;
-      if constexpr (kAddsQueries) issue_query_sums(query_sums);
-      if (Config::kTurns > 1) pass_turn();
+    }
+
+    EXT_DEVICE void end_step() {
+      if (kAddsQueries) last_target_ = own_query_sums();
       look_ahead(n_ + 1);
-      wgmma_wait<kAddsQueries>();
+      wgmma_wait<0>();
+      pin_sums();
       if (kValueSums) shared_.v_ring.empty(n_).arrive_as_warp();
       if (kQkSums) shared_.qk_ring.empty(n_).arrive_as_warp();
-      if constexpr (kAddsQueries) send(query_sums, flags);
-      pin_sums();
-      return flags & Step::kLast;
     }
 
     template <class Rows, class Columns>
-    EXT_DEVICE void issue_product(Scores& product, const Rows* rows, const Columns* columns, int stage, int dim) {
+    EXT_DEVICE void issue_product(Scores& product, const Rows* rows, const Columns* columns, int stage, int dim, bool started) {
       const u32 a = Rows::descriptor(rows, shared_.row_ring.stage(tile_)) + Rows::offset(64 * is_second_, 0);
       const u32 b = Columns::descriptor(columns, stage);
 #pragma unroll
       for (int i = 0; i < dim; i += 16) {
         Wgmma<kColumns>::template issue<Element, false>(product.values, a + Rows::offset(0, i),
-                                                        b + Columns::offset(0, i), i > 0);
+                                                        b + Columns::offset(0, i), started || i > 0);
       }
     }
 
     EXT_DEVICE void issue_scores(Scores& scores, Scores& d_weights) {
-      shared_.qk_ring.wait_full(n_);
+      const bool has_weights = gradients_.start_d_weights(d_weights);
+      if (has_weights) pin(d_weights.values);
       await_turn();
       wgmma_fence();
-      issue_product(scores, shared_.qk_rows, shared_.qk_columns, shared_.qk_ring.stage(n_), kQkDim);
+      issue_product(scores, shared_.qk_rows, shared_.qk_columns, shared_.qk_ring.stage(n_), kQkDim, false);
       wgmma_commit();
       shared_.v_ring.wait_full(n_);
       if constexpr (kQkSums) {
         wgmma_fence();
-        issue_product(d_weights, &shared_.v_rows[0], shared_.v_columns, shared_.v_ring.stage(n_), kVDim);
+        issue_product(d_weights, &shared_.v_rows[0], shared_.v_columns, shared_.v_ring.stage(n_), kVDim, has_weights);
         wgmma_commit();
       }
       pass_turn();
@@ -304,35 +326,64 @@ struct AttentionBackward {
     EXT_DEVICE int own_query() const { return kColumns == 128 ? 64 * is_second_ : 0; }
     EXT_DEVICE int own_dim() const { return kColumns == 128 ? 0 : kOwnDims * is_second_; }
 
-    EXT_DEVICE void issue_query_sums(Fragment<kOwnDims>& sums) {
-      const u32 a = ScoreTile::descriptor(&shared_.d_scores[0], n_ % 2) + ScoreTile::offset(0, own_query());
-      const u32 b = QkRows::descriptor(shared_.qk_rows, shared_.row_ring.stage(tile_)) + QkRows::offset(0, own_dim());
-      shared_.d_scores_full[n_ % 2].wait(n_ / 2 % 2);
-      wgmma_fence();
-#pragma unroll
-      for (int key = 0; key < kRows; key += 16) {
-        Wgmma<kOwnDims>::template issue<Element, true, true>(sums.values, a + ScoreTile::offset(key, 0),
-                                                             b + QkRows::offset(key, 0), key > 0);
+    EXT_DEVICE void share(const Operand<kColumns>& d_scores) {
+      if constexpr (kAddsQueries) {
+        shared_.d_scores[n_ % 2].store(d_scores, 16 * (thread_index() / 32 - 4));
+        fence_async_proxy();  // also for the staged sums
+        shared_.d_scores_full[n_ % 2].arrive_as_warp();
       }
-      wgmma_commit();
     }
 
-    EXT_DEVICE void send(Fragment<kOwnDims>& sums, u32 flags) {
-      const int warp = thread_index() / 32 - 4, lane = thread_index() % 32;
-      const int q = step().column_start + own_query() + 16 * (warp % 4);
-      float4* target = query_sums_at<kSumsDim>(params_.query_sums, params_.in.query_index(step(), q), own_dim());
-      bulk_wait_for_reads();
-      __syncwarp();
-      wgmma_wait<0>();
-      pin(sums.values);
-      if (flags & BackwardStep::kEmpty) return;
-      const float4* values = reinterpret_cast<const float4*>(sums.values);
+    EXT_DEVICE void await_d_scores(u32 n) { shared_.d_scores_full[n % 2].wait(n / 2 % 2); }
+
+    EXT_DEVICE void issue_query_sums(Fragment<kOwnDims>& sums, u32 n) {
+      if constexpr (kAddsQueries) {
+        const u32 a = ScoreTile::descriptor(&shared_.d_scores[0], n % 2) + ScoreTile::offset(0, own_query());
+        const u32 b = QkRows::descriptor(shared_.qk_rows, shared_.row_ring.stage(tile_)) + QkRows::offset(0, own_dim());
+        wgmma_fence();
 #pragma unroll
-        for (int i = 0; i < kOwnDims / 8; ++i) shared_.outgoing[warp][32 * i + lane] = values[i];
-        fence_async_proxy();
+        for (int key = 0; key < kRows; key += 16) {
+          Wgmma<kOwnDims>::template issue<Element, true, true>(sums.values, a + ScoreTile::offset(key, 0),
+                                                               b + QkRows::offset(key, 0), key > 0);
+        }
+        wgmma_commit();
+      }
+    }
+
+    EXT_DEVICE float4* own_query_sums() const {
+      const int q = step().column_start + own_query() + 16 * (thread_index() / 32 % 4);
+      return query_sums_at<kSumsDim>(params_.query_sums, params_.in.query_index(step(), q), own_dim());
+    }
+
+    template <bool SumsRunning>
+    EXT_DEVICE void stage_query_sums(Fragment<kOwnDims>& sums) {
+      if constexpr (kAddsQueries) {
+        bulk_wait_for_reads();
         __syncwarp();
-        if (lane == 0) bulk_add(target, shared_.outgoing[warp], sizeof(shared_.outgoing[0]));
+        wgmma_wait<SumsRunning>();
+        pin(sums.values);
+        float4* target = shared_.outgoing[thread_index() / 32 - 4] + thread_index() % 32;
+#pragma unroll
+        for (int i = 0; i < kOwnDims / 8; ++i) target[32 * i] = reinterpret_cast<float4*>(sums.values)[i];
+      }
+    }
+
+    EXT_DEVICE void send_query_sums() {
+      if constexpr (kAddsQueries) {
+        const auto& staged = shared_.outgoing[thread_index() / 32 - 4];
+        if (elect_one()) bulk_add(last_target_, staged, sizeof(staged));
         bulk_commit();
+      }
+    }
+
+    EXT_DEVICE void add_last_query_sums() {
+      Fragment<kOwnDims> sums;
+      await_d_scores(n_);
+      issue_query_sums(sums, n_);
+      stage_query_sums</*SumsRunning=*/false>(sums);
+      fence_async_proxy();
+      __syncwarp();
+      if (!(step().flags & BackwardStep::kEmpty)) send_query_sums();
     }
 
     const Params& params_;
@@ -340,6 +391,7 @@ struct AttentionBackward {
     const bool is_second_;
     u32 n_ = 0, tile_ = 0;  // how many steps, and tiles, came before
     u32 next_flags_;
+    float4* last_target_;  // of the previous step's dQ
     Gradients gradients_;
     Fragment<kQkDim> qk_sums_;
     Fragment<kVDim> value_sums_;

@@ -82,8 +82,9 @@ def test_a_step_replays_as_a_graph():
 
 
 @pytest.mark.parametrize(("q_len", "page"), [(1, 16), (1, 128), (150, 128)])
-def test_a_paged_cache(device, q_len, page):
+def test_a_paged_cache(kernel_device, q_len, page):
     """One pool of pages. Lists name physical pages, and the mods map keys back to positions."""
+    device = kernel_device
     lengths, pages = torch.tensor([3 * 128 + 5, 170], device=device), 1024 // page
     q, k, v = random_qkv(device, q_len, 512, heads=4, kv_heads=2)
     table = torch.randperm(pages, device=device).int().view(2, -1)

@@ -88,8 +88,9 @@ def attend(call: Call, count: int) -> list[Tensor]:
             results = list(map(outputs.empty, promised))
             reference.attend_to_nothing(call, results)
             return results
-        if call.v.dtype == FP8 and not _has_whole_pieces(call.v):
-            out, *others = attend(call._replace(v=_padded(call.v)), count)
+        if call.q.dtype == FP8 and not all(map(_has_whole_pieces, call[:3])):
+            q, k, v = map(_padded, call[:3])
+            out, *others = attend(call._replace(q=q, k=k, v=v, scale=reference.scale_of(call)), count)
             return _as_promised([out[..., : call.v.shape[3]], *others], promised)
         if not all(map(_is_readable, call[:3])):
             return _as_promised(attend(_with_readable_operands(call), count), promised)
@@ -106,6 +107,31 @@ def _readable_results(call: Call, results: Results) -> Results:
     return Results(d_out, None if d_lse is None else d_lse.contiguous(), out, lse.contiguous(), learned)
 
 
+def _promised_gradients(call: Call, results: Results) -> list[Spec]:
+    """Checks a call the first time that it comes."""
+    key = _key(driver.signature([*call.tensors(), *results[:4]])[0], call, tuple(results.learned))
+    if (promised := driver.prepared.get(key)) is None:
+        promised = driver.prepared[key] = outputs.of_backward(_checked(call)[1], results)
+    return promised
+
+
+def _run_backward(call: Call, results: Results, deterministic: bool) -> list[Tensor]:
+    learned, ints = tuple(results.learned), call.ints or ()
+    signature, addresses = driver.signature([*call.tensors(), *results[:4]])
+    key = _key(signature, call, learned, deterministic)
+    ready = driver.prepared.get(key)
+    if ready is None:
+        readable = _with_readable_operands(call)
+        readable_results = _readable_results(readable, results)
+        pairs = zip((*readable[:3], *readable_results[:4]), (*call[:3], *results[:4]), strict=True)
+        if any(copy is not given for copy, given in pairs):
+            return _run_backward(readable, readable_results, deterministic)
+        specs = [None if tensor is None else _spec(tensor) for tensor in results[:4]]
+        plan = backward.plan(*_checked(call), limits.has_wide_ints(ints), specs, learned, deterministic)
+        ready = driver.remember(key, plan, call.q.device.index)
+    return driver.run(ready, addresses, ints, call.floats or ())
+
+
 def differentiate(call: Call, results: Results) -> list[Tensor]:
     """The gradients of q, k and v, of the learned captures, and of any sinks."""
     deterministic = torch.are_deterministic_algorithms_enabled()
@@ -113,30 +139,14 @@ def differentiate(call: Call, results: Results) -> list[Tensor]:
         torch._prims_common.alert_not_deterministic(
             "ext::flex_attn_backward, for the gradients of tensors that the score_mod captures,"
         )
-    asked = _key(driver.signature([*call.tensors(), *results[:4]])[0], call, *results.learned)
-    promised = driver.prepared.get(asked)
-    if promised is None:
-        promised = outputs.of_backward(_checked(call)[1], results)
-        driver.prepared[asked] = promised
+    promised = _promised_gradients(call, results)
     if _has_no_scores(call):
         found = [outputs.empty(each).zero_() for each in promised[: 3 + len(results.learned)]]
-        deltas = reference_backward.row_deltas(results)
+        stats = None
     else:
-        if not all(map(_is_readable, call[:3])):
-            call = _with_readable_operands(call)
-        results = _readable_results(call, results)
-        signature, addresses = driver.signature([*call.tensors(), *results[:4]])
-        key = _key(signature, call, tuple(results.learned), deterministic)
-        ready = driver.prepared.get(key)
-        if ready is None:
-            specs = [None if tensor is None else _spec(tensor) for tensor in results[:4]]
-            wide = limits.has_wide_ints(call.ints or ())
-            plan = backward.plan(*_checked(call), wide, specs, tuple(results.learned), deterministic)
-            ready = driver.remember(key, plan, call.q.device.index)
-        buffers = driver.run(ready, addresses, call.ints or (), call.floats or ())
-        *found, stats = buffers[: 4 + len(results.learned)]
-        deltas = stats
+        *found, stats = _run_backward(call, results, deterministic)[: 4 + len(results.learned)]
     if call.sinks is not None:
-        deltas = deltas if deltas.ndim == 3 else deltas[:, :, : call.q.shape[2], 1]
+        q_len = call.q.shape[2]
+        deltas = reference_backward.row_deltas(results) if stats is None else -stats[:, :, :q_len, 1]
         found.append(reference_backward.sink_gradient(call.sinks, results.lse, deltas))
     return _as_promised(found, promised)

@@ -11,10 +11,12 @@ Action copy(Decoder& d) {
   const bool only_16 = d.take_one({"ca", "cg"}) == "cg";
   d.take_one({"shared", "shared::cta"}), d.require({"global"});
   d.take_any({"L2::64B", "L2::128B", "L2::256B"});
+  const bool has_policy = d.take("L2::cache_hint");
   const Address target = d.address(), source = d.address();
   const u32 size = d.constant();
   d.check(size == 16 || (!only_16 && (size == 4 || size == 8)), "that size cannot be copied");
-  const Reg source_size = d.has_operand() ? d.in() : kNoRegister;
+  const Reg source_size = has_policy || d.has_operand() ? d.in() : kNoRegister;
+  if (has_policy) d.in();
   return [=](Warp& warp, Lanes lanes) {
     CopyGroups& groups = warp.states.get<CopyGroups>();
     const Event end = groups.join(warp, lanes);
@@ -50,7 +52,12 @@ Action wait(Decoder& d) {
   };
 }
 
-const Family kCpAsync = {{"cp.async", copy},
+Action create_policy(Decoder& d) {
+  d.require({"fractional", "L2::evict_first", "b64"}), d.out();
+  return do_nothing();
+}
+
+const Family kCpAsync = {{"createpolicy", create_policy}, {"cp.async", copy},
                          {"cp.async.commit_group", commit},
                          {"cp.async.wait_group", wait<false>},
                          {"cp.async.wait_all", wait<true>}};

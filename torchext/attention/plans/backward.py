@@ -1,5 +1,6 @@
 """Plans the backward: each query's statistics, the passes, and the rounding of dQ's sums."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -13,7 +14,6 @@ from torchext.runtime.device import Gpu
 from torchext.runtime.launch import Field, Plan, Pointer, f32, i32
 
 _ENDS = "common/backward_ends.cuh"
-_LOG2_E = 1.4426950408889634
 
 
 class _BackwardPlanner(Planner):
@@ -42,7 +42,7 @@ class _BackwardPlanner(Planner):
             *(self.inputs[name].rows() for name in ("out", "d_out")),
             *map(pointer, (self.inputs["lse"], self.inputs.get("d_lse"), self.stats, sums)),
             *i32(*sizes),
-            f32(1.0 if self.score else _LOG2_E),
+            f32(1.0 if self.score else math.log2(math.e)),
         )
         config = {"Element": self.config()["Element"]}
         blocks = self.batch * self.heads * self.padded_q_len // 32
@@ -103,7 +103,7 @@ def plan(
     """`results` are d_out, d_lse, out and lse.
 
     The first buffers are the gradients of q, k and v for each batch entry, those of the learned
-    captures in fp32, and each padded query's lse and delta.
+    captures in fp32, and each padded query's QueryStats.
     """
     names = dict(zip(("d_out", "d_lse", "out", "lse"), results, strict=True))
     planner = _BackwardPlanner(gpu, problem, wide_ints, **names)

@@ -57,7 +57,7 @@ def plan(planner: Planner, output: Field, config: Config) -> None:
         "sm80/attention_decode.cuh",
         "sm80::AttentionDecode",
         declaration + "".join(mod.code for mod in mods),
-        config | {"kWarps": warps, "kKeys": keys, "kStages": stages, "kSharedBytes": size},
+        config | {"kWarps": warps, "kKeys": keys, "kOnce": TUNE.get("once", 1), "kStages": stages, "kSharedBytes": size},
         (
             *(planner.inputs[name].rows() for name in "qkv"),
             results,

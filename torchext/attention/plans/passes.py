@@ -105,6 +105,7 @@ def _shaped_for_sm90(name: str, gpu: Gpu, demands: Demands, narrowest: int) -> P
                 "kRowStages": row_stages,
                 "kStages": stages,
                 "kVStages": v_stages,
+                "kReadsAhead": one.keys_stay and columns <= 64 and _is_light(score) and TUNE.get("ahead", 1) and not demands.dropout,
                 "kEarly": TUNE.get("early", 1),
                 "kTurns": TUNE.get("kTurns", 2),
                 "kPreparesBeside": TUNE.get("beside", 1) and mask.cost <= 12 and not score.active and one.accumulators(demands) <= budget,
@@ -120,7 +121,9 @@ def _shaped_for_sm80(name: str, gpu: Gpu, demands: Demands, narrowest: int) -> P
     score, mask = demands.mods(one.keys_stay, one.learns)
     budget = _ACCUMULATORS - 32 * (not _is_light(score))
     qk_row, v_row = row_bytes(demands.qk_dim), row_bytes(demands.v_dim)
-    shapes = [(128, 64, 2), (128, 64, 1), (64, 64, 1), (64, 32, 2), (64, 32, 1), (32, 32, 1)]
+    # Two small blocks on a multiprocessor hide each other's waits, but wide rows leave room for one.
+    shapes = [(128, 64, 2), (128, 64, 1)] * (qk_row + v_row > 512)
+    shapes += [(64, 64, 1), (64, 32, 2), (64, 32, 1), (32, 32, 1)]
     for rows, columns, stages in TUNE.get("shapes", []) + shapes:
         one = replace(one, rows=rows, columns=columns, threads=2 * rows)
         per_column = qk_row + v_row + 8 + score.column_bytes + mask.column_bytes
@@ -128,7 +131,7 @@ def _shaped_for_sm80(name: str, gpu: Gpu, demands: Demands, narrowest: int) -> P
         size += stages * (columns * per_column + 128) + 384
         fits = one.accumulators(demands) <= budget or columns == 32
         if columns >= narrowest and fits and size <= gpu.shared_bytes:
-            return replace(one, shared_bytes=size, options=(("kStages", stages),))
+            return replace(one, shared_bytes=size, options=(("kStages", stages), ("kReadsAhead", False)))
     return None
 
 
