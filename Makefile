@@ -23,6 +23,7 @@ demo: .venv/installed
 
 benchmark: .venv/installed
 	$(BIN)/python benchmarks/attention.py
+	$(BIN)/python benchmarks/attention_training.py
 
 .venv/installed: pyproject.toml setup.py $(wildcard csrc/launcher/*)
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

@@ -1,83 +1,47 @@
-"""Attention beside PyTorch's own kernels: `python benchmarks/attention.py [section ...]`.
+"""The forward pass beside PyTorch's kernels: `python benchmarks/attention.py [section ...]`.
 
 docs/performance.md gives the method and the results.
 """
 
 import dataclasses
+import functools
+import itertools
 import math
 import os
-import random
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 from unittest import mock
 
 import torch
 import torch.nn.functional as F
+from harness import (
+    Calls,
+    causal,
+    check,
+    compare,
+    cudnn,
+    dense,
+    flash,
+    flex_calls,
+    main,
+    plain_problems,
+    random_qkv,
+    replayed,
+    report,
+    sm80_kernels,
+    summarise,
+    variant_mods,
+)
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.attention.flex_attention import create_block_mask, flex_attention
-from triton.testing import do_bench
+from torch.nn.attention.flex_attention import create_block_mask
 
 import torchext
 from torchext.runtime import driver
-
-Calls = dict[str, Callable[[], Tensor]]
-PLAIN = [(64, 4096), (128, 1024), (128, 4096), (128, 16384), (256, 4096)]
-ROUNDS = 5
-
-compiled_flex = torch.compile(flex_attention, dynamic=False)
-torch._dynamo.config.recompile_limit = 64
-
-
-def random_qkv(batch: int, heads: int, kv_heads: int, length: int, dim: int) -> list[Tensor]:
-    shapes = [(batch, length, count, dim) for count in (heads, kv_heads, kv_heads)]
-    return [torch.randn(s, device="cuda", dtype=torch.bfloat16).transpose(1, 2) for s in shapes]
-
-
-def causal(b: Any, h: Any, q: Any, kv: Any) -> Any:
-    return q >= kv
-
-
-def cudnn(*args: Any, **kwargs: Any) -> Tensor:
-    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-        return F.scaled_dot_product_attention(*args, **kwargs)
-
-
-def compare(label: str, q: Tensor, scores: int, calls: Calls) -> list[float]:
-    """Prints TFLOP/s, given the visible scores of a head. Returns speeds over the first call's."""
-    peer, *others = (call().float() for call in calls.values())
-    for name, result in zip(list(calls)[1:], others, strict=True):
-        error = ((result - peer).norm() / peer.norm()).item()
-        if not error < 0.01:
-            raise RuntimeError(f"{label}: {name} differs from its peer by {error}")
-    do_bench(next(iter(calls.values())), rep=200)  # until the card is at its power limit
-    times: dict[str, list[float]] = {name: [] for name in calls}
-    for _ in range(ROUNDS):
-        for name in random.sample(list(calls), len(calls)):
-            times[name].append(do_bench(calls[name], warmup=20, rep=50, return_mode="median"))
-    work = 4 * q.shape[0] * q.shape[1] * q.shape[3] * scores
-    speeds = {name: work / statistics.median(ms) / 1e9 for name, ms in times.items()}
-    first, *rest = speeds.values()
-    figures = "  ".join(f"{name} {speed:3.0f}" for name, speed in speeds.items())
-    print(f"{label:28} {figures}  " + "  ".join(f"{s / first:.2f}x" for s in rest), flush=True)
-    return [speed / first for speed in rest]
-
-
-def summarise(label: str, ratios: list[float]) -> None:
-    mean = statistics.geometric_mean(ratios)
-    print(f"{label}: geometric mean {mean:.3f}x, least {min(ratios):.2f}x")
-
-
-def plain_problems() -> Iterator[tuple[str, list[Tensor], bool, int]]:
-    for dim, length in PLAIN:
-        qkv = random_qkv(16384 // length, 2048 // dim, 2048 // dim, length, dim)
-        yield f"dim {dim}, {length}, full", qkv, False, length**2
-        yield f"dim {dim}, {length}, causal", qkv, True, length * (length + 1) // 2
 
 
 def plain_calls(qkv: list[Tensor], is_causal: bool) -> Calls:
@@ -97,33 +61,6 @@ def plain() -> None:
     ]
     summarise("the op", [ratio[0] for ratio in ratios])
     summarise("flex_attention, with a BlockMask", [ratio[1] for ratio in ratios])
-
-
-def variant_mods(length: int, heads: int) -> dict[str, tuple[Any, Any]]:
-    slopes = torch.exp2(-8 * torch.arange(1, heads + 1, device="cuda") / heads)
-    ends = torch.randint(1, length, (6,), generator=torch.Generator().manual_seed(0)).sort().values
-    document = torch.bucketize(torch.arange(length), ends).cuda()
-    return {
-        "window": (None, lambda b, h, q, kv: (q >= kv) & (q - kv <= 1024)),
-        "softcap": (lambda s, b, h, q, kv: 50 * torch.tanh(s / 50), causal),
-        "alibi": (lambda s, b, h, q, kv: s + slopes[h] * (kv - q), causal),
-        "prefix": (None, lambda b, h, q, kv: (q >= kv) | (kv < 1000)),
-        "document": (None, lambda b, h, q, kv: (q >= kv) & (document[q] == document[kv])),
-    }
-
-
-def dense(mask_mod: Any, length: int) -> Tensor:
-    positions = torch.arange(length, device="cuda")
-    return mask_mod(0, 0, positions[:, None], positions)
-
-
-def flex_calls(qkv: list[Tensor], score_mod: Any, mask_mod: Any) -> Calls:
-    length = qkv[0].shape[2]
-    mask = create_block_mask(mask_mod, None, None, length, length)
-    return {
-        "FlexAttention": lambda: compiled_flex(*qkv, score_mod, mask, enable_gqa=True),
-        "ours": lambda: torchext.flex_attention(*qkv, score_mod, mask, enable_gqa=True),
-    }
 
 
 def variants() -> None:
@@ -161,13 +98,6 @@ def other_inputs() -> None:
         compare(f"dense {name} mask", q, scores, calls)
 
 
-def replayed(call: Callable[[], Tensor]) -> Callable[[], Tensor]:
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        out = call()
-    return lambda: (graph.replay(), out)[1]
-
-
 def with_serial_reductions(call: Callable[[], Tensor]) -> Callable[[], Tensor]:
     """The same call, on a kernel whose row maxima and sums are chains."""
     prepare = driver.prepare
@@ -182,6 +112,49 @@ def with_serial_reductions(call: Callable[[], Tensor]) -> Callable[[], Tensor]:
         replay = replayed(call)
     driver.prepared.clear()
     return replay
+
+
+def fp8() -> None:
+    ratios = []
+    for dim, is_causal in itertools.product((128, 256), (False, True)):
+        narrow = [
+            t.to(torch.float8_e4m3fn) for t in random_qkv(1, 2048 // dim, 2048 // dim, 16384, dim)
+        ]
+        inputs = {"bf16": random_qkv(1, 2048 // dim, 2048 // dim, 16384, dim), "FP8": narrow}
+        calls = {name: plain_calls(qkv, is_causal)["op"] for name, qkv in inputs.items()}
+        exact = plain_calls([t.bfloat16() for t in narrow], is_causal)["op"]()
+        check("FP8", calls["FP8"](), exact, 0.04)
+        scores = 16384 * (16385 // 2 if is_causal else 16384)
+        label = f"dim {dim}, {'causal' if is_causal else 'full'}"
+        ratios += report(label, 4 * 2048 * scores / 1e9, calls)
+    summarise("FP8", ratios)
+
+
+def portable() -> None:
+    """The sm80 kernels, beside FlashAttention-2."""
+    ratios = []
+    with sm80_kernels():
+        for label, qkv, is_causal, scores in plain_problems():
+            calls = {"FA2": functools.partial(flash, *qkv, is_causal=is_causal)}
+            ratios += compare(
+                label, qkv[0], scores, calls | {"ours": plain_calls(qkv, is_causal)["op"]}
+            )
+    summarise("sm80", ratios)
+
+
+def decoding() -> None:
+    """GB/s of K and V."""
+    ratios = []
+    for batch, keys in ((1, 32768), (32, 8192)):
+        q, k, v = random_qkv(batch, 32, 8, keys, 128)
+        peers = {"cuDNN": cudnn, "ours": torchext.flex_attention}
+        q = q[:, :, :1].clone()
+        calls = {
+            n: replayed(functools.partial(f, q, k, v, enable_gqa=True)) for n, f in peers.items()
+        }
+        check("decoding", calls["ours"](), calls["cuDNN"]())
+        ratios += report(f"batch {batch}, {keys} keys", 2 * k.nbytes / 1e6, calls)
+    summarise("decoding", ratios)
 
 
 def reductions() -> None:
@@ -252,13 +225,19 @@ def memory() -> None:
         print(f"{name}: {torch.cuda.max_memory_allocated() - before - results}")
 
 
-SECTIONS = [plain, variants, other_inputs, reductions, host, first_call, memory]
-
 if __name__ == "__main__":
-    print(torch.cuda.get_device_name(), "with PyTorch", torch.__version__)
-    known = {section.__name__: section for section in (*SECTIONS, time_first_call)}
-    if unknown := set(sys.argv[1:]) - set(known):
-        sys.exit(f"unknown sections {sorted(unknown)}; choose from {list(known)[:-1]}")
-    for section in [known[name] for name in sys.argv[1:]] or SECTIONS:
-        print(f"\n{section.__name__}", flush=True)
-        section()
+    main(
+        [
+            plain,
+            variants,
+            other_inputs,
+            fp8,
+            portable,
+            decoding,
+            reductions,
+            host,
+            first_call,
+            memory,
+        ],
+        time_first_call,
+    )

@@ -13,7 +13,8 @@ from torchext.runtime import device as devices
 from torchext.runtime import driver
 
 HAS_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
-ARCHITECTURES = [pytest.param(name, marks=pytest.mark.kernel) for name in ("sm90", "sm80")]
+PLACES = ("definition", "sm90", "sm80")
+ARCHITECTURES = [pytest.param(name, marks=pytest.mark.kernel) for name in PLACES[1:]]
 SEED = int(os.environ.get("TORCHEXT_TEST_SEED", "0"))
 
 
@@ -25,6 +26,17 @@ def pytest_configure(config):
         config.add_cleanup(folder.cleanup)
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)
+
+
+def _applies(item):
+    parameters = getattr(getattr(item, "callspec", None), "params", {})
+    place = parameters.get("device") or parameters.get("kernel_device")
+    only = item.get_closest_marker("only_on")
+    return not only or place not in PLACES or place in only.args
+
+
+def pytest_collection_modifyitems(items):
+    items[:] = filter(_applies, items)
 
 
 def pytest_runtest_setup(item):
@@ -40,9 +52,6 @@ def fresh_state():
 
 @contextlib.contextmanager
 def _running_kernels(request):
-    only = request.node.get_closest_marker("architectures")
-    if only and request.param not in only.args:
-        pytest.skip(f"not for {request.param}")
     seed = zlib.crc32(request.node.nodeid.encode()) + SEED
     if HAS_HOPPER:
         gpu = dataclasses.replace(devices.describe(0), portable=request.param == "sm80")
@@ -89,6 +98,10 @@ def op_runs(request):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(reference, "attend_into", counting(reference.attend_into))
-        patch.setattr(reference_backward, "differentiate_into", counting(reference_backward.differentiate_into))
+        patch.setattr(
+            reference_backward,
+            "differentiate_into",
+            counting(reference_backward.differentiate_into),
+        )
         patch.setattr(driver, "work_counter", counting(driver.work_counter))
         yield runs

@@ -35,7 +35,7 @@ def _register(operand):
 def _written(instruction):
     """The registers that an ordinary instruction writes."""
     opcode, operands = instruction.opcode, instruction.operands
-    if opcode.startswith(("HGMMA", "BAR", "ST")):
+    if opcode.startswith(("HGMMA", "QGMMA", "BAR", "ST")):
         return set()
     first = _register(operands[opcode.startswith("SHFL")])
     wide = ".64" in opcode or ".WIDE" in opcode or opcode == "CS2R"
@@ -48,7 +48,7 @@ def overwritten_wgmma_operands(code):
     position = {instruction.address: i for i, instruction in enumerate(code)}
     found = []
     for start, product in enumerate(code):
-        first = _register(product.operands[1]) if product.opcode.startswith("HGMMA") else None
+        first = _register(product.operands[1]) if "GMMA" in product.opcode else None
         if first is None:
             continue
         seen, waiting = set(), [start + 1]

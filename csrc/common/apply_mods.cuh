@@ -102,7 +102,8 @@ class TileMod {
       const int down = Scores::row_offset(row), right = Scores::column_offset(i);
       const Position position = {q + down, kv + right, distance + (right - down),
                                  float(distance) + float(right - down), streamed(args, row, i)};
-      return Mod::apply(args, kept_.head, kept_.rows[row], staged.at(first_column + right), score, position);
+      return Mod::apply(args, kept_.head, kept_.rows[row], staged.at(first_column + right), score,
+                        position);
     };
     if constexpr (Mod::kRolled) {
       float in_memory[Scores::kPerRow][2];
@@ -141,8 +142,7 @@ class TileMod {
 
 // Hides the keys beyond the last one, and beyond the causal diagonal.
 template <int Keys>
-EXT_DEVICE void clip_scores(Fragment<Keys>& scores, KeyLimits limits, int q,
-                            int kv_start) {
+EXT_DEVICE void clip_scores(Fragment<Keys>& scores, KeyLimits limits, int q, int kv_start) {
   using Scores = Fragment<Keys>;
   const int kv = kv_start + Scores::first_column();
   int visible[2];

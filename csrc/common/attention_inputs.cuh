@@ -30,7 +30,9 @@ class Dropout {
   }
 
   // The counter of (q + i, kv + j) is the sum of those of (q, kv) and (i, j).
-  static EXT_DEVICE constexpr u32 counter(u32 q, u32 kv) { return q * 0x85ebca77u + kv * 0x9e3779b1u; }
+  static EXT_DEVICE constexpr u32 counter(u32 q, u32 kv) {
+    return q * 0x85ebca77u + kv * 0x9e3779b1u;
+  }
 
   EXT_DEVICE u32 hash(u32 counter) const {
     u32 x = first_ + counter;

@@ -7,8 +7,8 @@
 namespace ext {
 
 // Each 16 queries are stored as a warp holds them, so that its additions are contiguous:
-// [Dim / 8][lane][4 floats], or [Dim / 2][lane] without vector atomics. `query` counts through batch
-// entries and heads, and is a multiple of 16.
+// [Dim / 8][lane][4 floats], or [Dim / 2][lane] without vector atomics. `query` counts through
+// batch entries and heads, and is a multiple of 16.
 template <int Dim>
 EXT_DEVICE float4* query_sums_at(float4* sums, i64 query, int column) {
   return sums + query * (Dim / 4) + column * 4;
@@ -41,7 +41,8 @@ EXT_DEVICE void store_gradients(const BackwardInputs<Config>& in, const Backward
     store_rows<Element, Config::kVDim>(d_v, batch, head, row, length, value_sums, {factor, factor});
   }
   if constexpr (Config::kQkSums) {
-    store_rows<Element, Config::kQkDim>(d_qk, batch, head, row, length, qk_sums, {in.scale, in.scale});
+    store_rows<Element, Config::kQkDim>(d_qk, batch, head, row, length, qk_sums,
+                                        {in.scale, in.scale});
   }
 }
 
@@ -51,7 +52,7 @@ struct PrepareBackward {
   using Element = typename Config::Element;
 
   struct Params {
-    RowInput out, d_out;  // with zeros up to a multiple of 8 columns
+    RowInput out, d_out;       // with zeros up to a multiple of 8 columns
     const float *lse, *d_lse;  // contiguous; d_lse may be null
     QueryStats* stats;
     float4* sums;
@@ -65,12 +66,14 @@ struct PrepareBackward {
     const int batch = flat_head / p.heads, head = flat_head % p.heads;
     const auto piece = [&](const RowInput& rows, int column) {
       const u16* row = rows.row(batch, head, q);
-      return column < p.dim && q < p.q_len ? *reinterpret_cast<const uint4*>(row + column) : uint4{};
+      return column < p.dim && q < p.q_len ? *reinterpret_cast<const uint4*>(row + column)
+                                           : uint4{};
     };
     uint4 pieces[4][2];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      pieces[i][0] = piece(p.out, 64 * i + 8 * part), pieces[i][1] = piece(p.d_out, 64 * i + 8 * part);
+      pieces[i][0] = piece(p.out, 64 * i + 8 * part),
+      pieces[i][1] = piece(p.d_out, 64 * i + 8 * part);
     }
     const i64 at = i64(flat_head) * p.q_len + q;
     const float lse = q < p.q_len ? p.lse[at] : -infinity();
@@ -121,8 +124,8 @@ struct FinishQueryGradient {
       }
     }
     const int q = blockIdx.x % blocks_per_head * 64 + first + sums.first_row();
-    store_rows<typename Config::Element, Config::kQkDim>(p.d_q, flat_head / p.heads, flat_head % p.heads, q,
-                                                         p.q_len, sums, {p.scale, p.scale});
+    store_rows<typename Config::Element, Config::kQkDim>(
+        p.d_q, flat_head / p.heads, flat_head % p.heads, q, p.q_len, sums, {p.scale, p.scale});
   }
 };
 

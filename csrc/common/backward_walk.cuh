@@ -44,7 +44,8 @@ class BackwardWalk {
   EXT_DEVICE BackwardWalk(const AttentionSizes& sizes, const Extras<Config>& extras,
                           const TileOrder& order, u32 index) {
     const u32 group = sizes.heads_per_kv_head;
-    const auto [batch, head, start] = order.locate<Rows>(index, KeysStay ? sizes.heads / group : sizes.heads);
+    const auto [batch, head, start] =
+        order.locate<Rows>(index, KeysStay ? sizes.heads / group : sizes.heads);
     step.flags = Step::kClipped | BackwardStep::kNewHead | BackwardStep::kEmpty;
     // Under a causal mask the first keys have the most work, as the last queries do.
     step.row_start = KeysStay ? (order.q_tiles - 1) * Rows - start : start;

@@ -48,10 +48,12 @@ struct CoverMask {
     const int kv_start = at.column * kKeys, kv_end = min(kv_start + kKeys, params.kv_len);
     const auto head = Mod::head(args, at.batch, at.head);
     bool any_visible = false;
-    bool any_hidden = params.padding_hides && (q_end - q_start < kRows || kv_end - kv_start < kKeys);
+    bool any_hidden =
+        params.padding_hides && (q_end - q_start < kRows || kv_end - kv_start < kKeys);
     for (int first = q_start; first < q_end; first += kRowsAtOnce) {
       const int count = min(q_end - first, kRowsAtOnce);
-      for (int i = threadIdx.x; i < count; i += blockDim.x) rows[i] = Mod::row(args, head, first + i);
+      for (int i = threadIdx.x; i < count; i += blockDim.x)
+        rows[i] = Mod::row(args, head, first + i);
       __syncthreads();
       for (int kv = kv_start + threadIdx.x; kv < kv_end; kv += blockDim.x) {
         const auto column = Mod::column(args, head, kv);
@@ -85,10 +87,13 @@ struct ListBlocks {
     const int heads = params.shape.heads, rows = params.shape.rows, columns = params.shape.columns;
     const int flat_head = blockIdx.x / (rows + columns), lane = threadIdx.x % 32;
     const bool by_column = blockIdx.x % (rows + columns) >= rows, is_full = threadIdx.x / 32;
-    const int line = blockIdx.x % (rows + columns) - by_column * rows, size = by_column ? rows : columns;
+    const int line = blockIdx.x % (rows + columns) - by_column * rows,
+              size = by_column ? rows : columns;
     const auto listed = [&](int i) {
-      const Coverage* row = params.blocks.row(flat_head / heads, flat_head % heads, by_column ? i : line);
-      return __ballot_sync(kAllLanes, i < size && row[by_column ? line : i] == (is_full ? kFull : kPartial));
+      const Coverage* row =
+          params.blocks.row(flat_head / heads, flat_head % heads, by_column ? i : line);
+      return __ballot_sync(kAllLanes,
+                           i < size && row[by_column ? line : i] == (is_full ? kFull : kPartial));
     };
     int count = 0;
     for (int first = 0; first < size; first += 32) count += __popc(listed(first + lane));

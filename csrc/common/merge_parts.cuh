@@ -26,7 +26,8 @@ EXT_DEVICE MergedColumn merge(int parts, Part part) {
     const float finite = larger == -infinity() ? 0.f : larger;
     const float factor = fast_exp2((largest - finite) * kLog2E);
     const float weight = one.weight.sum * fast_exp2((one.weight.largest - finite) * kLog2E);
-    largest = larger, sum = fmaf(sum, factor, weight), value = fmaf(value, factor, weight * one.value);
+    largest = larger, sum = fmaf(sum, factor, weight),
+    value = fmaf(value, factor, weight * one.value);
   }
   return {{largest, sum}, sum == 0.f ? 0.f : value / sum};
 }
@@ -45,14 +46,14 @@ struct PartialResults {
     float largest = merged.weight.largest, factor = 1.f;
     float lse = largest == infinity() ? largest : fmaf(fast_log2(merged.weight.sum), kLn2, largest);
     extras.finish_row(sizes, batch, head, factor, lse, largest);
-    output.out.row(batch, head, q)[column] =
-        Config::Element::pack(merged.value * factor, 0.f);
+    output.out.row(batch, head, q)[column] = Config::Element::pack(merged.value * factor, 0.f);
     const i64 row = (i64(batch) * sizes.heads + head) * sizes.q_len + q;
     if (column == 0 && output.lse) output.lse[row] = lse;
     if (column == 0 && output.max_scores) output.max_scores[row] = largest;
   }
 
-  EXT_DEVICE void store(int batch, int head, int q, int column, int part, MergedColumn merged) const {
+  EXT_DEVICE void store(int batch, int head, int q, int column, int part,
+                        MergedColumn merged) const {
     if (parts == 1) return store_whole(batch, head, q, column, merged);
     const i64 at = ((i64(batch) * sizes.heads + head) * sizes.q_len + q) * parts + part;
     values[at * Config::kVDim + column] = merged.value;

@@ -52,7 +52,8 @@ class ScoreGradients {
   static constexpr bool kKeysStay = Config::kKeysStay;
   // With Config::kReadsAhead, the columns' QueryStats are read before the products, and dP
   // starts from them. A product that is running leaves no bandwidth for other reads.
-  static constexpr bool kStartsWeights = Config::kReadsAhead && Config::kQkSums && !Config::kDropout;
+  static constexpr bool kStartsWeights =
+      Config::kReadsAhead && Config::kQkSums && !Config::kDropout;
   static_assert(!Config::kReadsAhead || (kKeysStay && !ScoreMod::kRolled));
 
  public:
@@ -65,7 +66,8 @@ class ScoreGradients {
 
   // Returns whether the product has to add to what is there.
   EXT_DEVICE bool start_d_weights(Scores& d_weights) const {
-    if (kStartsWeights) d_weights.for_each([&](float& x, int, int i) { x = ahead_[i / 2].of[i % 2].minus_delta; });
+    if (kStartsWeights)
+      d_weights.for_each([&](float& x, int, int i) { x = ahead_[i / 2].of[i % 2].minus_delta; });
     return kStartsWeights;
   }
 
@@ -80,7 +82,7 @@ class ScoreGradients {
     }
   }
 
-  // A bit for each score that is hidden. This needs no product, so it can run beside them.
+  // A bit for each score that is hidden.
   EXT_DEVICE u64 find_hidden(const Inputs& in, const BackwardStep& step, const Staged& staged,
                              int row) const {
     static_assert(Columns <= 128, "a thread's scores have a bit each");
@@ -95,7 +97,8 @@ class ScoreGradients {
         const auto column = staged.mask.at(Scores::first_column() + Scores::column_offset(i));
 #pragma unroll
         for (int r = 0; r < 2; ++r) {
-          const float kept = MaskMod::apply(in.mod_args, mask.head, mask.rows[r], column, 0.f, corner.at(r, i));
+          const float kept =
+              MaskMod::apply(in.mod_args, mask.head, mask.rows[r], column, 0.f, corner.at(r, i));
           if (kept != 0.f) hidden |= 1ull << bit(r, i);
         }
       }
@@ -107,7 +110,8 @@ class ScoreGradients {
         const bool exists = at < (kKeysStay ? step.limits.length : in.sizes.q_len);
         const int first = kKeysStay ? at - step.limits.diagonal : 0;
         const int end = !exists ? 0 : kKeysStay ? in.sizes.q_len : step.limits.end_for(at);
-        const u32 visible = columns_before(end - corner.column) & ~columns_before(first - corner.column);
+        const u32 visible =
+            columns_before(end - corner.column) & ~columns_before(first - corner.column);
         hidden |= u64(~visible & columns_before(Columns)) << bit(r, 0);
       }
     }
@@ -132,7 +136,9 @@ class ScoreGradients {
     const auto all = [&](u64 hidden) {
       for_each_score(at, [&](int r, int i, QueryStats stats) {
         float& score = scores.at(r, i);
-        score = hidden >> bit(r, i) & 1 ? 0.f : weight(at, differentiate(at, r, i, score, corner.at(r, i)).score, stats);
+        score = hidden >> bit(r, i) & 1
+                    ? 0.f
+                    : weight(at, differentiate(at, r, i, score, corner.at(r, i)).score, stats);
       });
     };
     some_hidden ? all(at.hidden) : all(0);
@@ -153,7 +159,8 @@ class ScoreGradients {
         const bool is_hidden = hidden >> bit(r, i) & 1;
         if (!Weighed) score = is_hidden ? 0.f : weight(at, mod.score, stats);
         const int down = Scores::row_offset(r), right = Scores::column_offset(i);
-        const u32 offset = kKeysStay ? Dropout::counter(right, down) : Dropout::counter(down, right);
+        const u32 offset =
+            kKeysStay ? Dropout::counter(right, down) : Dropout::counter(down, right);
         const bool dropped = Config::kDropout && !at.in.extras.keeps(dropout_, counter + offset);
         if (Config::kDropout) d_weight = dropped ? 0.f : d_weight * at.in.extras.keep_scale;
         // A hidden score's dP and slopes may be NaN.
@@ -162,7 +169,8 @@ class ScoreGradients {
         if (dropped) score = 0.f;
 #pragma unroll
         for (int g = 0; g < ScoreMod::kLearned; ++g) {
-          tables.add(g, r, i, is_hidden ? 0.f : d_score * mod.tables[g].slope, mod.tables[g].gradient);
+          tables.add(g, r, i, is_hidden ? 0.f : d_score * mod.tables[g].slope,
+                     mod.tables[g].gradient);
         }
       });
     };
@@ -183,7 +191,9 @@ class ScoreGradients {
     }
     tables.flush([&](int g, int r, int i, int across) {
       const bool by_distance = ScoreMod::reach(g) == kByDistance;
-      return differentiate(at, r, i, 0.f, by_distance ? corner.diagonal(across) : corner.at(r, i)).tables[g].gradient;
+      return differentiate(at, r, i, 0.f, by_distance ? corner.diagonal(across) : corner.at(r, i))
+          .tables[g]
+          .gradient;
     });
   }
 
@@ -224,21 +234,28 @@ class ScoreGradients {
 #pragma unroll(ScoreMod::kRolled ? 1 : Columns / 8)
     for (int pair = 0; pair < Columns / 8; ++pair) {
       if (ScoreMod::kHasColumns && pair % 2 == 0) __syncwarp();  // as in TileMod::apply
-      TwoQueries stats = kKeysStay ? two_columns(at.column_stats, pair) : TwoQueries{row_stats_[0], row_stats_[1]};
-      if (Config::kReadsAhead) stats.of[0].offset = ahead_[pair].of[0].offset, stats.of[1].offset = ahead_[pair].of[1].offset;
+      TwoQueries stats =
+          kKeysStay ? two_columns(at.column_stats, pair) : TwoQueries{row_stats_[0], row_stats_[1]};
+      if (Config::kReadsAhead)
+        stats.of[0].offset = ahead_[pair].of[0].offset,
+        stats.of[1].offset = ahead_[pair].of[1].offset;
 #pragma unroll
-      for (int j = 0; j < 4; ++j) visit(j / 2, 2 * pair + j % 2, stats.of[kKeysStay ? j % 2 : j / 2]);
+      for (int j = 0; j < 4; ++j)
+        visit(j / 2, 2 * pair + j % 2, stats.of[kKeysStay ? j % 2 : j / 2]);
     }
   }
 
-  EXT_DEVICE auto differentiate(const Context& at, int r, int i, float product, Position position) const {
+  EXT_DEVICE auto differentiate(const Context& at, int r, int i, float product,
+                                Position position) const {
     const auto column = at.staged.score.at(Scores::first_column() + Scores::column_offset(i));
-    return ScoreMod::differentiate(at.in.mod_args, score_mod_.head, score_mod_.rows[r], column, product, position);
+    return ScoreMod::differentiate(at.in.mod_args, score_mod_.head, score_mod_.rows[r], column,
+                                   product, position);
   }
 
   // A mod's scores, finfo.min for one, may overflow if they are scaled first.
   static EXT_DEVICE float weight(const Context& at, float score, QueryStats stats) {
-    return fast_exp2(ScoreMod::kActive ? (score + stats.offset) * kLog2E : fmaf(score, at.in.log2_scale, stats.offset));
+    return fast_exp2(ScoreMod::kActive ? (score + stats.offset) * kLog2E
+                                       : fmaf(score, at.in.log2_scale, stats.offset));
   }
 
   static EXT_DEVICE constexpr int bit(int row, int i) { return row * Scores::kPerRow + i; }

@@ -84,9 +84,12 @@ class OnlineSoftmax {
   }
 
   template <int Columns>
-  static EXT_DEVICE RowPair weigh_into(Rounded<Element, Columns>& rounded, Fragment<Columns>& exponents) {
+  static EXT_DEVICE RowPair weigh_into(Rounded<Element, Columns>& rounded,
+                                       Fragment<Columns>& exponents) {
     RowPacker<Element> packer;
-    return weigh(exponents, [&](int row, int pair, float2 weights) { packer.put(rounded, row, pair, weights); });
+    return weigh(exponents, [&](int row, int pair, float2 weights) {
+      packer.put(rounded, row, pair, weights);
+    });
   }
 
   // Whether a block that was not rebased has to be. Alike in the whole warp.
@@ -98,7 +101,8 @@ class OnlineSoftmax {
   template <int Columns>
   EXT_DEVICE bool is_outgrown_by(Fragment<Columns>& scores) const {
     const auto exponent = [&](int row) {
-      return fmaf(tree_max<Columns / 4>([&](int i) { return scores.at(row, i); }), log2_scale_, bias_[row]);
+      return fmaf(tree_max<Columns / 4>([&](int i) { return scores.at(row, i); }), log2_scale_,
+                  bias_[row]);
     };
     return sum_limit_ < 0.f || fmaxf(exponent(0), exponent(1)) > kLargestExponent;
   }

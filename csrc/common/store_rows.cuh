@@ -14,17 +14,20 @@ struct AttentionOutput {
 // Stores lse and the like for rows q and q + 8. Returns the factors for their sums.
 template <class Config>
 EXT_DEVICE RowPair store_totals(const AttentionOutput& output, const AttentionSizes& sizes,
-                                const Extras<Config>& extras, QueryTile tile, int q, RowTotals totals) {
+                                const Extras<Config>& extras, QueryTile tile, int q,
+                                RowTotals totals) {
 #pragma unroll
   for (int row = 0; row < 2; ++row) {
-    extras.finish_row(sizes, tile.batch, tile.head, totals.inverse_sum.of[row], totals.lse.of[row], totals.reference.of[row]);
+    extras.finish_row(sizes, tile.batch, tile.head, totals.inverse_sum.of[row], totals.lse.of[row],
+                      totals.reference.of[row]);
   }
   // Two lanes of the quad take a row each.
   const int row = thread_index() % 4, position = q + 8 * row;
   const i64 at = (i64(tile.batch) * sizes.heads + tile.head) * sizes.q_len + position;
   if (row < 2 && position < sizes.q_len) {
     if (output.lse) output.lse[at] = row ? totals.lse.of[1] : totals.lse.of[0];
-    if (Config::kMaxScores) output.max_scores[at] = row ? totals.reference.of[1] : totals.reference.of[0];
+    if (Config::kMaxScores)
+      output.max_scores[at] = row ? totals.reference.of[1] : totals.reference.of[0];
   }
   return totals.inverse_sum;
 }

@@ -4,9 +4,9 @@
 // are, by what the index of look-up g depends on.
 #pragma once
 
+#include "common/fragment.cuh"
 #include "common/mod_math.cuh"
 #include "common/reduce.cuh"
-#include "common/fragment.cuh"
 
 namespace ext {
 
@@ -21,7 +21,10 @@ class TableGradients {
     const Reach reach = Mod::kRolled ? kByScore : Mod::reach(g);
     if (reach == kByScore) return send(target, term);
     const int on_diagonal = i + 2 - 2 * row;
-    const int slot = reach == kByHead ? 0 : reach == kByRow ? row : reach == kByColumn ? i : on_diagonal;
+    const int slot = reach == kByHead     ? 0
+                     : reach == kByRow    ? row
+                     : reach == kByColumn ? i
+                                          : on_diagonal;
     sums_[g][slot] += term;
   }
 
@@ -32,7 +35,7 @@ class TableGradients {
     const int lane = thread_index() % 32;
 #pragma unroll
     for (int g = 0; g < (Mod::kRolled ? 0 : Mod::kLearned); ++g) {
-      float(&sums)[kSlots] = sums_[g];
+      float (&sums)[kSlots] = sums_[g];
       if (Mod::reach(g) == kByHead) {
         send(target(g, 0, 0, 0), column_sum(quad_sum(sums[0])), lane == 0);
       } else if (Mod::reach(g) == kByRow) {
@@ -56,7 +59,8 @@ class TableGradients {
 
   static EXT_DEVICE float column_sum(float x) {
 #pragma unroll
-    for (int distance = 4; distance < 32; distance *= 2) x += __shfl_xor_sync(kAllLanes, x, distance);
+    for (int distance = 4; distance < 32; distance *= 2)
+      x += __shfl_xor_sync(kAllLanes, x, distance);
     return x;
   }
 

@@ -1,7 +1,7 @@
 // One pass of attention's backward with mma.sync. sm90/attention_backward.cuh describes the passes.
 //
-// A thread block takes one tile, with 16 rows for each warp. Warp 0 also walks, a step ahead, and
-// keeps its place in shared memory, since no registers are to spare.
+// A thread block takes one tile, with kFragments x 16 rows a warp. Warp 0 also walks, a step ahead,
+// and keeps its place in shared memory, since no registers are to spare.
 //
 //   barrier: step n's columns are here   | with two stages, load step n + 1's
 //                                        | S, dP; P, dS; dV, dK; store dS
@@ -19,11 +19,13 @@ struct AttentionBackward {
   using Element = typename Config::Element;
 
   static constexpr int kRows = Config::kRows, kColumns = Config::kColumns;
-  static constexpr int kThreads = 2 * kRows, kStages = Config::kStages;
+  static constexpr int kFragments = Config::kFragments;
+  static constexpr int kThreads = 2 * kRows / kFragments, kStages = Config::kStages;
   static constexpr bool kKeysStay = Config::kKeysStay, kQkSums = Config::kQkSums;
   static constexpr bool kValueSums = Config::kValueSums, kAddsQueries = Config::kAddsQueries;
   static constexpr int kSumsDim = (Config::kQkDim + 63) / 64 * 64;
   static constexpr int kOwnDims = kSumsDim * kColumns / kThreads;
+  static_assert(!kAddsQueries || (kOwnDims & (kOwnDims - 1)) == 0, "see Tile::at");
   static constexpr int kSteps = 4;  // in use are the last, this, the next and the walker's
 
   using Scores = Fragment<kColumns>;
@@ -59,7 +61,8 @@ struct AttentionBackward {
   static EXT_DEVICE void run(const Params& p) {
     extern __shared__ __align__(128) u8 shared_bytes[];
     Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
-    const auto own_row = [] { return thread_index() / 32 * 16; };
+    const auto own_row = [] { return thread_index() / 32 * 16 * kFragments; };
+    const auto first_row = [&](int f) -> int { return own_row() + 16 * f + Scores::first_row(); };
     if (threadIdx.x < 32) {
       walk_on(p, shared, {p.in.sizes, p.in.extras, p.order, blockIdx.x}, 0);
     }
@@ -67,9 +70,9 @@ struct AttentionBackward {
     if (!(shared.steps[0].flags & Step::kEnd)) load_rows(p, shared);
     load_columns(p, shared, 0);
 
-    ScoreGradients<Config, kColumns> gradients;
-    Fragment<QkRows::kColumns> qk_sums[1] = {};
-    Fragment<VRows::kColumns> value_sums[1] = {};
+    ScoreGradients<Config, kColumns> gradients[kFragments];
+    Fragment<QkRows::kColumns> qk_sums[kFragments] = {};
+    Fragment<VRows::kColumns> value_sums[kFragments] = {};
     u32 n = 0;
     for (; !(shared.steps[n % kSteps].flags & Step::kEnd); ++n) {
       if (threadIdx.x < 32) walk_on(p, shared, shared.walk, n + 1);
@@ -78,29 +81,42 @@ struct AttentionBackward {
       if (kStages == 2) load_columns(p, shared, n + 1);
       const BackwardStep& step = shared.steps[n % kSteps];
       const Stage& stage = shared.stages[n % kStages];
-      const int row = own_row() + Scores::first_row();
       const bool some_hidden = step.flags & (Step::kMasked | Step::kClipped);
-      if (step.flags & BackwardStep::kNewHead) gradients.start_head(p.in, step, row);
-      const u64 hidden = some_hidden ? gradients.find_hidden(p.in, step, stage.mods, row) : 0;
+      u64 hidden[kFragments] = {};
+#pragma unroll
+      for (int f = 0; f < kFragments; ++f) {
+        if (step.flags & BackwardStep::kNewHead) gradients[f].start_head(p.in, step, first_row(f));
+        if (some_hidden) hidden[f] = gradients[f].find_hidden(p.in, step, stage.mods, first_row(f));
+      }
 
-      Scores scores[1] = {}, d_weights[1] = {};
+      Scores scores[kFragments] = {}, d_weights[kFragments] = {};
       multiply_rows<Element>(scores, shared.qk_rows, own_row(), stage.qk);
-      if constexpr (kQkSums) multiply_rows<Element>(d_weights, shared.v_rows[0], own_row(), stage.v);
-      Operand<kColumns> weights[1], d_scores[1];
-      gradients.template finish</*Weighed=*/false>({p.in, step, stage.mods, stage.stats, row, hidden}, some_hidden,
-                                     scores[0], d_weights[0], weights[0], d_scores[0]);
-      if constexpr (kAddsQueries) shared.d_scores[0].store(d_scores[0], own_row());
+      if constexpr (kQkSums)
+        multiply_rows<Element>(d_weights, shared.v_rows[0], own_row(), stage.v);
+      Operand<kColumns> weights[kFragments], d_scores[kFragments];
+#pragma unroll
+      for (int f = 0; f < kFragments; ++f) {
+        gradients[f].template finish</*Weighed=*/false>(
+            {p.in, step, stage.mods, stage.stats, first_row(f), hidden[f]}, some_hidden, scores[f],
+            d_weights[f], weights[f], d_scores[f]);
+        if constexpr (kAddsQueries) shared.d_scores[0].store(d_scores[f], own_row() + 16 * f);
+      }
       if (kValueSums) accumulate<Element>(value_sums, weights, stage.v);
       if (kQkSums) accumulate<Element>(qk_sums, d_scores, stage.qk);
       if (kStages == 1 || kAddsQueries) __syncthreads();
       if (kStages == 1) load_columns(p, shared, n + 1);
       if constexpr (kAddsQueries) add_to_queries(p, shared, step);
     }
-    store_gradients(p.in, shared.steps[n % kSteps], own_row() + Scores::first_row(), p.d_qk, qk_sums[0], p.d_v, value_sums[0]);
+#pragma unroll
+    for (int f = 0; f < kFragments; ++f) {
+      store_gradients(p.in, shared.steps[n % kSteps], first_row(f), p.d_qk, qk_sums[f], p.d_v,
+                      value_sums[f]);
+    }
   }
 
   // Run by one whole warp.
-  static EXT_DEVICE void walk_on(const Params& p, Shared& shared, decltype(Shared::walk) walk, u32 n) {
+  static EXT_DEVICE void walk_on(const Params& p, Shared& shared, decltype(Shared::walk) walk,
+                                 u32 n) {
     if (!walk.advance(p.in.sizes, p.blocks)) walk.step.flags = Step::kEnd;
     __syncwarp();
     if (threadIdx.x == 0) shared.walk = walk, shared.steps[n % kSteps] = walk.step;
@@ -112,7 +128,8 @@ struct AttentionBackward {
     const int head = kKeysStay ? step.kv_head : step.head;
     const int end = kKeysStay ? step.limits.length : p.in.sizes.q_len;
     shared.qk_rows.template load<kThreads>(p.qk_rows, step.batch, head, step.row_start, end);
-    if constexpr (kQkSums) shared.v_rows[0].template load<kThreads>(p.v_rows, step.batch, head, step.row_start, end);
+    if constexpr (kQkSums)
+      shared.v_rows[0].template load<kThreads>(p.v_rows, step.batch, head, step.row_start, end);
   }
 
   static EXT_DEVICE void load_columns(const Params& p, Shared& shared, u32 n) {
@@ -124,7 +141,8 @@ struct AttentionBackward {
     stage.qk.template load<kThreads>(p.qk_columns, step.batch, head, step.column_start, end);
     stage.v.template load<kThreads>(p.v_columns, step.batch, head, step.column_start, end);
     if (const int q = 2 * thread_index(); kKeysStay && q < kColumns) {
-      copy_16_bytes(shared_address(stage.stats + q), p.in.stats + p.in.query_index(step, step.column_start + q), 16);
+      copy_16_bytes(shared_address(stage.stats + q),
+                    p.in.stats + p.in.query_index(step, step.column_start + q), 16);
     }
     commit_copies();
     if (threadIdx.x >= kThreads - 32) stage.mods.fill(p.in.mod_args, step);

@@ -29,6 +29,7 @@ struct AttentionDecode {
     PartialResults<Config> results;
     BlockLists lists;  // absent if partial.counts is null
     u32 packed_heads, tiles_per_pack, tiles;
+    int evict_first;
     float log2_scale;
     typename Config::ModArgs mod_args;
   };
@@ -57,7 +58,9 @@ struct AttentionDecode {
     }
 
     // Rows past the end repeat the last one.
-    EXT_DEVICE int head(int row) const { return first_head + (first_row + min(row, rows - 1)) / q_len; }
+    EXT_DEVICE int head(int row) const {
+      return first_head + (first_row + min(row, rows - 1)) / q_len;
+    }
     EXT_DEVICE int query(int row) const { return (first_row + min(row, rows - 1)) % q_len; }
   };
 
@@ -94,7 +97,9 @@ struct AttentionDecode {
   class ChunkWalk {
    public:
     EXT_DEVICE ChunkWalk(const Params& p, const PackedTile& tile)
-        : p_(p), tile_(tile), limits_(p.results.extras.limits(p.results.sizes, tile.batch)),
+        : p_(p),
+          tile_(tile),
+          limits_(p.results.extras.limits(p.results.sizes, tile.batch)),
           end_(max(limits_.end_for(tile.q_len - 1), 0)),
           examined_(blockIdx.x / p.tiles * kWarps + threadIdx.x / 32) {
       count_ = (end_ + kKeys - 1) / kKeys;
@@ -114,7 +119,8 @@ struct AttentionDecode {
         }
         const int lane = __ffs(waiting_) - 1;
         waiting_ &= waiting_ - 1;
-        Chunk chunk = {__shfl_sync(kAllLanes, candidate_.start, lane), __shfl_sync(kAllLanes, candidate_.end, lane)};
+        Chunk chunk = {__shfl_sync(kAllLanes, candidate_.start, lane),
+                       __shfl_sync(kAllLanes, candidate_.end, lane)};
         const bool masked = MaskMod::kActive && __shfl_sync(kAllLanes, candidate_.hidden, lane);
         if (!masked && chunk.start + kKeys <= min(chunk.end, limits_.end_for(0))) return chunk;
 #pragma unroll(MaskMod::kRolled ? 1 : Scores::kPerRow)
@@ -141,8 +147,9 @@ struct AttentionDecode {
       if (!lists.partial.counts) return {i * kKeys, end_, true};
       const int entry = i / pieces();
       const bool is_partial = entry < partial_count_;
-      const int block = is_partial ? lists.partial.index(tile_.batch, tile_.first_head, 0, entry)
-                                   : lists.full.index(tile_.batch, tile_.first_head, 0, entry - partial_count_);
+      const int block =
+          is_partial ? lists.partial.index(tile_.batch, tile_.first_head, 0, entry)
+                     : lists.full.index(tile_.batch, tile_.first_head, 0, entry - partial_count_);
       if (block < 0 || block >= lists.kv_blocks) return {};
       const int first = block * lists.kv_block;
       return {first + int(i % pieces()) * kKeys, min(first + lists.kv_block, end_), is_partial};
@@ -164,7 +171,8 @@ struct AttentionDecode {
     const PackedTile tile(p);
     const int warp = threadIdx.x / 32, kv_head = u32(tile.first_head) / sizes.heads_per_kv_head;
     for (int row = threadIdx.x / 8; row < 16; row += 4 * kWarps) {
-      shared.q.load_row(row, threadIdx.x % 8, p.q.row(tile.batch, tile.head(row), tile.query(row)), true);
+      shared.q.load_row(row, threadIdx.x % 8, p.q.row(tile.batch, tile.head(row), tile.query(row)),
+                        true);
     }
     commit_copies();
     Row rows[2];
@@ -179,6 +187,7 @@ struct AttentionDecode {
 
     auto& stages = shared.of_warp[warp].stages;
     ChunkWalk walk(p, tile);
+    const L2Policy policy(p.evict_first);
     Chunk queue[kStages];
     OnlineSoftmax<Element> softmax(p.log2_scale);
     Fragment<VTile::kColumns> sums[1] = {};
@@ -190,8 +199,10 @@ struct AttentionDecode {
       const Chunk last = queue[kStages - 1] = walk.next(rows);
       __syncwarp();
       if (last.start < last.end) {
-        stages[n % kStages].k.template load<32, Config::kOnce>(p.k, tile.batch, kv_head, last.start, last.end);
-        stages[n % kStages].v.template load<32, Config::kOnce>(p.v, tile.batch, kv_head, last.start, last.end);
+        stages[n % kStages].k.template load<32>(p.k, tile.batch, kv_head, last.start, last.end,
+                                                policy);
+        stages[n % kStages].v.template load<32>(p.v, tile.batch, kv_head, last.start, last.end,
+                                                policy);
       }
       commit_copies();
       if (n < kStages - 1) continue;
@@ -235,14 +246,16 @@ struct AttentionDecode {
           sum * totals.inverse_sum.of[r];
     });
 #pragma unroll
-    for (int r = 0; r < 2; ++r) shared.weights[warp][row + 8 * r] = {totals.reference.of[r], totals.sum.of[r]};
+    for (int r = 0; r < 2; ++r)
+      shared.weights[warp][row + 8 * r] = {totals.reference.of[r], totals.sum.of[r]};
     __syncthreads();
     for (int i = threadIdx.x; i < tile.rows * kVDim; i += 32 * kWarps) {
       const int row = i / kVDim, column = i % kVDim;
       const MergedColumn merged = merge(kWarps, [&](int part) {
         return MergedColumn{shared.weights[part][row], shared.of_warp[part].values[row][column]};
       });
-      p.results.store(tile.batch, tile.head(row), tile.query(row), column, blockIdx.x / p.tiles, merged);
+      p.results.store(tile.batch, tile.head(row), tile.query(row), column, blockIdx.x / p.tiles,
+                      merged);
     }
   }
 };

@@ -57,7 +57,9 @@ struct AttentionForward {
     const int kv_head = u32(tile.head) / p.sizes.heads_per_kv_head;
     const KeyLimits limits = p.extras.limits(p.sizes, tile.batch);
     const auto own_row = [] { return thread_index() / 32 * 16 * kFragments; };
-    const auto first_query = [&](int f) { return tile.q_start + own_row() + 16 * f + Sums::first_row(); };
+    const auto first_query = [&](int f) {
+      return tile.q_start + own_row() + 16 * f + Sums::first_row();
+    };
     const auto load_keys = [&](KeyBlock block) {
       if (block.coverage == kHidden) return;
       shared.k.template load<kThreads>(p.k, tile.batch, kv_head, block.kv_start, limits.length);
@@ -88,7 +90,8 @@ struct AttentionForward {
       shared.v.template load<kThreads>(p.v, tile.batch, kv_head, kv_start, limits.length);
       commit_copies();
       if (threadIdx.x < 32) shared.score_columns.fill(p.mod_args, tile.batch, tile.head, kv_start);
-      if (threadIdx.x >= 96 && masked) shared.mask_columns.fill(p.mod_args, tile.batch, tile.head, kv_start);
+      if (threadIdx.x >= 96 && masked)
+        shared.mask_columns.fill(p.mod_args, tile.batch, tile.head, kv_start);
       next = walk.next();
       Fragment<kKeys> scores[kFragments] = {};
       multiply_rows<Element>(scores, shared.q, own_row(), shared.k);
@@ -100,13 +103,15 @@ struct AttentionForward {
 #pragma unroll
       for (int f = 0; f < kFragments; ++f) {
         const int q = first_query(f);
-        if (ScoreMod::kActive) rows[f].score_mod.apply(p.mod_args, shared.score_columns, scores[f], q, kv_start);
+        if (ScoreMod::kActive)
+          rows[f].score_mod.apply(p.mod_args, shared.score_columns, scores[f], q, kv_start);
         if (masked) {
           TileMod<MaskMod, kKeys> mask;
           mask.start(p.mod_args, tile, q);
           mask.apply(p.mod_args, shared.mask_columns, scores[f], q, kv_start);
         }
-        if (kv_start + kKeys > limits.end_for(tile.q_start)) clip_scores(scores[f], limits, q, kv_start);
+        if (kv_start + kKeys > limits.end_for(tile.q_start))
+          clip_scores(scores[f], limits, q, kv_start);
         outgrown |= Config::kMaxScores || rows[f].softmax.is_outgrown_by(scores[f]);
       }
       if (__any_sync(kAllLanes, outgrown)) {
@@ -126,8 +131,10 @@ struct AttentionForward {
 #pragma unroll
     for (int f = 0; f < kFragments; ++f) {
       const int q = first_query(f);
-      const RowPair factors = store_totals(p.output, p.sizes, p.extras, tile, q, rows[f].softmax.totals());
-      store_rows<Element, Config::kVDim>(p.output.out, tile.batch, tile.head, q, p.sizes.q_len, sums[f], factors);
+      const RowPair factors =
+          store_totals(p.output, p.sizes, p.extras, tile, q, rows[f].softmax.totals());
+      store_rows<Element, Config::kVDim>(p.output.out, tile.batch, tile.head, q, p.sizes.q_len,
+                                         sums[f], factors);
     }
   }
 };

@@ -6,20 +6,28 @@
 namespace ext::sm80 {
 
 // Fills 16 bytes: the first `bytes` from the source, and the rest with zeros.
-// Data that is read once makes room in L2 before any other does.
-template <bool ReadOnce = false>
 EXT_DEVICE void copy_16_bytes(u32 target, const void* source, u32 bytes) {
-  if constexpr (ReadOnce) {
-    u64 policy;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-    asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(target),
-                 "l"(source), "r"(bytes), "l"(policy)
-                 : "memory");
-  } else {
-    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
-                 "r"(bytes)
-                 : "memory");
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
+               "r"(bytes)
+               : "memory");
+}
+
+struct L2Policy {
+  u64 bits;
+
+  EXT_DEVICE explicit L2Policy(bool evict_first) {
+    u64 first, normal;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
+    bits = evict_first ? first : normal;
   }
+};
+
+EXT_DEVICE void copy_16_bytes(u32 target, const void* source, u32 bytes, L2Policy policy) {
+  asm volatile(
+      "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(target),
+      "l"(source), "r"(bytes), "l"(policy.bits)
+      : "memory");
 }
 
 EXT_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
@@ -32,10 +40,10 @@ EXT_DEVICE void await_copies() {
 // Four 8 x 8 matrices. Lanes 8i to 8i + 7 give the addresses of the rows of words[i].
 template <bool Transposed>
 EXT_DEVICE void load_matrices(u32 (&words)[4], u32 address) {
-#define EXT_LOAD(FORM)                                                                \
+#define EXT_LOAD(FORM)                                                                    \
   asm volatile("ldmatrix.sync.aligned.m8n8.x4" FORM ".shared.b16 {%0, %1, %2, %3}, [%4];" \
-               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])       \
-               : "r"(address)                                                         \
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])           \
+               : "r"(address)                                                             \
                : "memory")
   if constexpr (Transposed) {
     EXT_LOAD(".trans");
@@ -48,10 +56,11 @@ EXT_DEVICE void load_matrices(u32 (&words)[4], u32 address) {
 // Adds a 16 x 8 x 16 product to four sums.
 template <class Element>
 EXT_DEVICE void multiply(float* sums, const u32 (&a)[4], u32 b0, u32 b1) {
-#define EXT_MULTIPLY(TYPE)                                                    \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE ".f32"           \
-      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"      \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])            \
+#define EXT_MULTIPLY(TYPE)                                               \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE             \
+      ".f32"                                                             \
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])       \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
   if constexpr (Element::kIsBfloat) {
     EXT_MULTIPLY("bf16");

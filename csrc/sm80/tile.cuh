@@ -19,12 +19,13 @@ struct alignas(128) Tile {
   // Starts to copy one row, or zeros. Eight threads take a piece of each panel each.
   EXT_DEVICE void load_row(int row, int piece, const u16* source, bool exists) {
     const u32 target = shared_address(bytes) + row * 128 + (piece ^ row % 8) * 16;
-    load_pieces<false>(target, piece, source + 8 * piece, exists);
+    load_pieces(target, piece, source + 8 * piece, exists);
   }
 
   // Starts to copy the rows from `first` on. Those from `end` on become zeros.
-  template <int Threads, bool ReadOnce = false>
-  EXT_DEVICE void load(const RowInput& input, int batch, int head, int first, int end) {
+  template <int Threads, class... Policy>
+  EXT_DEVICE void load(const RowInput& input, int batch, int head, int first, int end,
+                       Policy... policy) {
     static_assert(Rows % (Threads / 8) == 0, "every thread takes as many rows");
     const u32 thread = thread_index() % Threads, piece = thread % 8, row = thread / 8;
     const u16* source = input.row(batch, head, first + row) + 8 * piece;
@@ -32,7 +33,8 @@ struct alignas(128) Tile {
     const int rows_left = end - first - row;
 #pragma unroll
     for (int down = 0; down < Rows; down += Threads / 8) {
-      load_pieces<ReadOnce>((target ^ down % 8 * 16) + down * 128, piece, source, down < rows_left);
+      load_pieces((target ^ down % 8 * 16) + down * 128, piece, source, down < rows_left,
+                  policy...);
       source += Threads / 8 * input.row_stride;
     }
   }
@@ -58,18 +60,22 @@ struct alignas(128) Tile {
 #pragma unroll
     for (int i = 0; i < kColumns / 4; ++i) {
       const int pair = i / 2;
-      u8* piece = bytes + pair / 8 * kPanelBytes + (row + i % 2 * 8) * 128 + (pair % 8 ^ lane / 4) * 16;
+      u8* piece =
+          bytes + pair / 8 * kPanelBytes + (row + i % 2 * 8) * 128 + (pair % 8 ^ lane / 4) * 16;
       reinterpret_cast<u32*>(piece)[lane % 4] = operand.at(i % 2, pair);
     }
   }
 
  private:
-  template <bool ReadOnce>
-  static EXT_DEVICE void load_pieces(u32 target, int piece, const u16* source, bool exists) {
+  template <class... Policy>
+  static EXT_DEVICE void load_pieces(u32 target, int piece, const u16* source, bool exists,
+                                     Policy... policy) {
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
-      const int left = Dim - 64 * panel, size = left >= 64 ? 16 : min(max(2 * (left - 8 * piece), 0), 16);
-      copy_16_bytes<ReadOnce>(target + panel * kPanelBytes, source + 64 * panel, exists ? size : 0);
+      const int left = Dim - 64 * panel,
+                size = left >= 64 ? 16 : min(max(2 * (left - 8 * piece), 0), 16);
+      copy_16_bytes(target + panel * kPanelBytes, source + 64 * panel, exists ? size : 0,
+                    policy...);
     }
   }
 };
@@ -98,7 +104,8 @@ EXT_DEVICE void multiply_rows(Fragment<Columns> (&products)[Count], const Tile<R
 
 // sums += a x b, over `Depth` rows of b. left(words, f, k) gives 16 columns of a's fragment f.
 template <class Element, int Depth, int Count, int Columns, class B, class Left>
-EXT_DEVICE void accumulate(Fragment<Columns> (&sums)[Count], Left left, const B& b, int first_column = 0) {
+EXT_DEVICE void accumulate(Fragment<Columns> (&sums)[Count], Left left, const B& b,
+                           int first_column = 0) {
   const u32 corner = b.template corner<true>(0, first_column);
 #pragma unroll
   for (int k = 0; k < Depth; k += 16) {
@@ -118,7 +125,8 @@ EXT_DEVICE void accumulate(Fragment<Columns> (&sums)[Count], Left left, const B&
 }
 
 template <class Element, int Count, int Columns, int Depth, class B>
-EXT_DEVICE void accumulate(Fragment<Columns> (&sums)[Count], const Operand<Depth> (&a)[Count], const B& b) {
+EXT_DEVICE void accumulate(Fragment<Columns> (&sums)[Count], const Operand<Depth> (&a)[Count],
+                           const B& b) {
   const auto from_registers = [&](u32(&words)[4], int f, int k) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) words[i] = a[f].words[k / 16][i];

@@ -13,9 +13,9 @@
 //   loader     warp 1              one thread, which issues every TMA load
 //   consumers  warpgroups 1 and 2  64 rows each, and half of dQ each
 //
-// A consumer's timetable. They take turns to issue products, on named barriers 1 and 2.
+// A consumer's timetable. With kAddsQueries they take turns, on named barriers 1 and 2.
 //   tensor cores  | S, dP | the other's S, dP | dQ(n - 1), dV, dK | the other's dQ, dV, dK |
-//   its warps     | mask  | P and dS          | send dQ, store dS |                        |
+//   its warps     |       | P and dS          | send dQ, store dS | the next mask          |
 // A product with both operands in shared memory takes all of its bandwidth, and a warp's own loads
 // and stores wait. So those are all made beside dV and dK, whose left operands are in registers.
 //
@@ -23,8 +23,8 @@
 //   step    the walker; loader and consumers      8 consumer warps; the walker
 //   rows    the loader and TMA; consumers         8 consumer warps, at a tile's end; the loader
 //   qk, v   the loader and TMA; consumers         8 consumer warps; the loader
-//   dS      8 consumer warps; consumers           none: a warp that writes dS(n + 2) has waited for
-//                                                 dS(n + 1), which all wrote after their dQ(n)
+// dS has two buffers and no ring. A consumer takes a turn between storing dS(n) and the other's
+// dQ(n), and between its own dQ(n) and the other's store of dS(n + 2). Barrier 3 ends a tile.
 #pragma once
 
 #include "common/backward_ends.cuh"
@@ -79,7 +79,6 @@ struct AttentionBackward {
     Ring<Config::kRowStages> row_ring;
     Ring<Config::kStages> qk_ring;
     Ring<Config::kVStages> v_ring;
-    Barrier d_scores_full[2];
     Scrubber scrubber;
   };
   static_assert(sizeof(Shared) <= Config::kSharedBytes, "the launch has too little shared memory");
@@ -91,7 +90,6 @@ struct AttentionBackward {
     if (warp == 1 && elect_one()) {
       shared.step_ring.init(8), shared.row_ring.init(8);
       shared.qk_ring.init(8), shared.v_ring.init(8);
-      shared.d_scores_full[0].init(8), shared.d_scores_full[1].init(8);
       shared.scrubber.init();
       fence_barrier_init();
     }
@@ -164,10 +162,12 @@ struct AttentionBackward {
       Barrier& full = shared.row_ring.full(tiles);
       shared.row_ring.wait_empty(tiles++);
       if constexpr (kQkSums) {
-        shared.v_rows[stage].template load</*Arrives=*/false>(params.v_rows, full, step.row_start, head, step.batch);
+        shared.v_rows[stage].template load</*Arrives=*/false>(params.v_rows, full, step.row_start,
+                                                              head, step.batch);
       }
       shared.scrubber.template load<Config::kLengths && kAddsQueries>(
-          shared.qk_rows[stage], params.qk_rows, full, step.row_start, head, step.batch, step.limits.length);
+          shared.qk_rows[stage], params.qk_rows, full, step.row_start, head, step.batch,
+          step.limits.length);
     }
   }
 
@@ -183,7 +183,8 @@ struct AttentionBackward {
         while (!take_step()) shared_.step_ring.empty(n_++).arrive_as_warp();
         if (kAddsQueries) add_last_query_sums();
         shared_.row_ring.empty(tile_).arrive_as_warp();
-        store_gradients(params_.in, step(), first_row(), params_.d_qk, qk_sums_, params_.d_v, value_sums_);
+        store_gradients(params_.in, step(), first_row(), params_.d_qk, qk_sums_, params_.d_v,
+                        value_sums_);
         shared_.step_ring.empty(n_++).arrive_as_warp();
       }
       if (!is_second_) await_turn();  // leaves no barrier half arrived at
@@ -195,9 +196,15 @@ struct AttentionBackward {
     using Gradients = ScoreGradients<Config, kColumns>;
 
     EXT_DEVICE const BackwardStep& step() const { return shared_.steps[n_ % kSteps]; }
-    EXT_DEVICE int first_row() const { return 16 * (thread_index() / 32 - 4) + Scores::first_row(); }
-    EXT_DEVICE void await_turn() { if (Config::kTurns) named_barrier_sync<1, 2, 256>(is_second_); }
-    EXT_DEVICE void pass_turn() { if (Config::kTurns) named_barrier_arrive<2, 1, 256>(is_second_); }
+    EXT_DEVICE int first_row() const {
+      return 16 * (thread_index() / 32 - 4) + Scores::first_row();
+    }
+    EXT_DEVICE void await_turn() {
+      if (kAddsQueries) named_barrier_sync<1, 2, 256>(is_second_);
+    }
+    EXT_DEVICE void pass_turn() {
+      if (kAddsQueries) named_barrier_arrive<2, 1, 256>(is_second_);
+    }
 
     EXT_DEVICE void look_ahead(u32 n) {
       shared_.step_ring.wait_full(n);
@@ -214,7 +221,6 @@ struct AttentionBackward {
       if (!kQkSums) shared_.qk_ring.empty(n_).arrive_as_warp();
       if (kAddsQueries && !(flags & Step::kFirst)) {
         Fragment<kOwnDims> query_sums;
-        await_d_scores(n_ - 1);
         await_turn();
         issue_query_sums(query_sums, n_ - 1);
         issue_sums(weights, d_scores, true);
@@ -224,30 +230,29 @@ struct AttentionBackward {
         send_query_sums();
         end_step();
       } else {
-        if (Config::kTurns > 1) await_turn();
+        await_turn();
         issue_sums(weights, d_scores, !(flags & Step::kFirst));
-        if (Config::kTurns > 1) pass_turn();
+        pass_turn();
         share(d_scores);
         end_step();
       }
       return flags & Step::kLast;
     }
 
-    EXT_DEVICE void find_gradients(u32 flags, Operand<kColumns>& weights, Operand<kColumns>& d_scores) {
+    EXT_DEVICE void find_gradients(u32 flags, Operand<kColumns>& weights,
+                                   Operand<kColumns>& d_scores) {
       const auto& staged = shared_.staged[n_ % kSteps];
       const bool some_hidden = flags & (Step::kMasked | Step::kClipped);
-      u64 hidden = 0;
-      const auto prepare = [&] {
-        if (flags & BackwardStep::kNewHead) gradients_.start_head(params_.in, step(), first_row());
-        if (some_hidden) hidden = gradients_.find_hidden(params_.in, step(), staged, first_row());
-      };
-      // ptxas would serialise every product if one were running during a call or a loop.
-      if (!Config::kPreparesBeside) prepare();
+      if (flags & BackwardStep::kNewHead) gradients_.start_head(params_.in, step(), first_row());
+      const u64 hidden =
+          some_hidden ? gradients_.find_hidden(params_.in, step(), staged, first_row()) : 0;
       Scores scores, d_weights;
       issue_scores(scores, d_weights);
-      if (Config::kPreparesBeside) prepare();
-      const typename Gradients::Context context = {params_.in, step(), staged, shared_.stats[shared_.qk_ring.stage(n_)], first_row(), hidden};
-      constexpr bool kWeighsEarly = Gradients::kWeighsEarly && kQkSums && Config::kEarly;
+      const typename Gradients::Context context = {
+          params_.in,  step(), staged, shared_.stats[shared_.qk_ring.stage(n_)],
+          first_row(), hidden};
+      // It pays where the exponentials outlast the other consumer's products.
+      constexpr bool kWeighsEarly = Gradients::kWeighsEarly && kQkSums && kColumns == 128;
       if constexpr (kWeighsEarly) {
         wgmma_wait<1>();
         pin(scores.values);
@@ -258,7 +263,8 @@ struct AttentionBackward {
       pin(scores.values);
       if (kQkSums) pin(d_weights.values);
       if (!kValueSums) shared_.v_ring.empty(n_).arrive_as_warp();
-      gradients_.template finish<kWeighsEarly>(context, some_hidden, scores, d_weights, weights, d_scores);
+      gradients_.template finish<kWeighsEarly>(context, some_hidden, scores, d_weights, weights,
+                                               d_scores);
     }
 
     EXT_DEVICE void end_step() {
@@ -271,13 +277,15 @@ struct AttentionBackward {
     }
 
     template <class Rows, class Columns>
-    EXT_DEVICE void issue_product(Scores& product, const Rows* rows, const Columns* columns, int stage, int dim, bool started) {
-      const u32 a = Rows::descriptor(rows, shared_.row_ring.stage(tile_)) + Rows::offset(64 * is_second_, 0);
+    EXT_DEVICE void issue_product(Scores& product, const Rows* rows, const Columns* columns,
+                                  int stage, int dim, bool started) {
+      const u32 a =
+          Rows::descriptor(rows, shared_.row_ring.stage(tile_)) + Rows::offset(64 * is_second_, 0);
       const u32 b = Columns::descriptor(columns, stage);
 #pragma unroll
       for (int i = 0; i < dim; i += 16) {
-        Wgmma<kColumns>::template issue<Element, false>(product.values, a + Rows::offset(0, i),
-                                                        b + Columns::offset(0, i), started || i > 0);
+        Wgmma<kColumns>::template issue<Element, false>(
+            product.values, a + Rows::offset(0, i), b + Columns::offset(0, i), started || i > 0);
       }
     }
 
@@ -286,25 +294,27 @@ struct AttentionBackward {
       if (has_weights) pin(d_weights.values);
       await_turn();
       wgmma_fence();
-      issue_product(scores, shared_.qk_rows, shared_.qk_columns, shared_.qk_ring.stage(n_), kQkDim, false);
+      issue_product(scores, shared_.qk_rows, shared_.qk_columns, shared_.qk_ring.stage(n_), kQkDim,
+                    false);
       wgmma_commit();
       shared_.v_ring.wait_full(n_);
       if constexpr (kQkSums) {
         wgmma_fence();
-        issue_product(d_weights, &shared_.v_rows[0], shared_.v_columns, shared_.v_ring.stage(n_), kVDim, has_weights);
+        issue_product(d_weights, &shared_.v_rows[0], shared_.v_columns, shared_.v_ring.stage(n_),
+                      kVDim, has_weights);
         wgmma_commit();
       }
       pass_turn();
     }
 
     template <int Dim, class Columns>
-    static EXT_DEVICE void accumulate(Fragment<Dim>& sums, const Operand<kColumns>& a, const Columns* columns,
-                                      int stage, bool started) {
+    static EXT_DEVICE void accumulate(Fragment<Dim>& sums, const Operand<kColumns>& a,
+                                      const Columns* columns, int stage, bool started) {
       const u32 b = Columns::descriptor(columns, stage);
 #pragma unroll
       for (int i = 0; i < kColumns / 16; ++i) {
-        Wgmma<Dim>::template issue<Element, true>(sums.values, a.words[i], b + Columns::offset(16 * i, 0),
-                                                  started || i > 0);
+        Wgmma<Dim>::template issue<Element, true>(sums.values, a.words[i],
+                                                  b + Columns::offset(16 * i, 0), started || i > 0);
       }
     }
 
@@ -313,13 +323,16 @@ struct AttentionBackward {
       if (kQkSums) pin(qk_sums_.values);
     }
 
-    EXT_DEVICE void issue_sums(Operand<kColumns>& weights, Operand<kColumns>& d_scores, bool started) {
+    EXT_DEVICE void issue_sums(Operand<kColumns>& weights, Operand<kColumns>& d_scores,
+                               bool started) {
       if (kValueSums) pin(weights.words);
       if (kQkSums) pin(d_scores.words);
       pin_sums();
       wgmma_fence();
-      if (kValueSums) accumulate(value_sums_, weights, shared_.v_columns, shared_.v_ring.stage(n_), started);
-      if (kQkSums) accumulate(qk_sums_, d_scores, shared_.qk_columns, shared_.qk_ring.stage(n_), started);
+      if (kValueSums)
+        accumulate(value_sums_, weights, shared_.v_columns, shared_.v_ring.stage(n_), started);
+      if (kQkSums)
+        accumulate(qk_sums_, d_scores, shared_.qk_columns, shared_.qk_ring.stage(n_), started);
       wgmma_commit();
     }
 
@@ -330,21 +343,21 @@ struct AttentionBackward {
       if constexpr (kAddsQueries) {
         shared_.d_scores[n_ % 2].store(d_scores, 16 * (thread_index() / 32 - 4));
         fence_async_proxy();  // also for the staged sums
-        shared_.d_scores_full[n_ % 2].arrive_as_warp();
+        __syncwarp();
       }
     }
 
-    EXT_DEVICE void await_d_scores(u32 n) { shared_.d_scores_full[n % 2].wait(n / 2 % 2); }
-
     EXT_DEVICE void issue_query_sums(Fragment<kOwnDims>& sums, u32 n) {
       if constexpr (kAddsQueries) {
-        const u32 a = ScoreTile::descriptor(&shared_.d_scores[0], n % 2) + ScoreTile::offset(0, own_query());
-        const u32 b = QkRows::descriptor(shared_.qk_rows, shared_.row_ring.stage(tile_)) + QkRows::offset(0, own_dim());
+        const u32 a =
+            ScoreTile::descriptor(&shared_.d_scores[0], n % 2) + ScoreTile::offset(0, own_query());
+        const u32 b = QkRows::descriptor(shared_.qk_rows, shared_.row_ring.stage(tile_)) +
+                      QkRows::offset(0, own_dim());
         wgmma_fence();
 #pragma unroll
         for (int key = 0; key < kRows; key += 16) {
-          Wgmma<kOwnDims>::template issue<Element, true, true>(sums.values, a + ScoreTile::offset(key, 0),
-                                                               b + QkRows::offset(key, 0), key > 0);
+          Wgmma<kOwnDims>::template issue<Element, true, true>(
+              sums.values, a + ScoreTile::offset(key, 0), b + QkRows::offset(key, 0), key > 0);
         }
         wgmma_commit();
       }
@@ -352,7 +365,8 @@ struct AttentionBackward {
 
     EXT_DEVICE float4* own_query_sums() const {
       const int q = step().column_start + own_query() + 16 * (thread_index() / 32 % 4);
-      return query_sums_at<kSumsDim>(params_.query_sums, params_.in.query_index(step(), q), own_dim());
+      return query_sums_at<kSumsDim>(params_.query_sums, params_.in.query_index(step(), q),
+                                     own_dim());
     }
 
     template <bool SumsRunning>
@@ -364,7 +378,8 @@ struct AttentionBackward {
         pin(sums.values);
         float4* target = shared_.outgoing[thread_index() / 32 - 4] + thread_index() % 32;
 #pragma unroll
-        for (int i = 0; i < kOwnDims / 8; ++i) target[32 * i] = reinterpret_cast<float4*>(sums.values)[i];
+        for (int i = 0; i < kOwnDims / 8; ++i)
+          target[32 * i] = reinterpret_cast<float4*>(sums.values)[i];
       }
     }
 
@@ -378,7 +393,7 @@ struct AttentionBackward {
 
     EXT_DEVICE void add_last_query_sums() {
       Fragment<kOwnDims> sums;
-      await_d_scores(n_);
+      named_barrier_sync<3, 256>();
       issue_query_sums(sums, n_);
       stage_query_sums</*SumsRunning=*/false>(sums);
       fence_async_proxy();

@@ -112,16 +112,20 @@ struct AttentionForward {
     const auto publish = [&](const Step& step) {
       const auto [batch, head, q_start] = step.tile;
       const u32 slot = shared.step_ring.stage(n);
-      if ((step.flags & Step::kFirst) && elect_one()) QTile::prefetch(params.q, q_start, head, batch);
+      if ((step.flags & Step::kFirst) && elect_one())
+        QTile::prefetch(params.q, q_start, head, batch);
       shared.step_ring.wait_empty(n);
       if (elect_one()) shared.steps[slot] = step;
-      if (!(step.flags & Step::kEnd)) shared.score_columns[slot].fill(params.mod_args, batch, head, step.kv_start);
-      if (step.flags & Step::kMasked) shared.mask_columns[slot].fill(params.mod_args, batch, head, step.kv_start);
+      if (!(step.flags & Step::kEnd))
+        shared.score_columns[slot].fill(params.mod_args, batch, head, step.kv_start);
+      if (step.flags & Step::kMasked)
+        shared.mask_columns[slot].fill(params.mod_args, batch, head, step.kv_start);
       shared.step_ring.full(n++).arrive_as_warp();
     };
     for (u32 index = blockIdx.x; index < params.order.tiles; index = params.order.claim_next()) {
       const QueryTile tile = params.order.template locate<kRows>(index, params.sizes.heads);
-      walk_tile<kRows, kKeys>(params.sizes, params.extras.limits(params.sizes, tile.batch), params.blocks, tile, publish);
+      walk_tile<kRows, kKeys>(params.sizes, params.extras.limits(params.sizes, tile.batch),
+                              params.blocks, tile, publish);
     }
     publish(Step{Step::kEnd});
   }
@@ -155,7 +159,8 @@ struct AttentionForward {
         if constexpr (kIsFp8) {
           tile.load(params.v, full, 0, values.head, values.batch, values.start / 2);
         } else {
-          shared.scrubber.template load<Config::kLengths>(tile, params.v, full, values.start, values.head, values.batch, values.end);
+          shared.scrubber.template load<Config::kLengths>(tile, params.v, full, values.start,
+                                                          values.head, values.batch, values.end);
         }
         if (n > kStages) shared.step_ring.empty(n - 1 - kStages).arrive();
       }
@@ -224,8 +229,8 @@ struct AttentionForward {
         mask_mod_.apply(params_.mod_args, shared_.mask_columns[n_ % kSteps], scores, q, kv_start);
       }
       if (flags & Step::kClipped) {
- clip_scores(scores, Config::kLengths ? step(n_).limits : params_.sizes.keys, q, kv_start);
-}
+        clip_scores(scores, Config::kLengths ? step(n_).limits : params_.sizes.keys, q, kv_start);
+      }
       const RowPair factors = softmax_.rebase(scores);
       softmax_.to_exponents(scores);
       softmax_.accept(softmax_.weigh_in_place(scores));
@@ -295,7 +300,9 @@ struct AttentionForward {
       next_flags_ = __shfl_sync(kAllLanes, step(n).flags, 0);
     }
 
-    EXT_DEVICE bool next_is_plain() const { return !Config::kMaxScores && (next_flags_ & ~Step::kLast) == 0; }
+    EXT_DEVICE bool next_is_plain() const {
+      return !Config::kMaxScores && (next_flags_ & ~Step::kLast) == 0;
+    }
 
     EXT_DEVICE void drop(Weights& weights) {
       if constexpr (Config::kDropout) {
@@ -311,7 +318,8 @@ struct AttentionForward {
       softmax_.reset();
       dropout_ = params_.extras.dropout(params_.sizes, tile.batch, tile.head);
       product_scale_ = params_.extras.product_scale(params_.sizes, tile.batch, tile.head);
-      if (Config::kScales && !ScoreMod::kActive) softmax_.set_scale(params_.log2_scale * product_scale_);
+      if (Config::kScales && !ScoreMod::kActive)
+        softmax_.set_scale(params_.log2_scale * product_scale_);
       score_mod_.start(params_.mod_args, tile, first_row(tile));
       mask_mod_.start(params_.mod_args, tile, first_row(tile));
     }
@@ -348,7 +356,8 @@ struct AttentionForward {
 #pragma unroll
       for (int i = 0; i < kKeyUnits / 16; ++i) {
         const u32 offset = kIsFp8 ? VTile::offset(0, 16 * i) : VTile::offset(16 * i, 0);
-        Wgmma<kVDim>::template issue<Element, !kIsFp8>(sums_.values, weights.words[i], v + offset, sums_started_ || i > 0);
+        Wgmma<kVDim>::template issue<Element, !kIsFp8>(sums_.values, weights.words[i], v + offset,
+                                                       sums_started_ || i > 0);
       }
       wgmma_commit();
     }
@@ -378,13 +387,16 @@ struct AttentionForward {
     // For the tile that ended with the previous step: stores lse, and returns 1 / the row sums.
     EXT_DEVICE RowPair close_softmax() {
       const QueryTile tile = step(n_ - 1).tile;
-      return store_totals(params_.output, params_.sizes, params_.extras, tile, first_row(tile), softmax_.totals());
+      return store_totals(params_.output, params_.sizes, params_.extras, tile, first_row(tile),
+                          softmax_.totals());
     }
 
     EXT_DEVICE void store_tile(RowPair inverse_sums) {
       const QueryTile tile = step(n_ - 1).tile;  // releasing V frees this step's slot too
       await_sums();
-      store_rows<typename Config::Output, Config::kVDim>(params_.output.out, tile.batch, tile.head, first_row(tile), params_.sizes.q_len, sums_, inverse_sums);
+      store_rows<typename Config::Output, Config::kVDim>(params_.output.out, tile.batch, tile.head,
+                                                         first_row(tile), params_.sizes.q_len,
+                                                         sums_, inverse_sums);
     }
 
     const Params& params_;

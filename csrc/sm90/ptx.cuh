@@ -46,7 +46,8 @@ class Barrier {
   }
 
   EXT_DEVICE void expect(u32 bytes) {
-    asm volatile("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(bytes)
+    asm volatile("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], %1;" ::"r"(address()),
+                 "r"(bytes)
                  : "memory");
   }
 
@@ -69,6 +70,11 @@ class Barrier {
 // Makes initialised barriers visible to TMA.
 EXT_DEVICE void fence_barrier_init() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+template <int Id, int Threads>
+EXT_DEVICE void named_barrier_sync() {
+  asm volatile("bar.sync %0, %1;" ::"n"(Id), "n"(Threads) : "memory");
 }
 
 // These choose between two named barriers by a predicate, which spares a register for the number.
@@ -112,21 +118,24 @@ EXT_DEVICE void tma_prefetch(const TensorMap& map, int x, int y, int z, int w) {
 
 EXT_DEVICE void bulk_load(void* target, const void* source, u32 bytes, Barrier& done) {
   asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
-          shared_address(target)),
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(shared_address(target)),
       "l"(source), "r"(bytes), "r"(done.address())
       : "memory");
 }
 
 // Adds floats in shared memory to those in global memory.
 EXT_DEVICE void bulk_add(void* target, const void* source, u32 bytes) {
-  asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(target),
-               "r"(shared_address(source)), "r"(bytes)
-               : "memory");
+  asm volatile(
+      "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(target),
+      "r"(shared_address(source)), "r"(bytes)
+      : "memory");
 }
 
 EXT_DEVICE void bulk_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
-EXT_DEVICE void bulk_wait_for_reads() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+EXT_DEVICE void bulk_wait_for_reads() {
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
 
 // Lets TMA and wgmma see this thread's stores to shared memory.
 EXT_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }

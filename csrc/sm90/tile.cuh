@@ -18,12 +18,13 @@ struct alignas(1024) Tile {
   u8 bytes[kPanels * kPanelBytes];
 
   template <bool Arrives = true>
-  EXT_DEVICE void load(const TensorMap& map, Barrier& done, int row, int head, int batch, int column = 0) {
+  EXT_DEVICE void load(const TensorMap& map, Barrier& done, int row, int head, int batch,
+                       int column = 0) {
     Arrives ? done.arrive_expecting(sizeof(bytes)) : done.expect(sizeof(bytes));
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
-      tma_load(shared_address(bytes) + panel * kPanelBytes, map, done, column + 64 * panel, row, head,
-               batch);
+      tma_load(shared_address(bytes) + panel * kPanelBytes, map, done, column + 64 * panel, row,
+               head, batch);
     }
   }
 
@@ -35,7 +36,8 @@ struct alignas(1024) Tile {
   // One warp's 16 rows.
   EXT_DEVICE void store(const Operand<Columns>& operand, int first_row) {
     const u32 lane = thread_index() % 32;
-    const u32 row = shared_address(bytes) + (first_row + lane % 16) * 128 + (lane / 16 ^ lane % 8) * 16;
+    const u32 row =
+        shared_address(bytes) + (first_row + lane % 16) * 128 + (lane / 16 ^ lane % 8) * 16;
 #pragma unroll
     for (int i = 0; i < Columns / 16; ++i) {
       store_matrices((row ^ i % 4 * 32) + i / 4 * kPanelBytes, operand.words[i]);

@@ -28,7 +28,8 @@ struct TransposeValues {
     for (int i = threadIdx.x; i < 32 * kWords; i += 256) {
       const int row = i / (kWords / 4), piece = i % (kWords / 4), key = 128 * block + row;
       uint4 words = {};
-      if (key < length) words = __ldg(reinterpret_cast<const uint4*>(source + key * p.v.row_stride) + piece);
+      if (key < length)
+        words = __ldg(reinterpret_cast<const uint4*>(source + key * p.v.row_stride) + piece);
       u32* target = rows[row] + 4 * piece;
       target[0] = words.x, target[1] = words.y, target[2] = words.z, target[3] = words.w;
     }
@@ -37,10 +38,13 @@ struct TransposeValues {
     for (int word = threadIdx.x / 32; word < kWords; word += 8) {
 #pragma unroll
       for (int byte = 0; byte < 4; ++byte) {
-        const auto pair = [&](int key) { return __byte_perm(rows[key][word], rows[key + 1][word], 0x40 + 0x11 * byte); };
+        const auto pair = [&](int key) {
+          return __byte_perm(rows[key][word], rows[key + 1][word], 0x40 + 0x11 * byte);
+        };
         const i64 row = i64(flat_head) * kDim + 4 * word + byte;
         if (4 * word + byte >= kDim) break;
-        p.transposed[(row * p.blocks_per_head + block) * 32 + lane] = __byte_perm(pair(first), pair(first + 8), 0x5410);
+        p.transposed[(row * p.blocks_per_head + block) * 32 + lane] =
+            __byte_perm(pair(first), pair(first + 8), 0x5410);
       }
     }
   }

@@ -65,7 +65,8 @@ class Formula:
         self.rule, self.rounded = rule, lambda x: x.to(working_type).to(precision)
         self.shapes = k.shape, v.shape
         self.q, self.k, self.v = (
-            t.detach().to(precision).repeat_interleave(q.shape[1] // t.shape[1], 1) for t in (q, k, v)
+            t.detach().to(precision).repeat_interleave(q.shape[1] // t.shape[1], 1)
+            for t in (q, k, v)
         )
         self.scale = q.shape[3] ** -0.5 if rule.scale is None else rule.scale
         self.products = (self.q @ self.k.mT * self.scale).requires_grad_()
@@ -168,10 +169,15 @@ def assert_accurate(results, q, k, v, *args, gradients=False, **kwargs):
     inputs = [q, k, v, *rule.tables, *[rule.sinks] * (rule.sinks is not None)]
     poison_free_memory(q.device)
     found = torch.autograd.grad(results, inputs, d_out if lse is None else (d_out, d_lse))
-    references = exact.gradients(exact.out, d_out, d_lse), plain.gradients(out.detach(), d_out, d_lse)
+    references = (
+        exact.gradients(exact.out, d_out, d_lse),
+        plain.gradients(out.detach(), d_out, d_lse),
+    )
     for i, (result, (right, sizes), (usual, _)) in enumerate(zip(found, *references, strict=True)):
         assert result.dtype == inputs[i].dtype
-        _assert_close(f"gradient {i}", result, right, usual.to(result.dtype), *terms, roundoff / 8 * sizes)
+        _assert_close(
+            f"gradient {i}", result, right, usual.to(result.dtype), *terms, roundoff / 8 * sizes
+        )
 
 
 def trainable(tensors):

@@ -277,6 +277,9 @@ _gym(
 )
 
 NAMES = [("score", name) for name in SCORE_MODS] + [("mask", name) for name in MASK_MODS]
+# Masks have no derivative, so the backward's tests take a sample of them.
+_SAMPLED = ("window", "documents", "dense", "hash_in_64_bits", "gym_natten", "nothing")
+BACKWARD_NAMES = [(kind, name) for kind, name in NAMES if kind == "score" or name in _SAMPLED]
 every_mod = pytest.mark.parametrize(("kind", "name"), NAMES, ids=map("-".join, NAMES))
 
 

@@ -3,8 +3,8 @@
 import torch
 
 from torchext.attention import outputs
-from torchext.attention.plans import backward, forward, limits
 from torchext.attention.mods.recorder import Arguments
+from torchext.attention.plans import backward, forward, limits
 from torchext.attention.request import Request
 from torchext.runtime.device import Gpu
 

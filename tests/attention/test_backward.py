@@ -78,7 +78,9 @@ def test_strides(device, layout):
     check(tensors)
     out, _ = flex_attn(*tensors)
     d_out = LAYOUTS[layout](torch.randn_like(out))
-    found = (torch.autograd.grad(out, tensors, d, retain_graph=True) for d in (d_out, d_out.contiguous()))
+    found = (
+        torch.autograd.grad(out, tensors, d, retain_graph=True) for d in (d_out, d_out.contiguous())
+    )
     torch.testing.assert_close(*found)
 
 
@@ -115,30 +117,33 @@ def test_block_sparsity(device, block, mode):
         assert_accurate(out, *tensors, mask_mod=uneven, gradients=True)
 
 
-# Masks differ less in the backward than score_mods do, so the kernels run a sample of them.
-SAMPLED_MASKS = ("window", "documents", "dense", "hash_in_64_bits", "gym_natten", "nothing")
-
-
-@pytest.mark.parametrize(
-    ("kind", "name"), [e for e in catalogue.NAMES if e[0] == "score" or e[1] in SAMPLED_MASKS]
-)
+@pytest.mark.parametrize(("kind", "name"), catalogue.BACKWARD_NAMES)
 def test_mods(device, kind, name):
     mods = catalogue.make(kind, name, device)
-    tensors = trainable(random_qkv(device, 200, 260, 128, batch=1))
+    tensors = trainable(random_qkv(device, 130, 260, 128, batch=1))
     out = torchext.flex_attention(*tensors, **mods)
     assert_accurate(out, *tensors, **mods, tanh=name in catalogue.USES_TANH, gradients=True)
 
 
 # The shapes of the learned tensors, and the mod.
 LEARNED = {
-    "by_head": ([(2,), ()], lambda slopes, t: lambda s, b, h, q, kv: s * t + slopes[h] * (kv - q) / 64),
+    "by_head": (
+        [(2,), ()],
+        lambda slopes, t: lambda s, b, h, q, kv: s * t + slopes[h] * (kv - q) / 64,
+    ),
     "by_query": ([(2, 200)], lambda t: lambda s, b, h, q, kv: s * t[b, q].sigmoid()),
     "by_key": ([(2, 260)], lambda t: lambda s, b, h, q, kv: s + t[h, kv]),
     "by_distance": ([(2, 520)], lambda t: lambda s, b, h, q, kv: s + t[h, q - kv + 260]),
     "buckets": ([(9, 2)], lambda t: lambda s, b, h, q, kv: s + t[((kv - q) // 16).clamp(-4, 4), h]),
     "dense": ([(2, 200, 260)], lambda t: lambda s, b, h, q, kv: s + t[h, q, kv]),
-    "read_twice": ([(260,)], lambda t: lambda s, b, h, q, kv: s + t[q] * t[kv] + t[-1].detach() * s),
-    "detached": ([(260,)], lambda t: lambda s, b, h, q, kv: s + t[kv] * (t[kv] * s).detach().sigmoid()),
+    "read_twice": (
+        [(260,)],
+        lambda t: lambda s, b, h, q, kv: s + t[q] * t[kv] + t[-1].detach() * s,
+    ),
+    "detached": (
+        [(260,)],
+        lambda t: lambda s, b, h, q, kv: s + t[kv] * (t[kv] * s).detach().sigmoid(),
+    ),
     "costly": ([(2,)], lambda t: lambda s, b, h, q, kv: s + torch.sin(t[h] * (q - kv) / 64)),
 }
 
@@ -182,19 +187,24 @@ def test_deterministic_mode_repeats_its_bits(kernel_device, dim):
     tensors = trainable(random_qkv(kernel_device, length, dim=dim, batch=batch, kv_heads=1))
     out, _ = flex_attn(*tensors)
     with deterministic():
-        first, *others = (torch.autograd.grad(out, tensors, out, retain_graph=True) for _ in range(3))
+        first, *others = (
+            torch.autograd.grad(out, tensors, out, retain_graph=True) for _ in range(3)
+        )
     assert all(torch.equal(a, b) for other in others for a, b in zip(first, other, strict=True))
 
 
 def test_deterministic_mode_names_what_it_cannot_do(kernel_device):
     bias = torch.randn(40, device=kernel_device, requires_grad=True)
-    out = torchext.flex_attention(*random_qkv(kernel_device, 40), lambda s, b, h, q, kv: s + bias[kv])
+    out = torchext.flex_attention(
+        *random_qkv(kernel_device, 40), lambda s, b, h, q, kv: s + bias[kv]
+    )
     with deterministic(), pytest.raises(RuntimeError, match="tensors that the score_mod captures"):
         out.sum().backward()
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("checkpointed", [False, True])
+@pytest.mark.only_on("sm90")
 def test_under_compile_and_checkpointing(device, backend, checkpointed, op_runs):
     (shape,), mod = LEARNED["by_distance"]
     table, sinks = trainable([torch.randn(s, device=device) for s in (shape, 2)])

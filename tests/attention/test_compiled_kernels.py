@@ -9,16 +9,13 @@ import torch
 from tests import kernels, sass
 from tests.attention import catalogue
 from tests.attention.accuracy import causal
-from tests.attention.planning import empty_call, planned
-from torchext.attention.plans import tiles
+from tests.attention.planning import A100, H100, L4, empty_call, planned, planned_backward
+from tests.attention.test_op import HEAD_DIMS
 from torchext.runtime import compiler
+from torchext.runtime.device import Gpu
 
-# Every pair of panel counts, and every width of the product with V.
-DIMS = [
-    *itertools.product((64, 128, 192, 256), repeat=2),
-    *((dim, dim) for dim in (8, 32, 48, 80, 96, 112, 144, 160, 176, 208, 224, 240)),
-    (72, 20),
-]
+# Those of the accuracy tests, whose kernels these share, and the other pairs of panel counts.
+DIMS = sorted({*HEAD_DIMS, *itertools.product((64, 128, 192, 256), repeat=2)})
 BLOCK_SOURCES = {
     "all": {},
     "all_masked": {"mask_mod": causal, "shape": (2, 4, 100, 100)},
@@ -28,17 +25,23 @@ BLOCK_SOURCES = {
 }
 
 
-def assert_compiles_cleanly(call):
-    for launch in planned(call).launches:
+def assert_plan_compiles_cleanly(plan, gpu=H100, most_spilled_bytes=0):
+    for launch in plan.launches:
         compiled = kernels.compiled(launch.kernel)
         assert not re.search(r"C75\d\d|warning", compiled.log), compiled.log
-        assert re.findall(r"(\d+) bytes spill", compiled.log) == ["0", "0"], compiled.log
-        assert launch.shared_bytes <= tiles.SHARED_LIMIT
-    assert launch.kernel.name == "ext_flex_attn_sm90"
-    code = sass.disassemble(compiled.cubin)
-    opcodes = {instruction.opcode.split(".")[0] for instruction in code}
-    assert {"HGMMA", "UTMALDG", "USETMAXREG"} <= opcodes
-    assert not sass.overwritten_wgmma_operands(code)
+        spilled = re.search(r"(\d+) bytes spill stores", compiled.log)[1]
+        assert int(spilled) <= most_spilled_bytes, compiled.log
+        assert launch.shared_bytes <= gpu.shared_bytes
+        if launch.kernel.name.endswith("_sm90"):
+            code = sass.disassemble(compiled.cubin)
+            opcodes = {instruction.opcode.split(".")[0] for instruction in code}
+            assert {"UTMALDG", "USETMAXREG"} <= opcodes and {"HGMMA", "QGMMA"} & opcodes
+            assert not sass.overwritten_wgmma_operands(code)
+    assert any("flex_attn" in launch.kernel.name for launch in plan.launches)
+
+
+def assert_compiles_cleanly(call):
+    assert_plan_compiles_cleanly(planned(call))
 
 
 @pytest.mark.parametrize(("dim", "v_dim"), DIMS)
@@ -48,8 +51,8 @@ def test_head_dims(dim, v_dim):
 
 @pytest.mark.parametrize("source", BLOCK_SOURCES)
 @pytest.mark.parametrize("dim", [64, 128, 256])
-def test_block_sources(dim, source, dtype):
-    assert_compiles_cleanly(empty_call(dim=dim, dtype=dtype, **BLOCK_SOURCES[source]))
+def test_block_sources(dim, source):
+    assert_compiles_cleanly(empty_call(dim=dim, **BLOCK_SOURCES[source]))
 
 
 @catalogue.every_mod
@@ -67,6 +70,51 @@ def test_score_and_mask_together(dim, name):
 def test_wide_indices():
     table = torch.empty(2**25, device="meta")
     assert_compiles_cleanly(empty_call(score_mod=lambda s, b, h, q, kv: s + table[q + kv]))
+
+
+OPTIONS = {
+    "dropout": {"dropout_p": 0.1, "seed": torch.empty(1, dtype=torch.int64, device="meta")},
+    "lengths": {"kv_lengths": torch.empty(2, dtype=torch.int64, device="meta")},
+    "sinks": {"sinks": torch.empty(4, device="meta")},
+}
+
+
+@pytest.mark.parametrize("option", OPTIONS)
+@pytest.mark.parametrize("dim", [64, 128])
+def test_options(dim, option):
+    call = empty_call(dim=dim)._replace(**OPTIONS[option])
+    assert_compiles_cleanly(call)
+    assert_plan_compiles_cleanly(planned_backward(call))
+
+
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_fp8_decoding_and_the_backward(dim):
+    assert_compiles_cleanly(empty_call(dim=dim, dtype=torch.float8_e4m3fn))
+    assert_compiles_cleanly(empty_call((2, 4, 1, 1024), dim))
+    for deterministic in (False, True):
+        assert_plan_compiles_cleanly(
+            planned_backward(empty_call(dim=dim), deterministic=deterministic)
+        )
+
+
+@pytest.mark.parametrize(("kind", "name"), catalogue.BACKWARD_NAMES)
+def test_mods_in_the_backward(kind, name):
+    assert_plan_compiles_cleanly(planned_backward(empty_call(**catalogue.make(kind, name, "cpu"))))
+
+
+@pytest.mark.parametrize(
+    "gpu", [A100, L4, Gpu("RTX 5090", (12, 0), 170, 99 * 1024)], ids=lambda g: g.name
+)
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_the_portable_kernels(gpu, dim):
+    """They use all 255 registers, and may keep a few addresses in memory."""
+    call = empty_call(dim=dim)
+    for plan in (
+        planned(call, gpu),
+        planned_backward(call, gpu),
+        planned(empty_call((2, 4, 1, 99), dim), gpu),
+    ):
+        assert_plan_compiles_cleanly(plan, gpu, most_spilled_bytes=64)
 
 
 def test_the_operand_check_sees_an_overwrite():

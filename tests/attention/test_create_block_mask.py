@@ -17,10 +17,15 @@ def assert_same(ours, theirs):
             assert getattr(ours, name) == expected, name
 
 
-@pytest.mark.architectures("sm80")
+@pytest.mark.only_on("sm80")
 @pytest.mark.parametrize("name", catalogue.MASK_MODS)
 def test_every_mask(kernel_device, name, op_runs):
-    arguments = catalogue.make("mask", name, kernel_device)["mask_mod"], *catalogue.SHAPE, kernel_device, 64
+    arguments = (
+        catalogue.make("mask", name, kernel_device)["mask_mod"],
+        *catalogue.SHAPE,
+        kernel_device,
+        64,
+    )
     assert_same(torchext.create_block_mask(*arguments), create_block_mask(*arguments))
     assert len(op_runs) == 1
 

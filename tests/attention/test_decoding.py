@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from torch.nn.attention.experimental._paged_attention import PagedAttention
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 
 import torchext
@@ -33,11 +34,15 @@ def test_shapes(kernel_device, dim, v_dim):
 @pytest.mark.parametrize("block", [None, 128, 50])
 @pytest.mark.parametrize("name", ["alibi", "row_and_column_scales", "waves"])
 def test_mods_see_each_rows_own_head(kernel_device, name, block):
-    mods = catalogue.make("score", name, kernel_device) | catalogue.make("mask", "by_head", kernel_device)
+    mods = catalogue.make("score", name, kernel_device) | catalogue.make(
+        "mask", "by_head", kernel_device
+    )
     tensors = random_qkv(kernel_device, 3, 320, heads=4, kv_heads=1)
     mask = {"mask_mod": mods["mask_mod"]}
     if block:
-        mask = {"block_mask": create_block_mask(mods["mask_mod"], 2, 4, 3, 320, kernel_device, block)}
+        mask = {
+            "block_mask": create_block_mask(mods["mask_mod"], 2, 4, 3, 320, kernel_device, block)
+        }
     assert_accurate(attend(*tensors, mods["score_mod"], **mask), *tensors, **mods)
 
 
@@ -63,7 +68,10 @@ def test_parts_of_very_different_weight(kernel_device):
 
 
 def test_a_growing_cache_compiles_nothing_new():
-    calls = (empty_call((1, 8, 1, keys), mask_mod=lambda b, h, q, kv: kv > 3) for keys in range(1, 9000, 37))
+    calls = (
+        empty_call((1, 8, 1, keys), mask_mod=lambda b, h, q, kv: kv > 3)
+        for keys in range(1, 9000, 37)
+    )
     assert len({tuple(each.kernel for each in planned(call).launches) for call in calls}) == 1
 
 
@@ -116,3 +124,24 @@ def test_a_paged_cache(kernel_device, q_len, page):
     pools = (pool.flatten(2, 3) for pool in pools)
     results = attend(q, *pools, lambda s, b, h, q, kv: decay(s, b, h, q, position(kv)), mask)
     assert_accurate(results, q, k, v, decay, visible)
+
+
+def test_pytorchs_paged_attention(device):
+    q, k, v = random_qkv(device, 1, 384)
+    paged = PagedAttention(8, 128, 2, device)
+    for length in (128, 384):  # so that the two entries' pages alternate
+        for b in (1, 0):
+            paged.reserve(*(torch.tensor([x], device=device) for x in (b, length)))
+    pools = k.new_zeros(2, 1, 2, 8 * 128, 64).unbind()
+    paged.assign(
+        torch.arange(2, device=device), torch.arange(384, device=device).expand(2, -1), k, v, *pools
+    )
+
+    def decay(s, b, h, q, kv):
+        return s - kv / 100
+
+    def recent(b, h, q, kv):
+        return kv > 100 + 50 * b
+
+    mask = paged.convert_logical_block_mask(create_block_mask(recent, 2, None, 1, 384, device))
+    assert_accurate(attend(q, *pools, paged.get_score_mod(decay), mask), q, k, v, decay, recent)

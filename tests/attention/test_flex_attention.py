@@ -14,7 +14,13 @@ from torch.nn.attention.flex_attention import AuxRequest, create_block_mask
 
 import torchext
 from tests.attention import catalogue
-from tests.attention.accuracy import assert_accurate, causal, poison_free_memory, random_qkv, trainable
+from tests.attention.accuracy import (
+    assert_accurate,
+    causal,
+    poison_free_memory,
+    random_qkv,
+    trainable,
+)
 from torchext.attention import plain
 from torchext.attention.request import Request
 
@@ -117,6 +123,7 @@ def test_a_parameter_that_is_only_compared_needs_no_gradient(op_runs):
     assert_accurate(out, *tensors, mask_mod=mod)
 
 
+@pytest.mark.only_on("sm90")
 def test_numbers_of_every_kind_take_turns(device):
     """Tracing takes shortcuts through programs that it has seen, whatever their numbers were."""
     tensors = random_qkv(device, 40)
@@ -175,6 +182,7 @@ WINDOW = 10
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.only_on("sm90")
 def test_a_result_is_never_stale(device, backend, monkeypatch, op_runs):
     settings = types.SimpleNamespace(table=torch.randn(200, device=device), negate=False)
     temperature, shift = 1.0, 2
@@ -207,6 +215,7 @@ def test_a_result_is_never_stale(device, backend, monkeypatch, op_runs):
 
 
 @pytest.mark.parametrize("backend", BACKENDS[1:])
+@pytest.mark.only_on("sm90")
 def test_a_block_mask_and_dynamic_lengths_under_compile(device, backend, op_runs):
     slopes = torch.tensor([0.1, 0.02], device=device)
 
@@ -260,6 +269,7 @@ def test_return_forms_match_pytorchs(device):
 
 
 @pytest.mark.parametrize("backend", BACKENDS[:2])
+@pytest.mark.only_on("sm90")
 def test_autocast(device, backend, op_runs):
     tensors = random_qkv(device, 40, dtype=torch.float32)
     with torch.autocast(device, torch.bfloat16):

@@ -11,7 +11,7 @@ from tests.attention import catalogue
 from tests.attention.accuracy import Formula, Rule, causal, few_heads, random_qkv
 
 FP8 = torch.float8_e4m3fn
-pytestmark = pytest.mark.architectures("sm90")
+pytestmark = pytest.mark.only_on("definition", "sm90")
 
 
 def assert_close(results, q, k, v, **rule):
@@ -36,9 +36,13 @@ def test_plain(device, dim, v_dim):
 @pytest.mark.parametrize(("name", "dim"), [(None, 128), ("softcap", 128), ("alibi", 256)])
 def test_scales_mods_and_lengths(device, name, dim):
     wide = random_qkv(device, 320, dim=dim, heads=4, kv_heads=2, dtype=torch.float32)
-    scales = [t.abs().amax(dims) / 448 for t, dims in zip(wide, ((2, 3), (0, 2, 3), ()), strict=True)]
+    scales = [
+        t.abs().amax(dims) / 448 for t, dims in zip(wide, ((2, 3), (0, 2, 3), ()), strict=True)
+    ]
     q, k, v = ((t / scale[..., None, None]).to(FP8) for t, scale in zip(wide, scales, strict=True))
-    values = [t.double() * scale[..., None, None] for t, scale in zip((q, k, v), scales, strict=True)]
+    values = [
+        t.double() * scale[..., None, None] for t, scale in zip((q, k, v), scales, strict=True)
+    ]
     k[1, :, 200:] = v[1, :, 200:] = math.nan
     lengths = torch.tensor([320, 200], dtype=torch.int32, device=device)
     mod = catalogue.make("score", name, device) if name else {}
@@ -51,7 +55,9 @@ def test_scales_mods_and_lengths(device, name, dim):
         enable_gqa=True,
         return_lse=True,
     )
-    assert_close(results, *values, **mod, mask_mod=lambda b, h, q, kv: (kv <= q) & (kv < lengths[b]))
+    assert_close(
+        results, *values, **mod, mask_mod=lambda b, h, q, kv: (kv <= q) & (kv < lengths[b])
+    )
 
 
 def test_a_weight_never_saturates(device):

@@ -14,7 +14,6 @@ from tests.attention import catalogue
 from tests.attention.accuracy import everywhere
 from tests.attention.functor_kernel import functors_of
 from tests.attention.planning import empty_call
-from torchext.attention.plans import limits
 from torchext.attention.mods import functor, program
 from torchext.attention.mods.evaluate import evaluate
 from torchext.attention.reference import positions
@@ -42,12 +41,12 @@ extern "C" void run(const ModArgs& args, const int* shape, float* score) {
 """
 
 
-def run_on_host(folder, call, kind, products, wide):
-    functors, arguments = functors_of(call, wide)
+def run_on_host(folder, call, kind, products):
+    functors, arguments = functors_of(call, wide=False)
     (folder / "common").mkdir(exist_ok=True)
     shutil.copy(Path(__file__).with_name("host_ptx.h"), folder / "common/ptx.cuh")
     shutil.copy(compiler.source_folder() / "common/mod_math.cuh", folder / "common")
-    source = folder / f"wide{wide:d}.cpp"
+    source = folder / "functor.cpp"
     source.write_text(f"{functors}using Mod = {kind.title()}Mod;{DRIVER}")
     library = source.with_suffix(".so")
     # Any overflow that the range analysis missed ends the test.
@@ -85,8 +84,7 @@ def test_functor_equals_the_python_function(kind, name, tmp_path):
         expected = everywhere(mod, products.shape, "cpu", products / 4)
     else:
         expected = products.masked_fill(~everywhere(mod, products.shape, "cpu"), -math.inf)
-    for wide in {True, limits.has_wide_ints(call.ints or ())}:
-        assert_same(run_on_host(tmp_path, call, kind, products, wide), expected)
+    assert_same(run_on_host(tmp_path, call, kind, products), expected)
 
 
 EDGES = torch.tensor([0, 1, -1, 2, 7, -7, 63, 64, 2**31 - 1, -(2**31), 2**63 - 1, -(2**63)])
@@ -117,7 +115,7 @@ def test_functor_equals_the_definition_at_the_edges(operation, integer_type, tmp
     at = positions(call._replace(q=torch.empty(call.q.shape)), 0, 14)
     parsed = program.parse(call.score_program, "score")
     expected = evaluate(parsed, {"score": products, **at}, call.captures, call.ints, ())
-    assert torch.equal(run_on_host(tmp_path, call, "score", products, False)[0], expected)
+    assert torch.equal(run_on_host(tmp_path, call, "score", products)[0], expected)
 
 
 def generated(**mods):

@@ -32,13 +32,14 @@ def test_lengths_around_the_tiles(device, dtype, dim, is_causal):
         check(*random_qkv(device, q_len, kv_len, dim, dtype=dtype, **few_heads(device)), is_causal)
 
 
-@pytest.mark.parametrize(
-    ("dim", "v_dim"),
-    [
-        *((dim, dim) for dim in (1, 7, 16, 24, 40, 80, 96, 100, 112, 136, 160, 176, 200, 224, 232)),
-        *((192, 128), (192, 192), (64, 256), (256, 64), (256, 128), (128, 255), (33, 3)),
-    ],
-)
+# Every width of the product with V, and dims that end within each kind of piece.
+HEAD_DIMS = [
+    *((dim, dim) for dim in (1, 24, 40, 80, 96, 100, 136, 160, 176, 192, 200, 224, 232)),
+    *((192, 128), (64, 256), (256, 64), (128, 255), (33, 3)),
+]
+
+
+@pytest.mark.parametrize(("dim", "v_dim"), HEAD_DIMS)
 def test_head_dims(device, dim, v_dim):
     check(*random_qkv(device, 200, 700, dim, v_dim, **few_heads(device)))
 

@@ -11,8 +11,8 @@ from torch.nn.attention.flex_attention import create_block_mask
 import torchext
 from tests.attention import catalogue
 from tests.attention.accuracy import assert_accurate, causal, deterministic, random_qkv, trainable
-from torchext.attention.plans import limits
 from torchext.attention.mods.recorder import Arguments
+from torchext.attention.plans import limits
 from torchext.attention.request import Request
 from torchext.runtime import driver
 from torchext.runtime.device import Gpu
@@ -28,6 +28,7 @@ def full_call(device):
     return Request(q, k, v, 0.1, blocks=(*blocks, 128, 128), **mods).traced(Arguments(q.device))
 
 
+@pytest.mark.only_on("definition", "sm90")
 def test_opcheck(device):
     torch.library.opcheck(flex_attn, random_qkv(device, 70, 90, 32, 48), {"causal": True})
     call = full_call(device)
@@ -42,7 +43,9 @@ def test_opcheck_on_the_backward(device):
     q, k, v = random_qkv(device, 70, 90, 64, 40)
     out, lse = flex_attn(q, k[:1], v)
     torch.library.opcheck(torch.ops.ext.flex_attn_backward, (out, lse, out, lse, [], q, k[:1], v))
-    with pytest.raises(ValueError, match=r"d_out must be .* \[2, 2, 70, 40\] .* but is .* \[2, 2, 70, 64\]"):
+    with pytest.raises(
+        ValueError, match=r"d_out must be .* \[2, 2, 70, 40\] .* but is .* \[2, 2, 70, 64\]"
+    ):
         torch.ops.ext.flex_attn_backward(q, None, out, lse, [], q, k, v)
     with pytest.raises(ValueError, match=r"floating-point captures, \[\], in order, but is \[0\]"):
         torch.ops.ext.flex_attn_backward(out, None, out, lse, [0], q, k, v)
@@ -75,6 +78,7 @@ BAD_CALLS = {
 
 
 @pytest.mark.parametrize("message", BAD_CALLS)
+@pytest.mark.only_on("definition", "sm90")
 def test_bad_input_raises_before_any_work(device, message, op_runs):
     call = full_call(device)
     with pytest.raises((ValueError, TypeError), match=message):
@@ -126,6 +130,7 @@ def test_modes_and_the_profiler_see_the_op(device):
 
 
 @pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.only_on("definition", "sm90")
 def test_export_with_a_dynamic_length(device, strict, tmp_path):
     call = full_call(device)
 

@@ -9,7 +9,15 @@ from torch.nn.attention.flex_attention import AuxRequest, create_block_mask
 from torch.utils.checkpoint import checkpoint
 
 import torchext
-from tests.attention.accuracy import Formula, Rule, assert_accurate, causal, deterministic, random_qkv, trainable
+from tests.attention.accuracy import (
+    Formula,
+    Rule,
+    assert_accurate,
+    causal,
+    deterministic,
+    random_qkv,
+    trainable,
+)
 from tests.attention.test_flex_attention import BACKENDS, compiled
 from torchext.attention import plain
 from torchext.attention.request import Request
@@ -70,6 +78,7 @@ def test_dropping_everything(device):
 
 
 @pytest.mark.parametrize("backend", BACKENDS[:2])
+@pytest.mark.only_on("sm90")
 def test_recomputation_repeats_the_mask_and_a_new_step_does_not(device, backend):
     q, k, _ = random_qkv(device, 128, dim=128, batch=1, heads=1)
     v = torch.eye(128).to(k)[None, None].requires_grad_()
@@ -142,12 +151,15 @@ def test_causal_aligned_to_the_last_key(device, q_len, kv_len):
 
 @pytest.mark.parametrize("backend", BACKENDS[:2])
 @pytest.mark.parametrize("q_len", [1, 300])
+@pytest.mark.only_on("sm90")
 def test_return_aux_as_in_pytorch(device, backend, q_len, op_runs):
     def mod(s, b, h, q, kv):
         return s - kv / 100
 
     tensors, wanted = random_qkv(device, q_len, 400), AuxRequest(lse=True, max_scores=True)
-    mask = create_block_mask(lambda b, h, q, kv: causal(b, h, kv, q) & (q != 7), None, None, q_len, 400, device)
+    mask = create_block_mask(
+        lambda b, h, q, kv: causal(b, h, kv, q) & (q != 7), None, None, q_len, 400, device
+    )
     attend = compiled(lambda *t: torchext.flex_attention(*t, mod, mask, return_aux=wanted), backend)
     out, aux = attend(*tensors)
     assert len(op_runs) == 1

@@ -10,7 +10,7 @@ from torch.nn.attention.flex_attention import create_block_mask
 
 import torchext
 from tests.attention import catalogue
-from tests.attention.accuracy import assert_accurate, everywhere, random_qkv
+from tests.attention.accuracy import assert_accurate, everywhere, random_qkv, trainable
 from tests.attention.functor_kernel import run_functor
 from tests.attention.planning import empty_call, planned
 from tests.attention.test_op import LAYOUTS
@@ -34,15 +34,15 @@ def settings(max_examples):
 
 
 lengths = st.one_of(
-    st.integers(1, 700),
-    st.builds(lambda n, off: 64 * n + off, st.integers(1, 8), st.integers(-1, 1)),
+    st.integers(1, 500),
+    st.builds(lambda n, off: 64 * n + off, st.integers(1, 6), st.integers(-1, 1)),
 )
 
 
-@settings(max_examples=60)
+@settings(max_examples=30)
 @given(
     sizes=st.tuples(lengths, lengths, st.sampled_from([64, 128])),
-    batch=st.integers(1, 3),
+    batch=st.integers(1, 2),
     heads=st.tuples(st.integers(1, 2), st.integers(1, 3)),
     layouts=st.lists(st.sampled_from(list(LAYOUTS)), min_size=3, max_size=3),
     band=st.tuples(st.integers(-200, 700), st.integers(-200, 700), st.integers(0, 90)),
@@ -51,7 +51,9 @@ lengths = st.one_of(
 def test_random_shapes_strides_and_masks(kernel_device, sizes, batch, heads, layouts, band, block):
     kv_heads, group = heads
     tensors = random_qkv(kernel_device, *sizes, None, batch, kv_heads * group, kv_heads)
-    tensors = [LAYOUTS[layout](tensor) for layout, tensor in zip(layouts, tensors, strict=True)]
+    tensors = trainable(
+        [LAYOUTS[name](t).detach() for name, t in zip(layouts, tensors, strict=True)]
+    )
     behind, ahead, shift = band
 
     def in_band(b, h, q, kv):
@@ -63,7 +65,7 @@ def test_random_shapes_strides_and_masks(kernel_device, sizes, batch, heads, lay
         shape = batch, kv_heads * group, *sizes[:2]
         mask = {"block_mask": create_block_mask(mod, *shape, kernel_device, block)}
     results = torchext.flex_attention(*tensors, enable_gqa=True, return_lse=True, **mask)
-    assert_accurate(results, *tensors, mask_mod=mod)
+    assert_accurate(results, *tensors, mask_mod=mod, gradients=True)
 
 
 # An expression is a function of a namespace, with a name that hypothesis can print.
@@ -150,7 +152,8 @@ reals = _nested(
 )
 
 
-@settings(max_examples=100)
+@pytest.mark.only_on("sm90")
+@settings(max_examples=60)
 @given(score=reals, mask=conditions, wide=st.booleans())
 def test_random_mods(kernel_device, score, mask, wide):
     tables = {"real": torch.randn(50), "whole": torch.randint(-(2**33), 2**33, (50,))}

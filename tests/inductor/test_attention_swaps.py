@@ -2,19 +2,24 @@
 
 import logging
 import re
+from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import flex_attention as torch_flex
 from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
 from torch.utils.checkpoint import checkpoint
 
 from tests.attention import catalogue
-from tests.attention.accuracy import assert_accurate, causal, random_qkv
+from tests.attention.accuracy import Formula, Rule, assert_accurate, causal, random_qkv, trainable
 from torchext.inductor.attention import swap_attention
 from torchext.inductor.settings import Settings
 
 sdpa = F.scaled_dot_product_attention
+
+# The backend does the same whatever runs the op.
+pytestmark = pytest.mark.only_on("sm90")
 
 
 def compiled(function, device, strict=True, **arguments):
@@ -31,6 +36,7 @@ def swapped_without_inductor(function, graphs):
     return torch.compile(function, backend=backend, fullgraph=True)
 
 
+@pytest.mark.only_on("definition", "sm90", "sm80")
 def test_causal_sdpa_with_gqa(device, op_runs):
     tensors = random_qkv(device, 200, 260, heads=6, kv_heads=2)
     attend = compiled(lambda *t: sdpa(*t, is_causal=True, scale=0.2, enable_gqa=True), device)
@@ -164,9 +170,57 @@ def test_every_mod_through_pytorchs_flex(kind, name, op_runs):
     assert len(op_runs) == 1
 
 
+def test_sdpa_with_gradients_and_a_learned_mask(device, op_runs):
+    tensors = trainable(random_qkv(device, 130, 200, heads=4, kv_heads=2))
+    bias = torch.randn(4, 130, 200).to(tensors[0]).requires_grad_()
+    out = compiled(lambda *t: sdpa(*t, enable_gqa=True), device)(*tensors, bias)
+
+    def mod(table):
+        return lambda s, b, h, q, kv: s + table[h, q, kv]
+
+    assert_accurate(out, *tensors, mod, tables=[bias], gradients=True)
+    assert len(op_runs) == 2
+
+
+def test_flex_with_gradients_and_max_scores(device, op_runs):
+    slopes = torch.tensor([0.1, 0.02], device=device, requires_grad=True)
+    tensors = trainable(random_qkv(device, 130))
+
+    def mod(table):
+        return lambda s, b, h, q, kv: s - table[h] * (q - kv).abs()
+
+    def attend(*tensors):
+        return flex_attention(*tensors, mod(slopes), return_aux=AuxRequest(True, True))
+
+    with mock.patch.object(torch_flex, "_validate_device"):  # it refuses to train on a CPU
+        out, aux = compiled(attend, device)(*tensors)
+    assert_accurate((out, aux.lse), *tensors, mod, tables=[slopes], gradients=True)
+    scores = Formula(*tensors, Rule(mod(slopes)), torch.float32, torch.float32).scores
+    torch.testing.assert_close(aux.max_scores, scores.amax(-1), atol=1e-4, rtol=1e-4)
+    assert len(op_runs) == 2
+
+
+def test_sdpa_with_dropout(device, op_runs):
+    q, k, _ = random_qkv(device, 128, dim=128, batch=1, heads=1)
+    v = torch.eye(128).to(k)[None, None].requires_grad_()
+    attend = compiled(lambda *t: sdpa(*t, dropout_p=0.5), device)
+    out = attend(q * 0, k, v)
+    assert out.float().mean().item() * 128 == pytest.approx(1, abs=0.04) and out.max() == 1 / 64
+    assert torch.equal(torch.autograd.grad(out, v, v.detach())[0], out.mT)
+    assert not torch.equal(attend(q * 0, k, v), out) and len(op_runs) == 3
+
+
+def test_a_decoding_step(device, op_runs):
+    tensors = random_qkv(device, 1, 1500, heads=4, kv_heads=1)
+    mask = torch.arange(1500, device=device) < torch.tensor([700, 1500], device=device).view(
+        2, 1, 1, 1
+    )
+    out = compiled(lambda *t: sdpa(*t, enable_gqa=True), device)(*tensors, mask)
+    assert_accurate(out, *tensors, visible=mask)
+    assert len(op_runs) == 1
+
+
 DECLINED = {
-    "no backward kernel": lambda q, k, v: sdpa(q, k, v),
-    "no dropout": lambda q, k, v: sdpa(q, k, v * 0, dropout_p=0.5),
     "torch.func transform": lambda *t: torch.vmap(lambda *rows: sdpa(*rows))(*t),
     "4 at most": lambda q, k, v: sdpa(q[None], k[None], v[None]),
     "k has batch 2": lambda q, k, v: sdpa(q[:1], k, v),
@@ -177,7 +231,6 @@ DECLINED = {
 @pytest.mark.parametrize("reason", DECLINED)
 def test_a_declined_node_runs_as_it_was(device, reason, op_runs, caplog):
     attend, tensors = DECLINED[reason], random_qkv(device, 128)
-    tensors[0].requires_grad_("backward" in reason)
     with caplog.at_level(logging.INFO, "torchext"):
         out = compiled(attend, device, strict=False)(*tensors)
     torch.testing.assert_close(out, attend(*tensors), atol=0.03, rtol=0.03)
@@ -199,7 +252,6 @@ def test_multi_head_attention_is_declined_with_a_reason():
     [
         ("cpu", {}, "the kernels need a GPU"),
         pytest.param("cuda", {"dtype": torch.float32}, "not torch.float32", marks=pytest.mark.gpu),
-        pytest.param("cuda", {"kv_len": 4096}, "faster for so few", marks=pytest.mark.gpu),
     ],
 )
 def test_without_force(device, sizes, reason):

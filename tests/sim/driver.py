@@ -117,7 +117,9 @@ def simulate(architecture, seed=0, completion=None, starved=None, multiprocessor
     `edit(name, ptx)` may change a kernel before it runs.
     """
     shared_bytes = (99 if architecture == "sm80" else 227) * 1024  # the least of its kind
-    gpu = devices.Gpu(f"a simulated {architecture}", CAPABILITIES[architecture], multiprocessors, shared_bytes)
+    gpu = devices.Gpu(
+        f"a simulated {architecture}", CAPABILITIES[architecture], multiprocessors, shared_bytes
+    )
     simulation = Simulation(gpu, seed, completion, starved, edit or (lambda name, ptx: ptx))
     names = ("signature", "empty", "work_counter", "current_stream", "prepare")
     with (

@@ -21,7 +21,11 @@ _NAMES = (*LIST_NAMES, *(name.replace("kv_", "q_") for name in LIST_NAMES))
 
 
 def _make_lists(
-    mask_mod: Mod, sizes: tuple[int, ...], blocks: tuple[int, int], device: torch.device, gpu: devices.Gpu
+    mask_mod: Mod,
+    sizes: tuple[int, ...],
+    blocks: tuple[int, int],
+    device: torch.device,
+    gpu: devices.Gpu,
 ) -> list[Tensor]:
     arguments = Arguments(device)
     program = trace(mask_mod, "mask", arguments)
@@ -70,6 +74,10 @@ def create_block_mask(
         if where.type == "cuda" and where.index is None:
             where = torch.device("cuda", torch.cuda.current_device())
         if (gpu := devices.gpu_of(where)) and gpu.architecture:
-            lists = dict(zip(_NAMES, _make_lists(mask_mod, sizes, blocks, where, gpu), strict=True))
-            return BlockMask(seq_lengths=(Q_LEN, KV_LEN), **lists, BLOCK_SIZE=blocks, mask_mod=mask_mod)
+            lists: dict[str, Any] = dict(
+                zip(_NAMES, _make_lists(mask_mod, sizes, blocks, where, gpu), strict=True)
+            )
+            return BlockMask(
+                seq_lengths=(Q_LEN, KV_LEN), **lists, BLOCK_SIZE=blocks, mask_mod=mask_mod
+            )
     return torch_flex.create_block_mask(mask_mod, B, H, Q_LEN, KV_LEN, device, BLOCK_SIZE)

@@ -90,7 +90,9 @@ def attend(call: Call, count: int) -> list[Tensor]:
             return results
         if call.q.dtype == FP8 and not all(map(_has_whole_pieces, call[:3])):
             q, k, v = map(_padded, call[:3])
-            out, *others = attend(call._replace(q=q, k=k, v=v, scale=reference.scale_of(call)), count)
+            out, *others = attend(
+                call._replace(q=q, k=k, v=v, scale=reference.scale_of(call)), count
+            )
             return _as_promised([out[..., : call.v.shape[3]], *others], promised)
         if not all(map(_is_readable, call[:3])):
             return _as_promised(attend(_with_readable_operands(call), count), promised)
@@ -103,8 +105,12 @@ def _readable_results(call: Call, results: Results) -> Results:
     d_out, d_lse, out, lse, learned = results
     if out.shape[3] == 0:
         d_out = out = out.new_zeros(*out.shape[:3], call.v.shape[3])
-    d_out, out = (t if _is_readable(t) and _has_whole_pieces(t) else _padded(t) for t in (d_out, out))
-    return Results(d_out, None if d_lse is None else d_lse.contiguous(), out, lse.contiguous(), learned)
+    d_out, out = (
+        t if _is_readable(t) and _has_whole_pieces(t) else _padded(t) for t in (d_out, out)
+    )
+    return Results(
+        d_out, None if d_lse is None else d_lse.contiguous(), out, lse.contiguous(), learned
+    )
 
 
 def _promised_gradients(call: Call, results: Results) -> list[Spec]:
@@ -127,7 +133,9 @@ def _run_backward(call: Call, results: Results, deterministic: bool) -> list[Ten
         if any(copy is not given for copy, given in pairs):
             return _run_backward(readable, readable_results, deterministic)
         specs = [None if tensor is None else _spec(tensor) for tensor in results[:4]]
-        plan = backward.plan(*_checked(call), limits.has_wide_ints(ints), specs, learned, deterministic)
+        plan = backward.plan(
+            *_checked(call), limits.has_wide_ints(ints), specs, learned, deterministic
+        )
         ready = driver.remember(key, plan, call.q.device.index)
     return driver.run(ready, addresses, ints, call.floats or ())
 
@@ -147,6 +155,8 @@ def differentiate(call: Call, results: Results) -> list[Tensor]:
         *found, stats = _run_backward(call, results, deterministic)[: 4 + len(results.learned)]
     if call.sinks is not None:
         q_len = call.q.shape[2]
-        deltas = reference_backward.row_deltas(results) if stats is None else -stats[:, :, :q_len, 1]
+        deltas = (
+            reference_backward.row_deltas(results) if stats is None else -stats[:, :, :q_len, 1]
+        )
         found.append(reference_backward.sink_gradient(call.sinks, results.lse, deltas))
     return _as_promised(found, promised)

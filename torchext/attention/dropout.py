@@ -1,4 +1,4 @@
-"""Which weights dropout keeps. `Dropout` in csrc/common/attention_inputs.cuh is the same function."""
+"""Which weights dropout keeps: the same function as in csrc/common/attention_inputs.cuh."""
 
 import torch
 from torch import Tensor

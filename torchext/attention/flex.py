@@ -2,8 +2,8 @@
 
 import math
 import warnings
-from operator import index
 from collections.abc import Sequence
+from operator import index
 from typing import Any
 
 import torch
@@ -114,7 +114,7 @@ def flex_attention(
 
     `mask_mod` is a mask without a BlockMask; given both, a score must pass both. `sinks` holds one
     logit a head, and `kv_lengths` the valid keys of each batch entry. `causal` is "top_left", or
-    "bottom_right" to let the last query see the last valid key. The three scales go with FP8 inputs.
+    "bottom_right" to let the last query see the last valid key. The three scales are for FP8.
     `kernel_options` only reach PyTorch's kernels. A call that the kernels do not cover warns and
     takes a slower route, as docs/attention.md describes.
     """
@@ -162,7 +162,10 @@ def flex_attention(
         results = _fall_back(request, reason, None)
     else:
         shared = (query, key, value, score_mod, block_mask, scale, enable_gqa)
-        options = {"kernel_options": kernel_options, "return_aux": return_aux or AuxRequest(return_lse)}
+        options = {
+            "kernel_options": kernel_options,
+            "return_aux": return_aux or AuxRequest(return_lse),
+        }
         results = _fall_back(request, reason, lambda: torch_flex.flex_attention(*shared, **options))
     if return_aux is not None:
         lse = results[1] if return_aux.lse else None

@@ -29,14 +29,21 @@ def _open_mod(kind: str, q: Tensor) -> tuple[Tensor, ...]:
 
 @torch.compiler.allow_in_graph
 def _attend(
-    score: Any, mask: Any, count: int, blocks: tuple[Any, ...], extras: tuple[Any, ...], *leading: Any
+    score: Any,
+    mask: Any,
+    count: int,
+    blocks: tuple[Any, ...],
+    extras: tuple[Any, ...],
+    *leading: Any,
 ) -> tuple[Tensor, ...]:
     call = Request(*leading, blocks=blocks, extras=extras).without_mods()  # type: ignore[misc]
     results = op.allocate(count, *call)
     # Dynamo can then tell whether the results need gradients.
     inputs = [t for t in (score, *call.tensors()) if isinstance(t, Tensor) and t.requires_grad]
     link = sum(tensor.sum() for tensor in inputs)
-    return *(t + link.to(t.dtype) if isinstance(link, Tensor) else t for t in results[:2]), *results[2:]
+    return *(
+        t + link.to(t.dtype) if isinstance(link, Tensor) else t for t in results[:2]
+    ), *results[2:]
 
 
 @torch.compiler.allow_in_graph

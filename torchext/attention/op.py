@@ -144,7 +144,9 @@ def attend(call: Call, count: int) -> Sequence[Tensor]:
     training = torch.is_grad_enabled()
     for tensor in call.tensors():
         if tensor is not None and (
-            type(tensor) not in _PLAIN_TYPES or tensor.is_neg() or (training and tensor.requires_grad)
+            type(tensor) not in _PLAIN_TYPES
+            or tensor.is_neg()
+            or (training and tensor.requires_grad)
         ):
             return with_results(count)(*call)
     if call.q.is_cuda and not _is_watched():
@@ -166,5 +168,7 @@ def _register(name: str, run: Any, autograd: Any, fake: Any) -> None:
 
 
 for _name, _count in (("flex_attn", 2), ("flex_attn_with_max", 3)):
-    _register(_name, *(functools.partial(f, _count) for f in (_forward, _forward_autograd, allocate)))
+    _register(
+        _name, *(functools.partial(f, _count) for f in (_forward, _forward_autograd, allocate))
+    )
 _register("flex_attn_backward", _backward, _backward_autograd, _allocate_gradients)

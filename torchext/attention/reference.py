@@ -74,7 +74,9 @@ def hide(scores: Tensor, mask: Tensor | None, call: Call, q: Tensor, kv: Tensor)
     return scores.masked_fill(~visible, -math.inf)
 
 
-def masked_scores(call: Call, q: Tensor, k: Tensor, rows: slice) -> tuple[Tensor, dict[str, Tensor]]:
+def masked_scores(
+    call: Call, q: Tensor, k: Tensor, rows: slice
+) -> tuple[Tensor, dict[str, Tensor]]:
     """For those rows of q. Also gives the programs' inputs."""
     at = positions(call, rows.start, rows.stop)
     at["score"] = scores = q @ k.mT * scale_of(call)

@@ -71,7 +71,9 @@ def differentiate_into(call: Call, results: Results, gradients: list[Tensor]) ->
             d_k += d_products.mT @ q
             d_v += (weights * kept).mT @ d_out[:, :, rows]
     for gradient, by_head in zip(gradients[1:3], (d_k, d_v), strict=True):
-        shared = by_head.unflatten(1, (gradient.shape[1], heads // max(gradient.shape[1], 1))).sum(2)
+        shared = by_head.unflatten(1, (gradient.shape[1], heads // max(gradient.shape[1], 1))).sum(
+            2
+        )
         gradient.copy_(shared.sum_to_size(gradient.shape))
     for gradient, table in zip(gradients[3:], tables.values(), strict=False):
         gradient.copy_(table)

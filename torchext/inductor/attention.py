@@ -13,11 +13,11 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar, statically_known
 from torch.utils._pytree import tree_leaves
 
 from torchext.attention import op
-from torchext.attention.plans import limits
 from torchext.attention.flex import WHOLE_LENGTH_BLOCK
 from torchext.attention.mods import tracing
 from torchext.attention.mods.recorder import Arguments, UnsupportedModError
 from torchext.attention.mods.stand_ins import Traced
+from torchext.attention.plans import limits
 from torchext.attention.problem import check
 from torchext.attention.request import Mod, Request
 from torchext.inductor.rewrite import Declined, Rewrite, walk
@@ -33,8 +33,6 @@ _SDPA = (
 )
 _FLEX = torch.ops.higher_order.flex_attention
 _MULTI_HEAD = torch.nn.functional.multi_head_attention_forward
-# A tile has 128 rows and walks its keys alone. PyTorch's kernels for decoding split them.
-_FEW_QUERIES, _MANY_KEYS = 16, 512
 
 
 class _GraphArguments(Arguments):
@@ -48,22 +46,22 @@ def _hint(size: Any) -> int:
     return size if isinstance(size, int) else size.node.hint or 2**20
 
 
-def _require_kernel(q: Tensor, k: Tensor, v: Tensor, settings: Settings) -> None:
+def _require_kernel(q: Tensor, v: Tensor, settings: Settings) -> None:
     if gpu := devices.gpu_of(q.device):
         if reason := limits.limitation(gpu, q.dtype, q.shape[3], v.shape[3]):
             raise Declined(reason)
     elif q.device.type != "cpu" or not settings.force:
         raise Declined(f"the tensors are on {q.device}, and the kernels need a GPU")
-    if not settings.force and _hint(q.shape[2]) <= _FEW_QUERIES and _hint(k.shape[2]) > _MANY_KEYS:
-        raise Declined("PyTorch's kernels are faster for so few queries and so many keys")
 
 
-def _attend(rewrite: Rewrite, request: Request, settings: Settings, count: int = 2) -> tuple[Tensor, Any]:
+def _attend(
+    rewrite: Rewrite, request: Request, settings: Settings, count: int = 2
+) -> tuple[Tensor, Any]:
     dtype = rewrite.result.dtype  # differs under autocast, which custom ops do not follow
     if dtype.itemsize == 1:
         raise Declined(f"its result is {dtype}, and ours would be torch.bfloat16")
     q, k, v = (t if t.dtype == dtype else rewrite.method("to", t, dtype) for t in request[:3])
-    _require_kernel(q, k, v, settings)
+    _require_kernel(q, v, settings)
     try:
         call = request._replace(q=q, k=k, v=v).traced(_GraphArguments(rewrite))
         check(call.problem())

@@ -32,7 +32,11 @@ class Gpu:
 def describe(index: int) -> Gpu:
     found = torch.cuda.get_device_properties(index)
     chosen = os.environ.get("TORCHEXT_ARCH", "")
-    facts = (found.major, found.minor), found.multi_processor_count, found.shared_memory_per_block_optin
+    facts = (
+        (found.major, found.minor),
+        found.multi_processor_count,
+        found.shared_memory_per_block_optin,  # type: ignore[attr-defined]
+    )
     gpu = Gpu(found.name, *facts, portable=chosen == "sm80")
     if chosen not in ("", gpu.architecture):
         raise ValueError(

@@ -7,7 +7,16 @@ from typing import Any, NamedTuple
 import torch
 
 from torchext.runtime import _launcher, compiler
-from torchext.runtime.launch import FloatArgument, IntArgument, Launch, Plan, Buffer, Pointer, TensorMap, lay_out
+from torchext.runtime.launch import (
+    Buffer,
+    FloatArgument,
+    IntArgument,
+    Launch,
+    Plan,
+    Pointer,
+    TensorMap,
+    lay_out,
+)
 
 Ready = _launcher.Launch
 

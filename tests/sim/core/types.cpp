@@ -77,7 +77,8 @@ u64 encode_float(double value, const Type& type, bool saturate) {
   // A mantissa that rounds up to the next power of two carries into the exponent.
   const double magnitude = std::abs(std::nearbyint(value * scale)) +
                            ((exponent + fields.bias - 1) << fields.mantissa_bits);
-  const int mode = magnitude > fields.largest && std::isfinite(value) ? std::fegetround() : FE_TONEAREST;
+  const int mode =
+      magnitude > fields.largest && std::isfinite(value) ? std::fegetround() : FE_TONEAREST;
   const bool rounds_inward = mode == FE_TOWARDZERO || mode == (value > 0 ? FE_DOWNWARD : FE_UPWARD);
   const u32 limit = fields.largest + !(saturate || rounds_inward);
   return (std::signbit(value) ? fields.sign : 0) | u32(std::min<double>(magnitude, limit));

@@ -53,11 +53,12 @@ Action wait(Decoder& d) {
 }
 
 Action create_policy(Decoder& d) {
-  d.require({"fractional", "L2::evict_first", "b64"}), d.out();
+  d.require({"fractional", "b64"}), d.take_one({"L2::evict_first", "L2::evict_normal"}), d.out();
   return do_nothing();
 }
 
-const Family kCpAsync = {{"createpolicy", create_policy}, {"cp.async", copy},
+const Family kCpAsync = {{"createpolicy", create_policy},
+                         {"cp.async", copy},
                          {"cp.async.commit_group", commit},
                          {"cp.async.wait_group", wait<false>},
                          {"cp.async.wait_all", wait<true>}};

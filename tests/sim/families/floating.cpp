@@ -75,7 +75,8 @@ double narrow_fma(double a, double b, double c) {
 
 Action fma(Decoder& d) {
   if (Decoder(d).type().bits == 16) {
-    return apply<3>(d, [](auto a, auto b, auto c) -> decltype(a) { return narrow_fma(a, b, c); }, true);
+    return apply<3>(
+        d, [](auto a, auto b, auto c) -> decltype(a) { return narrow_fma(a, b, c); }, true);
   }
   return apply<3>(d, [](auto a, auto b, auto c) { return std::fma(a, b, c); }, true);
 }

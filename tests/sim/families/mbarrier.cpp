@@ -94,11 +94,9 @@ Action fence_init(Decoder& d) {
   return do_nothing();
 }
 
-const Family kMbarrier = {{"mbarrier.init", init},
-                          {"mbarrier.inval", inval},
-                          {"mbarrier.arrive", arrive}, {"mbarrier.expect_tx", expect},
-                          {"mbarrier.try_wait", try_wait},
-                          {"fence.mbarrier_init", fence_init}};
+const Family kMbarrier = {{"mbarrier.init", init},         {"mbarrier.inval", inval},
+                          {"mbarrier.arrive", arrive},     {"mbarrier.expect_tx", expect},
+                          {"mbarrier.try_wait", try_wait}, {"fence.mbarrier_init", fence_init}};
 
 }  // namespace
 

@@ -10,7 +10,15 @@ from dataclasses import dataclass
 import torch
 
 from torchext.attention.mods.derivative import differentiate
-from torchext.attention.mods.lowering import COLUMN, HEAD, ROW, SCORE, Expression, lower, lower_derivative
+from torchext.attention.mods.lowering import (
+    COLUMN,
+    HEAD,
+    ROW,
+    SCORE,
+    Expression,
+    lower,
+    lower_derivative,
+)
 from torchext.attention.mods.program import DTYPES, Program
 
 # How many 32-bit words each part may keep. Head and row values hold registers for a whole tile.
@@ -203,7 +211,10 @@ def _reach(offset: Expression) -> str:
 
 @functools.lru_cache(maxsize=256)
 def generate_derivative(
-    program: Program | None, wide: bool, keys_stay: bool, gradient_tables: tuple[tuple[int, int], ...]
+    program: Program | None,
+    wide: bool,
+    keys_stay: bool,
+    gradient_tables: tuple[tuple[int, int], ...],
 ) -> Functor:
     """A ScoreMod for a backward pass. Each pair is a learned table's slot, and its gradient's."""
     results, tables = [_UNCHANGED, Expression("f32", "1.f")], []

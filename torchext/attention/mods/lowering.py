@@ -295,7 +295,9 @@ class _Lowering:
             return _integer_arithmetic(op, operands)
         return _float_arithmetic(op, operands, smooth)
 
-    def lower_all(self, ops: Sequence[Op], results: Sequence[int], smooth: set[int]) -> dict[int, Expression]:
+    def lower_all(
+        self, ops: Sequence[Op], results: Sequence[int], smooth: set[int]
+    ) -> dict[int, Expression]:
         values: dict[int, Expression] = {}
         for position in needed_for(ops, results):
             operands = [values[operand] for operand in ops[position].operands]

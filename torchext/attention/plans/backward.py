@@ -8,7 +8,7 @@ import torch
 from torchext.attention import outputs
 from torchext.attention.mods import functor
 from torchext.attention.plans import coverage, passes
-from torchext.attention.plans.planner import Placed, Planner, pointer
+from torchext.attention.plans.planner import Config, Placed, Planner, pointer
 from torchext.attention.problem import Problem, Spec, ceil_div
 from torchext.runtime.device import Gpu
 from torchext.runtime.launch import Field, Plan, Pointer, f32, i32
@@ -33,7 +33,9 @@ class _BackwardPlanner(Planner):
 
     def mods(self, keys_stay: bool, learns: bool) -> tuple[functor.Functor, functor.Functor]:
         tables = self.gradient_tables if learns else ()
-        score = functor.generate_derivative(self.score, self.needs_wide_indices(), keys_stay, tables)
+        score = functor.generate_derivative(
+            self.score, self.needs_wide_indices(), keys_stay, tables
+        )
         return score, self.functor("MaskMod", self.mask, keys_stay=keys_stay)
 
     def prepare(self, sums: Placed | None) -> None:
@@ -46,14 +48,29 @@ class _BackwardPlanner(Planner):
         )
         config = {"Element": self.config()["Element"]}
         blocks = self.batch * self.heads * self.padded_q_len // 32
-        self.launch("ext_prepare_backward", _ENDS, "PrepareBackward", "", config, parameter, blocks, 256)
+        self.launch(
+            "ext_prepare_backward", _ENDS, "PrepareBackward", "", config, parameter, blocks, 256
+        )
 
     def finish(self, sums: Placed) -> None:
         sizes = i32(self.heads, self.q_len, self.padded_q_len)
         parameter = (Pointer(sums.slot), self.d_q.rows(), *sizes, f32(self.scale))
-        config = {"Element": self.config()["Element"], "kQkDim": self.qk_dim, "kSumsDim": self.sums_dim}
+        config = {
+            "Element": self.config()["Element"],
+            "kQkDim": self.qk_dim,
+            "kSumsDim": self.sums_dim,
+        }
         blocks = self.batch * self.heads * self.padded_q_len // 64
-        self.launch("ext_finish_query_gradient", _ENDS, "FinishQueryGradient", "", config, parameter, blocks, 128)
+        self.launch(
+            "ext_finish_query_gradient",
+            _ENDS,
+            "FinishQueryGradient",
+            "",
+            config,
+            parameter,
+            blocks,
+            128,
+        )
 
     def run_pass(self, one: passes.Pass, sums: Placed | None, blocks: tuple[str, Field]) -> None:
         sides = [[self.inputs[name] for name in names] for names in (("k", "v"), ("q", "d_out"))]
@@ -79,12 +96,13 @@ class _BackwardPlanner(Planner):
             arguments,
         )
         gradients = (self.d_k if one.keys_stay else self.d_q).rows(), self.d_v.rows()
+        unused_sinks: Config = {"kSinks": False, "Sink": "f32"}  # lse has them already
         self.launch(
             f"ext_flex_attn_{one.name}_{architecture}",
             f"{architecture}/attention_backward.cuh",
             f"{architecture}::AttentionBackward",
             declaration + "".join(mod.code for mod in self.mods(one.keys_stay, one.learns)),
-            self.config() | {"Blocks": blocks[0], "kSinks": False, "Sink": "f32"} | one.config(),
+            self.config() | unused_sinks | {"Blocks": blocks[0]} | one.config(),
             (*operands, *gradients, pointer(sums), order, blocks[1], inputs),
             count,
             one.threads,

@@ -14,7 +14,9 @@ Tile = tuple[int, int]  # queries and keys
 
 
 def block_sizes(planner: Planner) -> Tile:
-    return min(planner.problem.q_block, planner.q_len), min(planner.problem.kv_block, planner.kv_len)
+    return min(planner.problem.q_block, planner.q_len), min(
+        planner.problem.kv_block, planner.kv_len
+    )
 
 
 def has_whole_tiles(planner: Planner, tile: Tile) -> bool:
@@ -35,9 +37,16 @@ def _map_and_shape(table: Placed) -> tuple[Field, Field]:
 
 def _both_lists(planner: Planner) -> list[Field]:
     fields: list[Field] = [(NULL, NULL, i64(*[0] * 7), *i32(0))] * 2
-    for i, (counts, indices) in enumerate(zip(planner.lists[::2], planner.lists[1::2], strict=True)):
+    for i, (counts, indices) in enumerate(
+        zip(planner.lists[::2], planner.lists[1::2], strict=True)
+    ):
         strides = i64(*counts.strides, *indices.strides)
-        fields[i] = (Pointer(counts.slot), Pointer(indices.slot), strides, *i32(indices.spec.shape[3]))
+        fields[i] = (
+            Pointer(counts.slot),
+            Pointer(indices.slot),
+            strides,
+            *i32(indices.spec.shape[3]),
+        )
     return fields
 
 
@@ -65,9 +74,15 @@ def list_blocks(planner: Planner, block: Tile) -> None:
     """Makes the first eight buffers the counts and indices of a BlockMask's four lists."""
     rows, columns = ceil_div(planner.q_len, block[0]), ceil_div(planner.kv_len, block[1])
     shapes = [(rows,), (rows, columns)] * 2 + [(columns,), (columns, rows)] * 2
-    lists = [planner.workspace((planner.batch, planner.heads, *shape), torch.int32) for shape in shapes]
+    lists = [
+        planner.workspace((planner.batch, planner.heads, *shape), torch.int32) for shape in shapes
+    ]
     blocks = cover_mask(planner, block, padding_hides=True)
-    fields = (blocks.rows(), i32(planner.heads, rows, columns), *(Pointer(each.slot) for each in lists))
+    fields = (
+        blocks.rows(),
+        i32(planner.heads, rows, columns),
+        *(Pointer(each.slot) for each in lists),
+    )
     lines = planner.batch * planner.heads * (rows + columns)
     planner.launch("ext_list_blocks", _HEADER, "ListBlocks", "", {}, fields, lines, 64)
 
@@ -96,7 +111,9 @@ def retile(planner: Planner, blocks: Placed, tile: Tile) -> Placed:
     count = math.prod(tiles.spec.shape)
     sizes = i32(planner.q_len, planner.kv_len, *block_sizes(planner), *tile)
     fields = (*_map_and_shape(tiles), *i64(count), blocks.rows(), *sizes)
-    planner.launch("ext_retile_map", _HEADER, "RetileMap", "", {}, fields, ceil_div(count, 128), 128)
+    planner.launch(
+        "ext_retile_map", _HEADER, "RetileMap", "", {}, fields, ceil_div(count, 128), 128
+    )
     return tiles
 
 
@@ -133,7 +150,10 @@ def any_tiles(planner: Planner) -> tuple[str, Field]:
     if planner.lists and has_whole_tiles(planner, tile):
         return "BlockCoverage", (expand_lists(planner).rows(), *i32(*block_sizes(planner)))
     if planner.lists:
-        return "BlockCoverage", (retile(planner, move_lists_into_mask(planner), tile).rows(), *i32(*tile))
+        return "BlockCoverage", (
+            retile(planner, move_lists_into_mask(planner), tile).rows(),
+            *i32(*tile),
+        )
     if _is_worth_covering(planner):
         return "BlockCoverage", (cover_mask(planner, tile).rows(), *i32(*tile))
     return f"SameCoverage<{_everywhere(planner)}>", ()

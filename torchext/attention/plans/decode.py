@@ -10,7 +10,9 @@ from torchext.runtime.launch import Field, Pointer, f32, i32
 
 MOST_QUERIES = 16
 _CHUNKS_FOR_A_WARP = 4  # fewer would not repay a part's start and its merging
-TUNE: dict[str, int] = {}
+# Keys and values that leave L2 first spare what else is there, which saves about 3 microseconds.
+# It also costs 5% of the bandwidth, so it pays up to this size.
+_MOST_EVICTED_FIRST = 2**28
 
 
 def applies(planner: Planner) -> bool:
@@ -19,37 +21,45 @@ def applies(planner: Planner) -> bool:
     return planner.q_len <= MOST_QUERIES and one_list and planner.problem.q.dtype != FP8
 
 
-def _parts(tiles: int, slots: int, most: int) -> int:
-    """The fewest that keep nine in ten of the GPU's slots for thread blocks busy, or else the best."""
+def _parts(tiles: int, multiprocessors: int, most: int) -> int:
+    """The fewest that keep nine in ten multiprocessors busy, or else the best."""
 
     def occupancy(parts: int) -> float:
-        return min(0.9, tiles * parts / (ceil_div(tiles * parts, slots) * slots))
+        return min(
+            0.9, tiles * parts / (ceil_div(tiles * parts, multiprocessors) * multiprocessors)
+        )
 
-    one_wave = max(1, min(most, slots // tiles))
+    one_wave = max(1, min(most, multiprocessors // tiles))
     return max(range(one_wave, min(most, one_wave + 8) + 1), key=occupancy)
 
 
 def plan(planner: Planner, output: Field, config: Config) -> None:
-    warps, keys = TUNE.get("warps", 4), TUNE.get("keys", 16)
     qk_row, v_row = row_bytes(planner.qk_dim), row_bytes(planner.v_dim)
+    keys = 32 if qk_row + v_row <= 256 else 16
 
     def shared_bytes(warps: int, stages: int) -> int:
         return 16 * qk_row + warps * (128 + stages * keys * (qk_row + v_row))
 
-    shapes = [(warps, TUNE.get("stages", 3)), (warps, 2), (2, 2)]
+    shapes = [(8, 3), (8, 2), (4, 3), (4, 2), (2, 2)]
     warps, stages = next(s for s in shapes if shared_bytes(*s) <= planner.gpu.shared_bytes)
     size = shared_bytes(warps, stages)
-    resident = min(planner.gpu.shared_bytes // size, 2)
     # The heads of a tile have to share one block list.
     packed = 1 if any(each.spec.shape[1] > 1 for each in planner.lists) else planner.group
     tiles_per_pack = ceil_div(packed * planner.q_len, 16)
     tiles = planner.batch * planner.heads // packed * tiles_per_pack
     most = ceil_div(planner.kv_len, keys * warps * _CHUNKS_FOR_A_WARP)
-    parts = TUNE.get("times", 1) * _parts(tiles, resident * planner.gpu.multiprocessors, most)
+    parts = _parts(tiles, planner.gpu.multiprocessors, most)
+    cache_bytes = planner.batch * planner.kv_heads * planner.kv_len * (qk_row + v_row)
 
     rows = planner.batch * planner.heads * planner.q_len * (parts > 1)
     workspace = (planner.workspace((rows, parts, n), torch.float32) for n in (2, planner.v_dim))
-    results = (output, planner.sizes(), planner.extras(), *(Pointer(w.slot) for w in workspace), *i32(parts))
+    results = (
+        output,
+        planner.sizes(),
+        planner.extras(),
+        *(Pointer(w.slot) for w in workspace),
+        *i32(parts),
+    )
     declaration, arguments = planner.mod_arguments()
     mods = planner.functor("ScoreMod", planner.score), planner.functor("MaskMod", planner.mask)
     planner.launch(
@@ -57,12 +67,18 @@ def plan(planner: Planner, output: Field, config: Config) -> None:
         "sm80/attention_decode.cuh",
         "sm80::AttentionDecode",
         declaration + "".join(mod.code for mod in mods),
-        config | {"kWarps": warps, "kKeys": keys, "kOnce": TUNE.get("once", 1), "kStages": stages, "kSharedBytes": size},
+        config
+        | {
+            "kWarps": warps,
+            "kKeys": keys,
+            "kStages": stages,
+            "kSharedBytes": size,
+        },
         (
             *(planner.inputs[name].rows() for name in "qkv"),
             results,
             coverage.block_lists(planner, 1),
-            *i32(packed, tiles_per_pack, tiles),
+            *i32(packed, tiles_per_pack, tiles, cache_bytes <= _MOST_EVICTED_FIRST),
             f32(planner.log2_scale),
             arguments,
         ),
@@ -73,4 +89,6 @@ def plan(planner: Planner, output: Field, config: Config) -> None:
     # With one part it has no blocks, but is compiled for the step that will need it.
     blocks = rows * ceil_div(planner.v_dim, 32)
     config = {name: value for name, value in config.items() if "Mod" not in name}
-    planner.launch("ext_merge_parts", "common/merge_parts.cuh", "MergeParts", "", config, results, blocks, 256)
+    planner.launch(
+        "ext_merge_parts", "common/merge_parts.cuh", "MergeParts", "", config, results, blocks, 256
+    )

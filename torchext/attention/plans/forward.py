@@ -17,7 +17,9 @@ _Tiles = TypeVar("_Tiles", bound=tiles.Tiles)
 
 
 def _mods(planner: Planner, streams: bool) -> tuple[Functor, Functor]:
-    return planner.functor("ScoreMod", planner.score, streams), planner.functor("MaskMod", planner.mask)
+    return planner.functor("ScoreMod", planner.score, streams), planner.functor(
+        "MaskMod", planner.mask
+    )
 
 
 def _tiles_and_blocks(planner: Planner, choose: Callable[[], _Tiles]) -> tuple[_Tiles, str, Field]:
@@ -40,7 +42,13 @@ def _transposed_values(planner: Planner) -> Placed:
         "sm90::TransposeValues",
         "",
         config,
-        (planner.inputs["v"].rows(), Pointer(values.slot), planner.sizes(), planner.extras(), *i32(padded // 128)),
+        (
+            planner.inputs["v"].rows(),
+            Pointer(values.slot),
+            planner.sizes(),
+            planner.extras(),
+            *i32(padded // 128),
+        ),
         planner.batch * planner.kv_heads * padded // 128,
         256,
     )
@@ -50,19 +58,21 @@ def _transposed_values(planner: Planner) -> Placed:
 def _on_sm90(planner: Planner, output: Field, config: Config) -> None:
     problem = planner.problem
     is_fp8 = problem.q.dtype == FP8
-    extra_registers = 4 * (problem.dropout_p > 0) + 2 * (problem.kv_lengths is not None)
-    extra_registers += 2 * (config["kScales"] or config["kSinks"] or config["kMaxScores"]) * (not is_fp8)
+    has_longer_end = not is_fp8 and bool(config["kSinks"] or config["kMaxScores"])
+    extra_registers = 4 * (problem.dropout_p > 0) + 2 * (bool(problem.kv_lengths) + has_longer_end)
 
     def choose() -> tiles.HopperTiles:
         dims = planner.qk_dim, planner.v_dim, problem.q.dtype.itemsize
-        return tiles.for_sm90(*dims, *_mods(planner, streams=True), int(extra_registers))
+        return tiles.for_sm90(*dims, *_mods(planner, streams=True), extra_registers)
 
     chosen, blocks_type, blocks = _tiles_and_blocks(planner, choose)
     values = planner.tensor_map(planner.inputs["v"], chosen.keys)
     if is_fp8:
         values = planner.tensor_map(_transposed_values(planner), ceil_div(planner.v_dim, 16) * 16)
     declaration, arguments = planner.mod_arguments()
-    count, order = planner.tile_order(ceil_div(planner.q_len, chosen.rows), planner.heads, planner.group)
+    count, order = planner.tile_order(
+        ceil_div(planner.q_len, chosen.rows), planner.heads, planner.group
+    )
     planner.launch(
         "ext_flex_attn_sm90",
         "sm90/attention_forward.cuh",
@@ -94,8 +104,14 @@ def _on_sm80(planner: Planner, output: Field, config: Config) -> None:
 
     chosen, blocks_type, blocks = _tiles_and_blocks(planner, choose)
     declaration, arguments = planner.mod_arguments()
-    count, order = planner.tile_order(ceil_div(planner.q_len, chosen.rows), planner.heads, planner.group, 2)
-    shape = {"kFragments": chosen.rows // 64, "kKeys": chosen.keys, "kSharedBytes": chosen.shared_bytes}
+    count, order = planner.tile_order(
+        ceil_div(planner.q_len, chosen.rows), planner.heads, planner.group, 2
+    )
+    shape = {
+        "kFragments": chosen.rows // 64,
+        "kKeys": chosen.keys,
+        "kSharedBytes": chosen.shared_bytes,
+    }
     planner.launch(
         "ext_flex_attn_sm80",
         "sm80/attention_forward.cuh",

@@ -1,9 +1,10 @@
 """Divides the backward into passes whose sums fit in registers, and shapes each one.
 
-One pass gives all three gradients in five products, but adds dQ in an order that varies. Giving dQ
-a pass of its own takes seven products, and giving dV one too takes eight.
+One pass gives all three gradients in five products, but adds dQ in an order that varies. Giving dV
+a pass of its own takes six products, giving dQ one takes seven, and giving both one takes eight.
 """
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -48,7 +49,7 @@ class Pass:
 
     @property
     def adds_queries(self) -> bool:
-        return self.name == "dqdkdv"
+        return self.name.startswith("dqdk")
 
     @property
     def learns(self) -> bool:
@@ -76,39 +77,33 @@ def _is_light(score: Functor) -> bool:
     return score.cost <= 20 and score.kept_registers <= 6
 
 
-TUNE: dict[str, int] = {}
+def _budget(score: Functor) -> int:
+    return _ACCUMULATORS - 32 * (not _is_light(score))
 
 
 def _shaped_for_sm90(name: str, gpu: Gpu, demands: Demands, narrowest: int) -> Pass | None:
     one = Pass(name)
     score, mask = demands.mods(one.keys_stay, one.learns)
-    budget = _ACCUMULATORS - 32 * (not _is_light(score))
     qk_row, v_row = row_bytes(demands.qk_dim), row_bytes(demands.v_dim)
     staged = _STEP_SLOTS * (score.column_bytes + mask.column_bytes)
-    plain = not score.active and not demands.dropout
-    for columns in (128, 64, 32)[not plain :]:
+    widths = (64, 32) if score.active or demands.dropout else (128, 64, 32)
+    # Of the rows, of the columns' qk tiles, and of their v tiles, which dV holds to a step's end.
+    depths = [(2, 3, 3), (2, 2, 2), (1, 3, 3), (1, 2, 2), *[(1, 2, 1)] * (not one.value_sums)]
+    for columns, (row_stages, stages, v_stages) in itertools.product(widths, depths):
         one = replace(one, columns=columns)
-        fits = one.accumulators(demands) <= budget or columns == 32
-        if columns < narrowest or columns > TUNE.get("columns", 128) or not fits:
-            continue
-        for row_stages, stages, v_stages in ((2, 3, 3), (2, 2, 2), (1, 3, 3), (1, 2, 2), (1, 2, 1)):
-            if stages > TUNE.get("stages", 3):
-                continue
-            size = row_stages * one.rows * (qk_row + v_row * one.qk_sums)
-            size += columns * (stages * (qk_row + 8) + v_stages * v_row + staged) + 512
-            size += one.adds_queries * columns * (512 + 2 * qk_row)
-            size = ceil_div(size, 1024) * 1024
-            if size > gpu.shared_bytes or (v_stages == 1 and one.value_sums):
-                continue
+        size = row_stages * one.rows * (qk_row + v_row * one.qk_sums)
+        size += columns * (stages * (qk_row + 8) + v_stages * v_row + staged) + 512
+        size += one.adds_queries * columns * (512 + 2 * qk_row)
+        size = ceil_div(size, 1024) * 1024
+        fits = one.accumulators(demands) <= _budget(score) or columns == 32
+        if columns >= narrowest and fits and size <= gpu.shared_bytes:
             producer = 40 if staged else 24
+            spare_registers = columns <= 64 and _is_light(score) and not demands.dropout
             options = {
                 "kRowStages": row_stages,
                 "kStages": stages,
                 "kVStages": v_stages,
-                "kReadsAhead": one.keys_stay and columns <= 64 and _is_light(score) and TUNE.get("ahead", 1) and not demands.dropout,
-                "kEarly": TUNE.get("early", 1),
-                "kTurns": TUNE.get("kTurns", 2),
-                "kPreparesBeside": TUNE.get("beside", 1) and mask.cost <= 12 and not score.active and one.accumulators(demands) <= budget,
+                "kReadsAhead": one.keys_stay and spare_registers and mask.cost <= 12,
                 "kProducerRegisters": producer,
                 "kConsumerRegisters": consumer_registers(producer),
             }
@@ -119,25 +114,33 @@ def _shaped_for_sm90(name: str, gpu: Gpu, demands: Demands, narrowest: int) -> P
 def _shaped_for_sm80(name: str, gpu: Gpu, demands: Demands, narrowest: int) -> Pass | None:
     one = Pass(name)
     score, mask = demands.mods(one.keys_stay, one.learns)
-    budget = _ACCUMULATORS - 32 * (not _is_light(score))
     qk_row, v_row = row_bytes(demands.qk_dim), row_bytes(demands.v_dim)
-    # Two small blocks on a multiprocessor hide each other's waits, but wide rows leave room for one.
-    shapes = [(128, 64, 2), (128, 64, 1)] * (qk_row + v_row > 512)
-    shapes += [(64, 64, 1), (64, 32, 2), (64, 32, 1), (32, 32, 1)]
-    for rows, columns, stages in TUNE.get("shapes", []) + shapes:
-        one = replace(one, rows=rows, columns=columns, threads=2 * rows)
-        per_column = qk_row + v_row + 8 + score.column_bytes + mask.column_bytes
-        size = rows * (qk_row + v_row * one.qk_sums + 2 * columns * one.adds_queries)
+    per_column = qk_row + v_row + 8 + score.column_bytes + mask.column_bytes
+    # (rows, fragments of a warp, columns, stages). Shared memory's bandwidth bounds these kernels,
+    # and a second fragment halves most reads. Two blocks on a multiprocessor hide each other's
+    # waits, but wide rows leave room for only one.
+    shapes = [(128, 2, 32, 1)] * (not score.active and not demands.dropout)
+    shapes += [(128, 1, 64, 2), (128, 1, 64, 1)] * (qk_row + v_row > 512)
+    shapes += [(64, 1, 64, 1), (64, 1, 32, 2), (64, 1, 32, 1), (32, 1, 32, 1)]
+    for rows, fragments, columns, stages in shapes:
+        one = replace(one, rows=rows, columns=columns, threads=2 * rows // fragments)
+        size = rows * (qk_row + v_row * one.qk_sums + 128 * one.adds_queries)
         size += stages * (columns * per_column + 128) + 384
-        fits = one.accumulators(demands) <= budget or columns == 32
-        if columns >= narrowest and fits and size <= gpu.shared_bytes:
-            return replace(one, shared_bytes=size, options=(("kStages", stages), ("kReadsAhead", False)))
+        width, registers = fragments * columns, fragments * one.accumulators(demands)
+        fits = registers <= _budget(score) or width == 32
+        own_dims = qk_row // 2 * columns // one.threads  # of dQ, in each warp
+        fits &= not one.adds_queries or own_dims in (16, 32, 64)
+        if width >= narrowest and fits and size <= gpu.shared_bytes:
+            options = {"kFragments": fragments, "kStages": stages, "kReadsAhead": False}
+            return replace(one, shared_bytes=size, options=tuple(options.items()))
     return None
 
 
 def choose(gpu: Gpu, demands: Demands, deterministic: bool) -> list[Pass]:
-    shape = _shaped_for_sm90 if gpu.architecture == "sm90" else _shaped_for_sm80
+    on_hopper = gpu.architecture == "sm90"
+    shape = _shaped_for_sm90 if on_hopper else _shaped_for_sm80
     ways = [(["dqdkdv"], 64)] * (not deterministic and demands.qk_dim <= 128)
+    ways += [(["dqdk", "dv"], 64)] * (not deterministic and not on_hopper)
     for names, narrowest in [*ways, (["dkdv", "dq"], 64), (["dv", "dk", "dq"], 32)]:
         shaped = [one for name in names if (one := shape(name, gpu, demands, narrowest))]
         if len(shaped) == len(names):

@@ -90,7 +90,9 @@ class Planner:
                 )
         self.group = self.heads // self.kv_heads
         present = [(n, t) for n, t in (problem.inputs() | more_inputs).items() if t is not None]
-        self.inputs = {name: Placed(slot, t) for slot, (name, t) in enumerate(present, COUNTER_SLOT + 1)}
+        self.inputs = {
+            name: Placed(slot, t) for slot, (name, t) in enumerate(present, COUNTER_SLOT + 1)
+        }
         self.lists = [self.inputs[name] for name in LIST_NAMES if name in self.inputs]
         self.tables = [self.inputs[f"captures[{i}]"] for i in range(len(problem.captures))]
         self.fixed_ints: list[int] = []  # follow the call's own
@@ -134,7 +136,13 @@ class Planner:
     def needs_wide_indices(self) -> bool:
         tables = [table.spec for table in self.tables]
         spans = [sum((n - 1) * s for n, s in zip(t.shape, t.strides, strict=True)) for t in tables]
-        sizes = [self.batch, self.heads, self.q_len, self.kv_len, *(n for t in tables for n in t.shape)]
+        sizes = [
+            self.batch,
+            self.heads,
+            self.q_len,
+            self.kv_len,
+            *(n for t in tables for n in t.shape),
+        ]
         return self.wide_ints or max(sizes) >= NARROW_LIMIT or max(spans, default=0) >= 2**31
 
     def functor(
@@ -147,7 +155,9 @@ class Planner:
     def mod_arguments(self) -> tuple[str, Field]:
         """The declaration of ModArgs, and its value."""
         problem = self.problem
-        fields: list[Field] = [(Pointer(slot), *i64(*t.shape, *t.strides)) for slot, t in self.tables]
+        fields: list[Field] = [
+            (Pointer(slot), *i64(*t.shape, *t.strides)) for slot, t in self.tables
+        ]
         fields += [*map(IntArgument, range(problem.int_count)), *i64(*self.fixed_ints)]
         fields += [*map(FloatArgument, range(problem.float_count)), f32(self.scale)]
         size = len(lay_out(tuple(fields)).data)
@@ -210,7 +220,9 @@ class Planner:
         byte_strides = tuple(size * stride for stride in tensor.strides[2::-1])
         return TensorMap(tensor.slot, 2, sizes[::-1], byte_strides, (64, rows, 1, 1))
 
-    def tile_order(self, tiles: int, heads: int, section: int, resident: int = 1) -> tuple[int, Field]:
+    def tile_order(
+        self, tiles: int, heads: int, section: int, resident: int = 1
+    ) -> tuple[int, Field]:
         """The count and the TileOrder, given the tiles of a head and the heads that share keys."""
         heads *= self.batch
         if tiles * heads >= 2**31:

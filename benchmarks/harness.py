@@ -1,0 +1,146 @@
+"""The problems, the peers and the timing that the benchmarks share."""
+
+import contextlib
+import dataclasses
+import random
+import statistics
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.utils._pytree import tree_leaves
+from triton.testing import do_bench
+
+import torchext
+from torchext.runtime import device as devices
+from torchext.runtime import driver
+
+Calls = dict[str, Callable[[], Any]]
+PLAIN = [(64, 4096), (128, 1024), (128, 4096), (128, 16384), (256, 4096)]
+ROUNDS = 5
+
+compiled_flex = torch.compile(flex_attention, dynamic=False)
+torch._dynamo.config.recompile_limit = 64
+
+
+def random_qkv(batch: int, heads: int, kv_heads: int, length: int, dim: int) -> list[Tensor]:
+    shapes = [(batch, length, count, dim) for count in (heads, kv_heads, kv_heads)]
+    return [torch.randn(s, device="cuda", dtype=torch.bfloat16).transpose(1, 2) for s in shapes]
+
+
+def causal(b: Any, h: Any, q: Any, kv: Any) -> Any:
+    return q >= kv
+
+
+def cudnn(*args: Any, **kwargs: Any) -> Tensor:
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        return F.scaled_dot_product_attention(*args, **kwargs)
+
+
+def flash(*args: Any, **kwargs: Any) -> Tensor:
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        return F.scaled_dot_product_attention(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def sm80_kernels() -> Iterator[None]:
+    """As TORCHEXT_ARCH=sm80 does for a whole process."""
+    gpu = dataclasses.replace(devices.describe(0), portable=True)
+    with (
+        mock.patch.object(devices, "describe", lambda _: gpu),
+        mock.patch.object(driver, "prepared", {}),
+    ):
+        yield
+
+
+def check(label: str, result: Any, peer: Any, tolerance: float = 0.01) -> None:
+    """Each is a tensor or several."""
+    for ours, theirs in zip(tree_leaves(result), tree_leaves(peer), strict=True):
+        error = ((ours.float() - theirs.float()).norm() / theirs.float().norm()).item()
+        if not error < tolerance:
+            raise RuntimeError(f"{label} differs from its peer by {error}")
+
+
+def report(label: str, work: float, calls: Calls) -> list[float]:
+    """Prints the work of a millisecond. Returns the speeds over the first call's."""
+    do_bench(next(iter(calls.values())), rep=200)  # until the card is at its power limit
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(ROUNDS):
+        for name in random.sample(list(calls), len(calls)):
+            times[name].append(do_bench(calls[name], warmup=20, rep=50, return_mode="median"))
+    speeds = {name: work / statistics.median(ms) for name, ms in times.items()}
+    first, *rest = speeds.values()
+    figures = "  ".join(f"{name} {speed:3.0f}" for name, speed in speeds.items())
+    print(f"{label:28} {figures}  " + "  ".join(f"{s / first:.2f}x" for s in rest), flush=True)
+    return [speed / first for speed in rest]
+
+
+def compare(label: str, q: Tensor, scores: float, calls: Calls) -> list[float]:
+    """Checks the results and reports TFLOP/s, given the visible scores of a head."""
+    peer, *others = (call() for call in calls.values())
+    for name, result in zip(list(calls)[1:], others, strict=True):
+        check(f"{label}: {name}", result, peer)
+    return report(label, 4 * q.shape[0] * q.shape[1] * q.shape[3] * scores / 1e9, calls)
+
+
+def summarise(label: str, ratios: list[float]) -> None:
+    mean = statistics.geometric_mean(ratios)
+    print(f"{label}: geometric mean {mean:.3f}x, least {min(ratios):.2f}x")
+
+
+def plain_problems() -> Iterator[tuple[str, list[Tensor], bool, int]]:
+    for dim, length in PLAIN:
+        qkv = random_qkv(16384 // length, 2048 // dim, 2048 // dim, length, dim)
+        yield f"dim {dim}, {length}, full", qkv, False, length**2
+        yield f"dim {dim}, {length}, causal", qkv, True, length * (length + 1) // 2
+
+
+def variant_mods(length: int, heads: int) -> dict[str, tuple[Any, Any]]:
+    slopes = torch.exp2(-8 * torch.arange(1, heads + 1, device="cuda") / heads)
+    ends = torch.randint(1, length, (6,), generator=torch.Generator().manual_seed(0)).sort().values
+    document = torch.bucketize(torch.arange(length), ends).cuda()
+    return {
+        "window": (None, lambda b, h, q, kv: (q >= kv) & (q - kv <= 1024)),
+        "softcap": (lambda s, b, h, q, kv: 50 * torch.tanh(s / 50), causal),
+        "alibi": (lambda s, b, h, q, kv: s + slopes[h] * (kv - q), causal),
+        "prefix": (None, lambda b, h, q, kv: (q >= kv) | (kv < 1000)),
+        "document": (None, lambda b, h, q, kv: (q >= kv) & (document[q] == document[kv])),
+    }
+
+
+def dense(mask_mod: Any, length: int) -> Tensor:
+    positions = torch.arange(length, device="cuda")
+    return mask_mod(0, 0, positions[:, None], positions)
+
+
+def flex_calls(qkv: list[Tensor], score_mod: Any, mask_mod: Any) -> Calls:
+    length = qkv[0].shape[2]
+    mask = create_block_mask(mask_mod, None, None, length, length)
+    return {
+        "FlexAttention": lambda: compiled_flex(*qkv, score_mod, mask, enable_gqa=True),
+        "ours": lambda: torchext.flex_attention(*qkv, score_mod, mask, enable_gqa=True),
+    }
+
+
+def replayed(call: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    call()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = call()
+    return lambda: (graph.replay(), out)[1]
+
+
+def main(sections: list[Callable[[], None]], *hidden: Callable[[], None]) -> None:
+    print(torch.cuda.get_device_name(), "with PyTorch", torch.__version__)
+    known = {section.__name__: section for section in (*sections, *hidden)}
+    if unknown := set(sys.argv[1:]) - set(known):
+        sys.exit(f"unknown sections {sorted(unknown)}; choose from {list(known)[: len(sections)]}")
+    for section in [known[name] for name in sys.argv[1:]] or sections:
+        print(f"\n{section.__name__}", flush=True)
+        section()

@@ -1,0 +1,149 @@
+"""The kernels that test_mutants.py breaks, the calls that expose them, and the harmless mutants."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+
+from tests.attention.accuracy import deterministic, random_qkv
+from torchext.attention.mods.recorder import Arguments
+from torchext.attention.request import Request
+
+ops = torch.ops.ext
+
+
+def _call(q_len, kv_len, dim=64, heads=1, dtype=None, length=None, **request):
+    tensors = random_qkv("cpu", q_len, kv_len, dim, batch=1, heads=heads, kv_heads=1, dtype=dtype)
+    call = Request(*tensors, None, **request).traced(Arguments(torch.device("cpu")))
+    if length is None:
+        return call
+    call.k[:, :, length:] = call.v[:, :, length:] = torch.nan
+    return call._replace(kv_lengths=torch.tensor([length]))
+
+
+def _forward(*calls):
+    return [functools.partial(ops.flex_attn, *call) for call in calls]
+
+
+def _backward(*calls):
+    def differentiate(call):
+        out, lse = ops.flex_attn(*call)
+        return functools.partial(
+            ops.flex_attn_backward, torch.randn_like(out), None, out, lse, [], *call
+        )
+
+    return list(map(differentiate, calls))
+
+
+def _rising(call):
+    """Keys are walked last to first, so that each block then outgrows the one before."""
+    call.q[..., 0], call.k[..., 0] = 8, torch.arange(call.k.shape[2]) * -0.2
+    return call
+
+
+# A ring is only stressed by many short tiles, or else by one long one.
+
+
+def forward_with_spare_weights():
+    def before(end):
+        return lambda b, h, q, kv: (kv < end) & (kv != 200)
+
+    long, short = (
+        _call(64, 1300, 128, mask_mod=before(1290)),
+        _call(1300, 300, 128, mask_mod=before(9)),
+    )
+    return _forward(_rising(long), short)
+
+
+def forward_with_tables():
+    def call(q_len, kv_len, last):
+        bias, ids, ends = torch.randn(kv_len), torch.arange(kv_len), torch.full((q_len,), last)
+        ids[[5, 200]] = 10**6
+        mods = {
+            "score_mod": lambda s, b, h, q, kv: s + bias[kv],
+            "mask_mod": lambda b, h, q, kv: ids[kv] <= ends[q],
+        }
+        return _call(q_len, kv_len, length=kv_len - 20, **mods)
+
+    return _forward(call(64, 1500, 1500), call(3500, 300, 9))
+
+
+def forward_in_fp8():
+    return _forward(_call(20, 200, dtype=torch.float8_e4m3fn))
+
+
+def forward_with_a_sparse_mask():
+    """Only one warp of a tile sees a visible score, or a hidden one."""
+    ends = torch.full((64,), 200)
+    return _forward(_call(64, 400, mask_mod=lambda b, h, q, kv: (kv < ends[q]) | (kv == 370)))
+
+
+def forward_in_odd_blocks():
+    """Every block is in a list, and some are in both, which makes them full."""
+    indices = torch.arange(160, dtype=torch.int32).view(1, 1, 1, 160)
+    counts = torch.tensor([[[160]]], dtype=torch.int32)
+    blocks = counts, indices.flip(3), counts - 96, (indices + 96) % 160, 64, 4
+    return _forward(_call(64, 640, mask_mod=lambda b, h, q, kv: kv < 300, blocks=blocks))
+
+
+def decoding():
+    return _forward(_call(2, 1500, heads=8))
+
+
+def backward():
+    def call(q_len, kv_len):
+        bias = torch.randn(q_len)
+        return _call(
+            q_len, kv_len, 64, length=kv_len - 20, score_mod=lambda s, b, h, q, kv: s + bias[q]
+        )
+
+    return _backward(call(450, 100), call(64, 1300))
+
+
+def plain_backward():
+    return _backward(_call(700, 100), _call(64, 1300))
+
+
+def backward_of_queries():
+    def in_order(run):
+        with deterministic():
+            return run()
+
+    runs = _backward(_call(100, 700, length=690), _call(1300, 64, length=50))
+    return [functools.partial(in_order, run) for run in runs]
+
+
+@dataclass
+class Target:
+    architecture: str
+    kernel: str
+    workload: Callable  # gives functions that all launch that one kernel
+    # Each key names instructions by parts of their text and of the source lines that lead to them.
+    # A part that starts with ! must be absent.
+    harmless: dict = field(default_factory=dict)
+
+
+_INIT = {
+    ("fence_barrier_init();",): "only other blocks of a cluster depend on it, and there are none"
+}
+_TURNS = _INIT | {("@p bar.sync", "if (!is_second_) await_turn();"): "its guard is false there"}
+_NO_SPARE = {("wgmma_wait<0>();", "plain_step(", "!await_sums"): "that step has waited already"}
+_EQUAL_RINGS = {
+    ("shared.v_ring.wait_empty(n);",): "with rings of one depth, v is free as soon as qk is"
+}
+
+TARGETS = [
+    Target("sm90", "ext_flex_attn_sm90", forward_with_spare_weights, _TURNS),
+    Target("sm90", "ext_flex_attn_sm90", forward_with_tables, _TURNS | _NO_SPARE),
+    Target("sm90", "ext_transpose_values", forward_in_fp8),
+    Target("sm90", "ext_cover_mask", forward_with_a_sparse_mask),
+    Target("sm90", "ext_expand_lists", forward_in_odd_blocks),
+    Target("sm90", "ext_flex_attn_dqdkdv_sm90", backward, _TURNS | _EQUAL_RINGS),
+    Target("sm90", "ext_flex_attn_dq_sm90", backward_of_queries, _INIT | _EQUAL_RINGS),
+    Target("sm80", "ext_flex_attn_sm80", forward_with_tables),
+    Target("sm80", "ext_flex_attn_dqdkdv_sm80", backward),
+    Target("sm80", "ext_flex_attn_dqdkdv_sm80", plain_backward),
+    Target("sm80", "ext_flex_attn_decode", decoding),
+    Target("sm80", "ext_merge_parts", decoding),
+]
