@@ -87,10 +87,8 @@ def dtype(request):
 
 
 @pytest.fixture
-def op_runs(request):
+def op_runs():
     """Gains an entry whenever the op really runs: its kernels, or its definition."""
-    for name in {"device", "kernel_device"} & set(request.fixturenames):
-        request.getfixturevalue(name)  # the simulator replaces the driver first
     runs = []
 
     def counting(function):
@@ -103,5 +101,5 @@ def op_runs(request):
             "differentiate_into",
             counting(reference_backward.differentiate_into),
         )
-        patch.setattr(driver, "work_counter", counting(driver.work_counter))
+        patch.setattr(driver, "run", counting(driver.run))
         yield runs

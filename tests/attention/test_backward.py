@@ -21,6 +21,7 @@ from tests.attention.accuracy import (
 from tests.attention.test_block_masks import uneven
 from tests.attention.test_flex_attention import BACKENDS, compiled
 from tests.attention.test_op import LAYOUTS
+from tests.sim import simulate
 
 flex_attn = torch.ops.ext.flex_attn
 either_mode = pytest.mark.parametrize("mode", [contextlib.nullcontext, deterministic])
@@ -82,6 +83,14 @@ def test_strides(device, layout):
         torch.autograd.grad(out, tensors, d, retain_graph=True) for d in (d_out, d_out.contiguous())
     )
     torch.testing.assert_close(*found)
+
+
+def test_blackwell_runs_the_portable_kernels():
+    """With its packed arithmetic. It is only ever simulated."""
+    with simulate("sm100") as simulation:
+        check(random_qkv("cpu", 200, 270, batch=1), is_causal=True)
+    assert simulation.launches[0].name == "ext_flex_attn_sm80"
+    assert "add.rn.f32x2" in simulation.launches[0].ptx
 
 
 @pytest.mark.parametrize("scale", [0.0, -0.3, 2.0])

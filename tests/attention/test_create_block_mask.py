@@ -45,5 +45,5 @@ def test_inside_compile():
 
 
 def test_a_bad_block_size():
-    with pytest.raises(ValueError, match=r"positive numbers.* \(128, 0\)"):
+    with pytest.raises(ValueError, match=r"from 1 to .* \(128, 0\)"):
         torchext.create_block_mask(causal, None, None, 8, 8, "cpu", (128, 0))

@@ -320,6 +320,36 @@ def test_a_large_dim_with_an_extra_keyword_goes_to_the_definition(kernel_device)
     assert_accurate(out, *tensors, mask_mod=causal)
 
 
+@pytest.mark.parametrize("backend", BACKENDS[:2])
+def test_training_with_an_unsupported_operation_takes_a_slower_route(backend, op_runs):
+    tensors, bias = trainable(random_qkv("cpu", 40)), torch.randn(40)
+
+    def mod(s, b, h, q, kv):
+        return torch.atan(s) + bias[kv]
+
+    attend = compiled(lambda *t: torchext.flex_attention(*t, mod, mask_mod=causal), backend)
+    with pytest.warns(UserWarning, match="`atan` is not supported. Using the plain definition"):
+        out = attend(*tensors)
+    assert_accurate(out, *tensors, mod, causal, gradients=True)
+    assert not op_runs
+
+
+def test_torch_func_takes_a_slower_route():
+    q, k, v = random_qkv("cpu", 40, dtype=torch.float64)
+
+    def loss(q):
+        return torchext.flex_attention(q, k, v).square().sum()
+
+    found = with_one_warning("torch.func", torch.func.grad(loss), q)
+    torch.testing.assert_close(found, torch.autograd.grad(loss(q.requires_grad_()), q)[0])
+
+
+def test_lengths_and_sinks_of_any_type():
+    tensors, lengths, sinks = random_qkv("cpu", 40), torch.tensor([7, 33]), torch.tensor([1, 3])
+    out = torchext.flex_attention(*tensors, kv_lengths=lengths.to(torch.uint8), sinks=sinks)
+    assert_accurate(out, *tensors, mask_mod=lambda b, h, q, kv: kv < lengths[b], sinks=sinks)
+
+
 def test_the_plain_definition_takes_every_option(kernel_device):
     q, k, v = trainable(random_qkv(kernel_device, 20, 30, dtype=torch.float32))
     sinks, lengths = (torch.tensor(x, device=kernel_device) for x in ([0.5, 3.0], [30, 7]))

@@ -100,6 +100,17 @@ def test_tensors_on_two_devices_raise():
         flex_attn(q, k.cpu(), v)
 
 
+def test_the_released_schema_still_holds():
+    released = (
+        "ext::flex_attn(Tensor q, Tensor k, Tensor v, float? scale=None, bool causal=False, "
+        'str score_program="", str mask_program="", Tensor[]? captures=None, SymInt[]? ints=None, '
+        "float[]? floats=None, Tensor? kv_num_blocks=None, Tensor? kv_indices=None, "
+        "Tensor? full_kv_num_blocks=None, Tensor? full_kv_indices=None, SymInt q_block=128, "
+        "SymInt kv_block=128) -> (Tensor out, Tensor lse)"
+    )
+    assert flex_attn.default._schema.is_backward_compatible_with(torch._C.parse_schema(released))
+
+
 def test_other_gpus_are_named():
     assert "T4 is sm_75" in limits.limitation(Gpu("T4", (7, 5), 40), torch.bfloat16, 64, 64)
     reason = limits.limitation(Gpu("A100", (8, 0), 108), torch.float8_e4m3fn, 64, 64)

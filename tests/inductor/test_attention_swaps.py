@@ -12,7 +12,15 @@ from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, fle
 from torch.utils.checkpoint import checkpoint
 
 from tests.attention import catalogue
-from tests.attention.accuracy import Formula, Rule, assert_accurate, causal, random_qkv, trainable
+from tests.attention.accuracy import (
+    Formula,
+    Rule,
+    assert_accurate,
+    causal,
+    deterministic,
+    random_qkv,
+    trainable,
+)
 from torchext.inductor.attention import swap_attention
 from torchext.inductor.settings import Settings
 
@@ -239,6 +247,15 @@ def test_a_declined_node_runs_as_it_was(device, reason, op_runs, caplog):
     torch.compiler.reset()
     with pytest.raises(Exception, match=rf"ext.strict: declined .*{reason}"):
         compiled(attend, device)(*tensors)
+
+
+def test_a_learned_mask_is_declined_in_deterministic_mode():
+    tensors, bias = (
+        random_qkv("cpu", 8),
+        torch.zeros(8, 8, dtype=torch.bfloat16, requires_grad=True),
+    )
+    with deterministic(), pytest.raises(Exception, match="is not deterministic"):
+        compiled(lambda *t: sdpa(*t), "cpu")(*tensors, bias)
 
 
 def test_multi_head_attention_is_declined_with_a_reason():

@@ -82,7 +82,7 @@ def test_every_scalar_form_runs_and_agrees_with_pytorch_on_a_sample():
         ("vadd.s32.s32.s32 %r0, %r1, %r1", "no family has it"),
         ("add.sat.s32 %r0, %r1, %r1", r"\.sat is not modelled"),
         ("cvt.rs.f16x2.f32 %r0, %r1, %r1", r"\.rs is not modelled"),
-        ("max.f32 %r0, %r1, %r1, %r1", "too many operands"),
+        ("mul.f32 %r0, %r1, %r1, %r1", "too many operands"),
         ("add.s32 %r0, %r1", "an operand is missing"),
         ("add.s32 %r0, [%r1], 1", "an operand is of a kind"),
         ("mov.u32 %r0, %clock", "%clock is not declared, or not modelled"),

@@ -64,10 +64,10 @@ def create_block_mask(
         device = "cuda" if torch.cuda.is_available() else "cpu"
     blocks = (BLOCK_SIZE, BLOCK_SIZE) if isinstance(BLOCK_SIZE, int) else (*BLOCK_SIZE,)
     sizes = (1 if B is None else B, 1 if H is None else H, Q_LEN, KV_LEN)
-    if len(blocks) != 2 or min(blocks) < 1 or min(sizes) < 0:
+    if len(blocks) != 2 or not 1 <= min(blocks) <= max(blocks) <= 2**30 or min(sizes) < 0:
         raise ValueError(
-            f"BLOCK_SIZE must be one or two positive numbers, and no size negative, but they are "
-            f"{BLOCK_SIZE} and {sizes}"
+            f"BLOCK_SIZE must be one or two numbers from 1 to 2**30, and no size negative, but "
+            f"they are {BLOCK_SIZE} and {sizes}"
         )
     if not torch.compiler.is_compiling() and min(sizes) > 0:
         where = torch.device(device)

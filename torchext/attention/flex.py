@@ -1,7 +1,6 @@
 """`torchext.flex_attention`."""
 
 import math
-import warnings
 from collections.abc import Sequence
 from operator import index
 from typing import Any
@@ -11,22 +10,14 @@ from torch import Tensor
 from torch.nn.attention import flex_attention as torch_flex
 from torch.nn.attention.flex_attention import AuxOutput, AuxRequest, BlockMask
 
-from torchext.attention import dropout, in_dynamo, op, plain
-from torchext.attention.mods.recorder import Arguments
+from torchext.attention import dropout, fallback, in_dynamo, op
+from torchext.attention.mods.recorder import Arguments, UnsupportedModError
 from torchext.attention.plans import limits
 from torchext.attention.problem import FP8
 from torchext.attention.request import Mod, Request
 from torchext.runtime import device as devices
 
 WHOLE_LENGTH_BLOCK = 2**30  # the block size of PyTorch's stand-in for no BlockMask
-
-
-@torch.compiler.assume_constant_result
-def _warn(message: str) -> None:
-    # PyTorch's own warning about an uncompiled call would only repeat the end of ours.
-    shown: set[str] = getattr(torch_flex, "_WARNINGS_SHOWN", set())
-    shown.add("flex_attention_performance")
-    warnings.warn(message, stacklevel=4)
 
 
 @torch.compiler.assume_constant_result
@@ -67,26 +58,45 @@ def _shape(name: str, tensor: Tensor) -> torch.Size:
     return shape
 
 
+@torch.compiler.assume_constant_result
+def _is_hopper_or_cpu(device: torch.device) -> bool:
+    gpu = devices.gpu_of(device)
+    return gpu is None or gpu.capability == (9, 0)
+
+
+def _takes_any_mod(request: Request, count: int) -> bool:
+    """Whether a mod that no program can express takes a slower route, instead of raising."""
+    q, k, v = request[:3]
+    trains = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
+    return trains or bool(request.extras) or count == 3 or not _is_hopper_or_cpu(q.device)
+
+
+def _extras(
+    device: torch.device, causal: str | None, dropout_p: float, *tensors: Any
+) -> tuple[Any, ...]:
+    kv_lengths, sinks, *scales = tensors
+    if causal not in (None, "top_left", "bottom_right"):
+        raise ValueError(f"causal must be None, 'top_left' or 'bottom_right', but is {causal!r}")
+    if kv_lengths is not None and kv_lengths.dtype not in (torch.int32, torch.int64):
+        kv_lengths = kv_lengths.double().ceil().clamp(0, 2**31).long()
+    if sinks is not None and not sinks.is_floating_point():
+        sinks = sinks.float()
+    seed = dropout.new_seed(device) if dropout_p > 0 else None
+    return causal == "bottom_right", float(dropout_p), seed, kv_lengths, sinks, *scales
+
+
 @torch.compiler.disable
-def _attend_now(request: Request, count: int) -> Sequence[Tensor]:
-    return op.attend(request.traced(Arguments(request.q.device)), count)
-
-
-def _fall_back(request: Request, reason: str, pytorchs: Any) -> Sequence[Tensor | None]:
-    """`pytorchs` calls PyTorch's function, and is None if that cannot express the request."""
-    if pytorchs is None:
-        op.allocate(2, *request.without_mods())  # for its checks
-        _warn(
-            f"torchext.flex_attention: {reason}. Using the plain definition, which holds every "
-            "score in memory."
-        )
-        return plain.attend(request)
-    _warn(
-        f"torchext.flex_attention: {reason}. Using PyTorch's flex_attention, which holds every "
-        "score in memory unless it is compiled."
-    )
-    out, aux = pytorchs()
-    return out, *aux
+def _attend_now(request: Request, count: int) -> Sequence[Tensor] | str:
+    """The results, or why the kernels cannot give them."""
+    if torch._C._are_functorch_transforms_active() and _takes_any_mod(request, count):
+        return "the kernels do not follow torch.func transforms"
+    try:
+        call = request.traced(Arguments(request.q.device))
+    except UnsupportedModError as error:
+        if _takes_any_mod(request, count):
+            return error.problem
+        raise
+    return op.attend(call, count)
 
 
 def flex_attention(
@@ -133,13 +143,10 @@ def flex_attention(
         query, key, value = (
             t if t.dtype in (torch.float64, FP8) else t.to(dtype) for t in (query, key, value)
         )
-    if causal not in (None, "top_left", "bottom_right"):
-        raise ValueError(f"causal must be None, 'top_left' or 'bottom_right', but is {causal!r}")
     extras: tuple[Any, ...] = ()
     tensors = kv_lengths, sinks, q_scale, k_scale, v_scale
-    if causal or dropout_p or any([tensor is not None for tensor in tensors]):  # noqa: C419
-        seed = dropout.new_seed(device) if dropout_p > 0 else None
-        extras = causal == "bottom_right", float(dropout_p), seed, *tensors
+    if dropout_p or any([x is not None for x in (causal, *tensors)]):  # noqa: C419
+        extras = _extras(device, causal, dropout_p, *tensors)
     operands = query, key, value, scale, causal is not None
     if block_mask is None:
         request = Request(*operands, score_mod, mask_mod, (), extras)
@@ -152,21 +159,24 @@ def flex_attention(
     count = 2 if return_lse else 1
     if return_aux is not None:
         count = 3 if return_aux.max_scores else 2 if return_aux.lse else 1
-    results: Sequence[Tensor | None]
     # Under Dynamo, `index` makes the dims constants.
-    reason = _limitation(device, query.dtype, index(qk_dim), index(v_dim))
-    if reason is None:
-        attend = in_dynamo.attend if torch.compiler.is_dynamo_compiling() else _attend_now
-        results = attend(request, count)
-    elif extras or mask_mod is not None or device.type == "cpu" or query.dtype == FP8:
-        results = _fall_back(request, reason, None)
-    else:
-        shared = (query, key, value, score_mod, block_mask, scale, enable_gqa)
-        options = {
-            "kernel_options": kernel_options,
-            "return_aux": return_aux or AuxRequest(return_lse),
-        }
-        results = _fall_back(request, reason, lambda: torch_flex.flex_attention(*shared, **options))
+    results: Any = _limitation(device, query.dtype, index(qk_dim), index(v_dim))
+    if results is None and torch.compiler.is_dynamo_compiling():
+        results = in_dynamo.attend(request, count, _takes_any_mod(request, count))
+    elif results is None:
+        results = _attend_now(request, count)
+    if isinstance(reason := results, str):
+        if extras or mask_mod is not None or device.type == "cpu" or query.dtype == FP8:
+            results = fallback.to_definition(request, reason)
+        else:
+            shared = (query, key, value, score_mod, block_mask, scale, enable_gqa)
+            options = {
+                "kernel_options": kernel_options,
+                "return_aux": return_aux or AuxRequest(return_lse),
+            }
+            results = fallback.to_pytorch(
+                lambda: torch_flex.flex_attention(*shared, **options), reason
+            )
     if return_aux is not None:
         lse = results[1] if return_aux.lse else None
         return results[0], AuxOutput(lse, results[2] if return_aux.max_scores else None)

@@ -6,7 +6,8 @@ traces that subgraph, `_with_stand_ins` replays it with the tracer's stand-ins i
 closing marker becomes `ext::flex_attn`.
 """
 
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,10 +16,10 @@ from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_s
 from torch._higher_order_ops.wrap import dynamo_bypassing_wrapper
 from torch.overrides import TorchFunctionMode
 
-from torchext.attention import op
+from torchext.attention import fallback, op
 from torchext.attention.mods import tracing
-from torchext.attention.mods.recorder import Arguments
-from torchext.attention.request import Request
+from torchext.attention.mods.recorder import Arguments, UnsupportedModError
+from torchext.attention.request import Mod, Request
 
 
 @torch.compiler.allow_in_graph
@@ -36,7 +37,7 @@ def _attend(
     extras: tuple[Any, ...],
     *leading: Any,
 ) -> tuple[Tensor, ...]:
-    call = Request(*leading, blocks=blocks, extras=extras).without_mods()  # type: ignore[misc]
+    call = _request(blocks, extras, *leading).without_mods()
     results = op.allocate(count, *call)
     # Dynamo can then tell whether the results need gradients.
     inputs = [t for t in (score, *call.tensors()) if isinstance(t, Tensor) and t.requires_grad]
@@ -60,38 +61,85 @@ class _KeepIndexing(TorchFunctionMode):
         return (_getitem if function is Tensor.__getitem__ else function)(*args, **(kwargs or {}))
 
 
-def _with_stand_ins(module: Callable[..., Any]) -> Callable[..., Any]:
+def _request(blocks: Any, extras: Any, *leading: Any) -> Request:
+    return Request(*leading, blocks=tuple(blocks), extras=tuple(extras))  # type: ignore[misc]
+
+
+def _run_the_op(module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
+    tracers = {kind: tracing.Tracer(kind) for kind in ("score", "mask")}
+    shared: list[Arguments] = []
+
+    def execute(node: fx.Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if node.target is _open_mod:
+            kind, q = args
+            shared[:] = shared or [Arguments(q.device)]
+            return tracers[kind].begin(shared[0])
+        if node.target is _getitem:
+            return args[0][args[1]]
+        if node.target is not _attend:
+            return tracing.execute(node, args, kwargs)
+        score, mask = (
+            "" if result is None else tracer.finish(result)
+            for tracer, result in zip(tracers.values(), args[:2], strict=True)
+        )
+        request = _request(*args[3:])
+        arguments = shared[0] if shared else Arguments(request.q.device)
+        return op.with_results(args[2])(*request.with_programs(score, mask, arguments))
+
+    return tracing.run_graph(module, inputs, execute)
+
+
+def _run_the_definition(module: fx.GraphModule, inputs: Sequence[Any], reason: str) -> Any:
+    (closing,) = module.graph.find_nodes(op="call_function", target=_attend)
+
+    def as_function(result: Any) -> Mod | None:
+        def mod(*mod_inputs: Tensor) -> Any:
+            values = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
+
+            def value_of(node: fx.Node) -> Any:
+                if node.target is _open_mod:
+                    return mod_inputs
+                if node not in values:
+                    args, kwargs = fx.map_arg((node.args, node.kwargs), value_of)
+                    if node.target is _getitem:
+                        return operator.getitem(*args)  # type: ignore[arg-type]
+                    values[node] = tracing.execute(node, args, kwargs)
+                return values[node]
+
+            return value_of(result)
+
+        return None if result is None else mod
+
+    def execute(node: fx.Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if node is not closing:
+            return tracing.execute(node, args, kwargs)
+        score_mod, mask_mod = map(as_function, closing.args[:2])
+        request = _request(*args[3:])._replace(score_mod=score_mod, mask_mod=mask_mod)
+        return fallback.to_definition(request, reason)[: args[2]]
+
+    return tracing.run_graph(module, inputs, execute)
+
+
+def _with_stand_ins(module: Callable[..., Any], takes_any_mod: bool = False) -> Callable[..., Any]:
     if not isinstance(module, fx.GraphModule):  # a mod broke the graph
         return module
 
     def run(*inputs: Any) -> Any:
-        tracers = {kind: tracing.Tracer(kind) for kind in ("score", "mask")}
-        shared: list[Arguments] = []
-
-        def execute(node: fx.Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            if node.target is _open_mod:
-                kind, q = args
-                shared[:] = shared or [Arguments(q.device)]
-                return tracers[kind].begin(shared[0])
-            if node.target is _getitem:
-                return args[0][args[1]]
-            if node.target is not _attend:
-                return tracing.execute(node, args, kwargs)
-            *results, count, blocks, extras = args[:5]
-            score, mask = (
-                "" if result is None else tracer.finish(result)
-                for tracer, result in zip(tracers.values(), results, strict=True)
-            )
-            request = Request(*args[5:], blocks=tuple(blocks), extras=tuple(extras))  # type: ignore[misc]
-            arguments = shared[0] if shared else Arguments(request.q.device)
-            return op.with_results(count)(*request.with_programs(score, mask, arguments))
-
-        return tracing.run_graph(module, inputs, execute)
+        try:
+            return _run_the_op(module, inputs)
+        except UnsupportedModError as error:
+            if takes_any_mod:
+                return _run_the_definition(module, inputs, error.problem)
+            raise
 
     return run
 
 
-def attend(request: Request, count: int) -> tuple[Tensor, ...]:
+def _with_stand_ins_if_possible(module: Callable[..., Any]) -> Callable[..., Any]:
+    return _with_stand_ins(module, takes_any_mod=True)
+
+
+def attend(request: Request, count: int, takes_any_mod: bool) -> tuple[Tensor, ...]:
     """At least `count` of out, lse and max_scores."""
     q, k, v, scale, causal, score_mod, mask_mod, blocks, extras = request
     count = max(count, 2)
@@ -109,4 +157,5 @@ def attend(request: Request, count: int) -> tuple[Tensor, ...]:
         score, mask = _disable_side_effect_safety_checks_for_current_subtracer(call_mods)
         return _attend(score, mask, count, blocks, extras, q, k, v, scale, causal)
 
-    return dynamo_bypassing_wrapper(_with_stand_ins, subgraph)
+    wrapper = _with_stand_ins_if_possible if takes_any_mod else _with_stand_ins
+    return dynamo_bypassing_wrapper(wrapper, subgraph)

@@ -67,6 +67,9 @@ def _attend(
         check(call.problem())
     except (UnsupportedModError, ValueError, TypeError) as error:
         raise Declined(str(error)) from None
+    learns = rewrite.result.requires_grad and any(t.requires_grad for t in call.captures or ())
+    if learns and torch.are_deterministic_algorithms_enabled():
+        raise Declined("the kernels' gradient of a bias or a captured tensor is not deterministic")
     results = rewrite.call(op.with_results(count), *call)
     return rewrite.call(operator.getitem, results, 0), results
 

@@ -89,6 +89,7 @@ class ReadyPlan(NamedTuple):
     device: int
     launches: list[Ready]
     buffers: list[Buffer]
+    counts: bool
 
 
 def remember(key: tuple[Any, ...], plan: Plan, device: int) -> ReadyPlan:
@@ -96,7 +97,7 @@ def remember(key: tuple[Any, ...], plan: Plan, device: int) -> ReadyPlan:
         prepared.clear()
     compiled = [(prepare(launch, device), launch.blocks) for launch in plan.launches]
     launches = [launch for launch, blocks in compiled if blocks]
-    ready = prepared[key] = ReadyPlan(device, launches, plan.buffers)
+    ready = prepared[key] = ReadyPlan(device, launches, plan.buffers, plan.counts)
     return ready
 
 
@@ -106,7 +107,7 @@ def run(
     """Takes the inputs' addresses. Returns the buffers."""
     device = plan.device
     stream = current_stream(device)
-    counter, _counter_owner = work_counter(device, stream)
+    counter, _counter_owner = work_counter(device, stream) if plan.counts else (0, None)
     addresses, buffers = [counter, *inputs], []
     for shape, strides, dtype, zeroed in plan.buffers:
         buffers.append(buffer := empty(shape, strides, dtype, device))

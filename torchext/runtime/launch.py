@@ -89,6 +89,7 @@ COUNTER_SLOT = 0
 class Plan:
     launches: list[Launch] = field(default_factory=list)
     buffers: list[Buffer] = field(default_factory=list)
+    counts: bool = False  # a kernel uses the counter
 
 
 @dataclass

@@ -40,6 +40,7 @@ class Decoder {
 
   // Operands come in order.
   bool has_operand() const { return next_ < statement_.operands.size(); }
+  size_t operand_count() const { return statement_.operands.size(); }
   char next_kind() const { return has_operand() ? statement_.operands[next_].kind : 0; }
   Reg out();
   Reg in();

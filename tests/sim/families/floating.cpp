@@ -89,7 +89,8 @@ Action extreme(Decoder& d) {
     const bool a_is_less = a < b || (a == b && std::signbit(a));
     return a_is_less == Largest ? b : a;
   };
-  return apply<2>(d, pick, false);
+  if (d.operand_count() == 3) return apply<2>(d, pick, false);
+  return apply<3>(d, [=](auto a, auto b, auto c) { return pick(pick(a, b), c); }, false);
 }
 
 const Family kFloating = {

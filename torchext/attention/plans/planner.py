@@ -231,5 +231,6 @@ class Planner:
         uneven = self.problem.causal or self.mask or self.lists
         last_tiles = 2 * resident * self.gpu.multiprocessors if uneven else 1
         last_section = min(heads, section * ceil_div(last_tiles, section * tiles))
+        self.plan.counts = self.gpu.architecture == "sm90"  # whose blocks are persistent
         sizes = i32(tiles * heads, tiles, section, last_section)
         return tiles * heads, (Pointer(COUNTER_SLOT), *sizes)
