@@ -113,7 +113,10 @@ def learned_table() -> None:
 
 
 def block_mask() -> None:
-    """Microseconds from the call until the mask is ready, for documents at length 16,384."""
+    """Microseconds from the call until the mask is ready, for documents at length 16,384.
+
+    Compiling PyTorch's function takes minutes.
+    """
     arguments = variant_mods(16384, 1)["document"][1], None, None, 16384, 16384
     builders = {
         "eager": create_block_mask,

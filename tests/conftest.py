@@ -1,3 +1,4 @@
+import collections
 import contextlib
 import dataclasses
 import os
@@ -28,15 +29,23 @@ def pytest_configure(config):
         torch.set_num_threads(1)
 
 
-def _applies(item):
-    parameters = getattr(getattr(item, "callspec", None), "params", {})
-    place = parameters.get("device") or parameters.get("kernel_device")
-    only = item.get_closest_marker("only_on")
-    return not only or place not in PLACES or place in only.args
-
-
 def pytest_collection_modifyitems(items):
-    items[:] = filter(_applies, items)
+    seen = collections.Counter()
+
+    def applies(item):
+        parameters = getattr(getattr(item, "callspec", None), "params", {})
+        place = parameters.get("device") or parameters.get("kernel_device")
+        only, sampled = map(item.get_closest_marker, ("only_on", "sampled"))
+        if only and place in PLACES and place not in only.args:
+            return False
+        if HAS_HOPPER or not sampled or place not in sampled.kwargs:
+            return True
+        seen[item.function, place] += 1
+        return (seen[item.function, place] + PLACES.index(place) + SEED) % sampled.kwargs[
+            place
+        ] == 0
+
+    items[:] = filter(applies, items)
 
 
 def pytest_runtest_setup(item):

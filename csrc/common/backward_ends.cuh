@@ -27,23 +27,23 @@ EXT_DEVICE void add_query_sums(float4* target, const Fragment<Columns>& sums) {
   }
 }
 
-// The sums of a finished tile. `row` is the thread's first, within it.
-template <class Config, class QkSums, class ValueSums>
-EXT_DEVICE void store_gradients(const BackwardInputs<Config>& in, const BackwardStep& step, int row,
-                                const RowOutput& d_qk, QkSums& qk_sums, const RowOutput& d_v,
-                                ValueSums& value_sums) {
-  using Element = typename Config::Element;
-  const int batch = step.batch, head = Config::kKeysStay ? step.kv_head : step.head;
+// These store the sums of a finished tile. `row` is the thread's first, within it.
+template <class Config, class Sums>
+EXT_DEVICE void store_value_gradient(const BackwardInputs<Config>& in, const BackwardStep& step,
+                                     int row, const RowOutput& d_v, Sums& sums) {
+  const float factor = Config::kDropout ? in.extras.keep_scale : 1.f;
+  store_rows<typename Config::Element, Config::kVDim>(d_v, step.batch, step.kv_head,
+                                                      step.row_start + row, in.sizes.keys.length,
+                                                      sums, {factor, factor});
+}
+
+template <class Config, class Sums>
+EXT_DEVICE void store_qk_gradient(const BackwardInputs<Config>& in, const BackwardStep& step,
+                                  int row, const RowOutput& d_qk, Sums& sums) {
+  const int head = Config::kKeysStay ? step.kv_head : step.head;
   const int length = Config::kKeysStay ? in.sizes.keys.length : in.sizes.q_len;
-  row += step.row_start;
-  if constexpr (Config::kValueSums) {
-    const float factor = Config::kDropout ? in.extras.keep_scale : 1.f;
-    store_rows<Element, Config::kVDim>(d_v, batch, head, row, length, value_sums, {factor, factor});
-  }
-  if constexpr (Config::kQkSums) {
-    store_rows<Element, Config::kQkDim>(d_qk, batch, head, row, length, qk_sums,
-                                        {in.scale, in.scale});
-  }
+  store_rows<typename Config::Element, Config::kQkDim>(d_qk, step.batch, head, step.row_start + row,
+                                                       length, sums, {in.scale, in.scale});
 }
 
 // Writes each query's QueryStats, and clears its sums. A thread block takes 32 padded queries.

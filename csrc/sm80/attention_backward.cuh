@@ -1,10 +1,15 @@
 // One pass of attention's backward with mma.sync. sm90/attention_backward.cuh describes the passes.
 //
-// A thread block takes one tile, with kFragments x 16 rows a warp. Warp 0 also walks, a step ahead,
-// and keeps its place in shared memory, since no registers are to spare.
+// A thread block takes one tile. Warp 0 also walks, a step ahead, and keeps its place in shared
+// memory, since no registers are to spare.
+//
+// Shared memory's bandwidth bounds the kernel, so the more rows that share each read the better. A
+// warp has kFragments x 16 rows. Where their dK and dV would not both fit, kPaired gives the rows
+// to two warps: each finds P and dS for half of the columns, and then one sums dV and one dK.
 //
 //   barrier: step n's columns are here   | with two stages, load step n + 1's
-//                                        | S, dP; P, dS; dV, dK; store dS
+//                                        | S, dP; P, dS; store dS, and P if paired
+//   barrier, if paired: both are whole   | dV, dK
 //   barrier: dS is whole, the stage free | with one stage, load step n + 1's
 //                                        | dQ, of which each warp has 32 queries and some dims
 #pragma once
@@ -20,15 +25,19 @@ struct AttentionBackward {
 
   static constexpr int kRows = Config::kRows, kColumns = Config::kColumns;
   static constexpr int kFragments = Config::kFragments;
-  static constexpr int kThreads = 2 * kRows / kFragments, kStages = Config::kStages;
+  static constexpr bool kPaired = Config::kPaired;
+  static constexpr int kHalves = 1 + kPaired, kOwnColumns = kColumns / kHalves;
+  static constexpr int kThreads = 2 * kRows / kFragments * kHalves, kStages = Config::kStages;
   static constexpr bool kKeysStay = Config::kKeysStay, kQkSums = Config::kQkSums;
   static constexpr bool kValueSums = Config::kValueSums, kAddsQueries = Config::kAddsQueries;
   static constexpr int kSumsDim = (Config::kQkDim + 63) / 64 * 64;
   static constexpr int kOwnDims = kSumsDim * kColumns / kThreads;
   static_assert(!kAddsQueries || (kOwnDims & (kOwnDims - 1)) == 0, "see Tile::at");
+  static_assert(!kPaired || (kAddsQueries && kValueSums && Config::kQkDim == Config::kVDim),
+                "both warps of a pair run one code");
   static constexpr int kSteps = 4;  // in use are the last, this, the next and the walker's
 
-  using Scores = Fragment<kColumns>;
+  using Scores = Fragment<kOwnColumns>;
   using QkRows = Tile<kRows, Config::kQkDim>;
   using VRows = Tile<kRows, Config::kVDim>;
 
@@ -45,14 +54,14 @@ struct AttentionBackward {
     Tile<kColumns, Config::kQkDim> qk;
     Tile<kColumns, Config::kVDim> v;
     QueryStats stats[kColumns];
-    StagedMods<Config, kColumns> mods;
+    StagedMods<Config, kOwnColumns> mods[kHalves];
   };
 
   struct Shared {
     QkRows qk_rows;
     Stage stages[kStages];
     Buffers<VRows, kQkSums> v_rows;
-    Buffers<Tile<kRows, kColumns>, kAddsQueries> d_scores;
+    Buffers<Tile<kRows, kColumns>, kAddsQueries + kPaired> transposed;  // dS, then P
     BackwardStep steps[kSteps];
     BackwardWalk<kRows, kColumns, kKeysStay> walk;
   };
@@ -61,8 +70,6 @@ struct AttentionBackward {
   static EXT_DEVICE void run(const Params& p) {
     extern __shared__ __align__(128) u8 shared_bytes[];
     Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
-    const auto own_row = [] { return thread_index() / 32 * 16 * kFragments; };
-    const auto first_row = [&](int f) -> int { return own_row() + 16 * f + Scores::first_row(); };
     if (threadIdx.x < 32) {
       walk_on(p, shared, {p.in.sizes, p.in.extras, p.order, blockIdx.x}, 0);
     }
@@ -70,8 +77,8 @@ struct AttentionBackward {
     if (!(shared.steps[0].flags & Step::kEnd)) load_rows(p, shared);
     load_columns(p, shared, 0);
 
-    ScoreGradients<Config, kColumns> gradients[kFragments];
-    Fragment<QkRows::kColumns> qk_sums[kFragments] = {};
+    ScoreGradients<Config, kOwnColumns> gradients[kFragments];
+    Fragment<QkRows::kColumns> qk_sums[kFragments] = {};  // or dV, in the second of a pair
     Fragment<VRows::kColumns> value_sums[kFragments] = {};
     u32 n = 0;
     for (; !(shared.steps[n % kSteps].flags & Step::kEnd); ++n) {
@@ -79,38 +86,74 @@ struct AttentionBackward {
       await_copies<0>();
       __syncthreads();
       if (kStages == 2) load_columns(p, shared, n + 1);
-      const BackwardStep& step = shared.steps[n % kSteps];
       const Stage& stage = shared.stages[n % kStages];
-      const bool some_hidden = step.flags & (Step::kMasked | Step::kClipped);
-      u64 hidden[kFragments] = {};
-#pragma unroll
-      for (int f = 0; f < kFragments; ++f) {
-        if (step.flags & BackwardStep::kNewHead) gradients[f].start_head(p.in, step, first_row(f));
-        if (some_hidden) hidden[f] = gradients[f].find_hidden(p.in, step, stage.mods, first_row(f));
+      Operand<kOwnColumns> weights[kFragments], d_scores[kFragments];
+      find_gradients(p, shared, n, gradients, weights, d_scores);
+      if constexpr (kPaired) {
+        __syncthreads();
+        const auto& left = shared.transposed[half()];
+        const u32 corner = left.template corner<true>(own_row());
+        const auto from_shared = [&](u32(&words)[4], int f, int column) {
+          load_matrices<false>(words, left.at(corner, 16 * f, column));
+        };
+        accumulate<Element, kColumns>(qk_sums, from_shared, half() ? stage.v : stage.qk);
+      } else {
+        if (kValueSums) accumulate<Element>(value_sums, weights, stage.v);
+        if (kQkSums) accumulate<Element>(qk_sums, d_scores, stage.qk);
       }
-
-      Scores scores[kFragments] = {}, d_weights[kFragments] = {};
-      multiply_rows<Element>(scores, shared.qk_rows, own_row(), stage.qk);
-      if constexpr (kQkSums)
-        multiply_rows<Element>(d_weights, shared.v_rows[0], own_row(), stage.v);
-      Operand<kColumns> weights[kFragments], d_scores[kFragments];
-#pragma unroll
-      for (int f = 0; f < kFragments; ++f) {
-        gradients[f].template finish</*Weighed=*/false>(
-            {p.in, step, stage.mods, stage.stats, first_row(f), hidden[f]}, some_hidden, scores[f],
-            d_weights[f], weights[f], d_scores[f]);
-        if constexpr (kAddsQueries) shared.d_scores[0].store(d_scores[f], own_row() + 16 * f);
-      }
-      if (kValueSums) accumulate<Element>(value_sums, weights, stage.v);
-      if (kQkSums) accumulate<Element>(qk_sums, d_scores, stage.qk);
-      if (kStages == 1 || kAddsQueries) __syncthreads();
+      if (kStages == 1 || (kAddsQueries && !kPaired)) __syncthreads();
       if (kStages == 1) load_columns(p, shared, n + 1);
-      if constexpr (kAddsQueries) add_to_queries(p, shared, step);
+      if constexpr (kAddsQueries) add_to_queries(p, shared, shared.steps[n % kSteps]);
     }
 #pragma unroll
     for (int f = 0; f < kFragments; ++f) {
-      store_gradients(p.in, shared.steps[n % kSteps], first_row(f), p.d_qk, qk_sums[f], p.d_v,
-                      value_sums[f]);
+      const BackwardStep& step = shared.steps[n % kSteps];
+      if constexpr (kPaired) {
+        if (half()) store_value_gradient(p.in, step, first_row(f), p.d_v, qk_sums[f]);
+      } else if (kValueSums) {
+        store_value_gradient(p.in, step, first_row(f), p.d_v, value_sums[f]);
+      }
+      if (kQkSums && !half()) store_qk_gradient(p.in, step, first_row(f), p.d_qk, qk_sums[f]);
+    }
+  }
+
+  static EXT_DEVICE int half() { return thread_index() / 32 % kHalves; }
+  static EXT_DEVICE int own_row() { return thread_index() / 32 / kHalves * 16 * kFragments; }
+  static EXT_DEVICE int first_row(int f) { return own_row() + 16 * f + Scores::first_row(); }
+
+  static EXT_DEVICE BackwardStep half_of(BackwardStep step, int which) {
+    step.column_start += which * kOwnColumns;
+    return step;
+  }
+
+  template <class Gradients>
+  static EXT_DEVICE void find_gradients(const Params& p, Shared& shared, u32 n,
+                                        Gradients (&gradients)[kFragments],
+                                        Operand<kOwnColumns> (&weights)[kFragments],
+                                        Operand<kOwnColumns> (&d_scores)[kFragments]) {
+    const BackwardStep step = half_of(shared.steps[n % kSteps], half());
+    const Stage& stage = shared.stages[n % kStages];
+    const auto& mods = stage.mods[half()];
+    const int column = half() * kOwnColumns;
+    const bool some_hidden = step.flags & (Step::kMasked | Step::kClipped);
+    u64 hidden[kFragments] = {};
+#pragma unroll
+    for (int f = 0; f < kFragments; ++f) {
+      if (step.flags & BackwardStep::kNewHead) gradients[f].start_head(p.in, step, first_row(f));
+      if (some_hidden) hidden[f] = gradients[f].find_hidden(p.in, step, mods, first_row(f));
+    }
+    Scores scores[kFragments] = {}, d_weights[kFragments] = {};
+    multiply_rows<Element>(scores, shared.qk_rows, own_row(), stage.qk, column);
+    if constexpr (kQkSums)
+      multiply_rows<Element>(d_weights, shared.v_rows[0], own_row(), stage.v, column);
+#pragma unroll
+    for (int f = 0; f < kFragments; ++f) {
+      gradients[f].template finish</*Weighed=*/false>(
+          {p.in, step, mods, stage.stats + column, first_row(f), hidden[f]}, some_hidden, scores[f],
+          d_weights[f], weights[f], d_scores[f]);
+      if constexpr (kAddsQueries)
+        shared.transposed[0].store(d_scores[f], own_row() + 16 * f, column);
+      if constexpr (kPaired) shared.transposed[1].store(weights[f], own_row() + 16 * f, column);
     }
   }
 
@@ -145,13 +188,14 @@ struct AttentionBackward {
                     p.in.stats + p.in.query_index(step, step.column_start + q), 16);
     }
     commit_copies();
-    if (threadIdx.x >= kThreads - 32) stage.mods.fill(p.in.mod_args, step);
+    if (threadIdx.x >= kThreads - 32 * kHalves)
+      stage.mods[half()].fill(p.in.mod_args, half_of(step, half()));
   }
 
   static EXT_DEVICE void add_to_queries(const Params& p, Shared& shared, const BackwardStep& step) {
     const int warp = thread_index() / 32;
     const int own_query = warp % (kColumns / 32) * 32, own_dim = warp / (kColumns / 32) * kOwnDims;
-    const auto& d_scores = shared.d_scores[0];
+    const auto& d_scores = shared.transposed[0];
     const u32 corner = d_scores.template corner<false>(0, own_query);
     const auto transposed = [&](u32(&words)[4], int f, int key) {
       load_matrices<true>(words, d_scores.at(corner, key, 16 * f));

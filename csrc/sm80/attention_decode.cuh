@@ -187,7 +187,6 @@ struct AttentionDecode {
 
     auto& stages = shared.of_warp[warp].stages;
     ChunkWalk walk(p, tile);
-    const L2Policy policy(p.evict_first);
     Chunk queue[kStages];
     OnlineSoftmax<Element> softmax(p.log2_scale);
     Fragment<VTile::kColumns> sums[1] = {};
@@ -198,11 +197,10 @@ struct AttentionDecode {
       for (int i = 1; i < kStages; ++i) queue[i - 1] = queue[i];
       const Chunk last = queue[kStages - 1] = walk.next(rows);
       __syncwarp();
-      if (last.start < last.end) {
-        stages[n % kStages].k.template load<32>(p.k, tile.batch, kv_head, last.start, last.end,
-                                                policy);
-        stages[n % kStages].v.template load<32>(p.v, tile.batch, kv_head, last.start, last.end,
-                                                policy);
+      if (last.start < last.end && p.evict_first) {
+        load(p, stages[n % kStages], tile.batch, kv_head, last, EvictFirst());
+      } else if (last.start < last.end) {
+        load(p, stages[n % kStages], tile.batch, kv_head, last);
       }
       commit_copies();
       if (n < kStages - 1) continue;
@@ -218,6 +216,13 @@ struct AttentionDecode {
       accumulate<Element>(sums, weights, stages[(n + 1) % kStages].v);
     }
     merge_warps(p, shared, tile, softmax.totals(), sums[0]);
+  }
+
+  template <class Stage, class... Policy>
+  static EXT_DEVICE void load(const Params& p, Stage& stage, int batch, int head, Chunk chunk,
+                              Policy... policy) {
+    stage.k.template load<32>(p.k, batch, head, chunk.start, chunk.end, policy...);
+    stage.v.template load<32>(p.v, batch, head, chunk.start, chunk.end, policy...);
   }
 
   // Turns products into weights. Returns the factors for the sums so far.

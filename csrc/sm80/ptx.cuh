@@ -12,18 +12,14 @@ EXT_DEVICE void copy_16_bytes(u32 target, const void* source, u32 bytes) {
                : "memory");
 }
 
-struct L2Policy {
+// Makes what a copy reads the first to leave L2.
+struct EvictFirst {
   u64 bits;
 
-  EXT_DEVICE explicit L2Policy(bool evict_first) {
-    u64 first, normal;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
-    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
-    bits = evict_first ? first : normal;
-  }
+  EXT_DEVICE EvictFirst() { asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(bits)); }
 };
 
-EXT_DEVICE void copy_16_bytes(u32 target, const void* source, u32 bytes, L2Policy policy) {
+EXT_DEVICE void copy_16_bytes(u32 target, const void* source, u32 bytes, EvictFirst policy) {
   asm volatile(
       "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(target),
       "l"(source), "r"(bytes), "l"(policy.bits)

@@ -54,14 +54,15 @@ struct alignas(128) Tile {
     return (corner ^ column % 64 * 2) + column / 64 * kPanelBytes + row * 128;
   }
 
-  // One warp's 16 rows.
-  EXT_DEVICE void store(Operand<kColumns>& operand, int first_row) {
+  // One warp's 16 rows of the first panel.
+  template <int Columns>
+  EXT_DEVICE void store(Operand<Columns>& operand, int first_row, int first_column) {
+    static_assert(Dim <= 64);
     const u32 lane = thread_index() % 32, row = first_row + lane / 4;
 #pragma unroll
-    for (int i = 0; i < kColumns / 4; ++i) {
+    for (int i = 0; i < Columns / 4; ++i) {
       const int pair = i / 2;
-      u8* piece =
-          bytes + pair / 8 * kPanelBytes + (row + i % 2 * 8) * 128 + (pair % 8 ^ lane / 4) * 16;
+      u8* piece = bytes + (row + i % 2 * 8) * 128 + (first_column / 8 ^ lane / 4 ^ pair) * 16;
       reinterpret_cast<u32*>(piece)[lane % 4] = operand.at(i % 2, pair);
     }
   }
@@ -81,10 +82,11 @@ struct alignas(128) Tile {
 };
 
 // For each of a warp's Count fragments of 16 rows: products += a's rows x b's rows^T.
-template <class Element, int Count, int Columns, int RowsOfA, int Dim>
+template <class Element, int Count, int Columns, int RowsOfA, int RowsOfB, int Dim>
 EXT_DEVICE void multiply_rows(Fragment<Columns> (&products)[Count], const Tile<RowsOfA, Dim>& a,
-                              int first_row, const Tile<Columns, Dim>& b) {
-  const u32 a_corner = a.template corner<true>(first_row), b_corner = b.template corner<false>();
+                              int first_of_a, const Tile<RowsOfB, Dim>& b, int first_of_b = 0) {
+  const u32 a_corner = a.template corner<true>(first_of_a),
+            b_corner = b.template corner<false>(first_of_b);
 #pragma unroll
   for (int k = 0; k < Dim; k += 16) {
     u32 left[Count][4], right[4];

@@ -27,9 +27,8 @@ extern "C" __global__ void functors(const __grid_constant__ Params p) {
 
 def functors_of(call, wide):
     """Their C++, and the Field of their arguments."""
-    launch = forward.plan(
-        H100, call.problem(), wide or limits.has_wide_ints(call.ints or ())
-    ).launches[-1]
+    plan = forward.plan(H100, call.problem(), wide or limits.has_wide_ints(call.ints or ()))
+    (launch,) = (each for each in plan.launches if "flex_attn" in each.kernel.name)
     code = launch.kernel.code
     prelude = '#include "common/mod_math.cuh"\nusing namespace ext;\n'
     return prelude + code[

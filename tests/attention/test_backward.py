@@ -18,6 +18,7 @@ from tests.attention.accuracy import (
     random_qkv,
     trainable,
 )
+from tests.attention.planning import A100
 from tests.attention.test_block_masks import uneven
 from tests.attention.test_flex_attention import BACKENDS, compiled
 from tests.attention.test_op import LAYOUTS
@@ -44,6 +45,7 @@ def check(tensors, is_causal=False, scale=None):
         (128, torch.bfloat16, deterministic),
     ],
 )
+@pytest.mark.sampled(definition=3)
 def test_lengths_around_the_tiles(device, dim, dtype, mode, is_causal):
     lengths = [(1, 1), (1, 200), (63, 65), (127, 129), (128, 128), (200, 1), (129, 520), (700, 400)]
     with mode():
@@ -54,6 +56,7 @@ def test_lengths_around_the_tiles(device, dim, dtype, mode, is_causal):
 @pytest.mark.parametrize(
     ("dim", "v_dim"), [(7, 7), (40, 40), (96, 96), (192, 128), (64, 256), (160, 160), (33, 3)]
 )
+@pytest.mark.sampled(sm80=2)
 def test_head_dims(device, dim, v_dim):
     check(random_qkv(device, 200, 270, dim, v_dim, **few_heads(device)))
 
@@ -83,6 +86,12 @@ def test_strides(device, layout):
         torch.autograd.grad(out, tensors, d, retain_graph=True) for d in (d_out, d_out.contiguous())
     )
     torch.testing.assert_close(*found)
+
+
+@pytest.mark.parametrize("dim", [128, 256])
+def test_the_larger_tiles_of_an_a100(dim):
+    with simulate("sm80", shared_bytes=A100.shared_bytes):
+        check(random_qkv("cpu", 200, 270, dim, batch=1, kv_heads=1), is_causal=True)
 
 
 def test_blackwell_runs_the_portable_kernels():
@@ -116,6 +125,7 @@ def test_empty_tensors(device, sizes):
         *((block, deterministic) for block in (128, (100, 37))),
     ],
 )
+@pytest.mark.sampled(sm80=2)
 def test_block_sparsity(device, block, mode):
     tensors = trainable(random_qkv(device, 520, 600, 128, kv_heads=1))
     mask = {"mask_mod": uneven}
@@ -127,6 +137,7 @@ def test_block_sparsity(device, block, mode):
 
 
 @pytest.mark.parametrize(("kind", "name"), catalogue.BACKWARD_NAMES)
+@pytest.mark.sampled(sm80=3)
 def test_mods(device, kind, name):
     mods = catalogue.make(kind, name, device)
     tensors = trainable(random_qkv(device, 130, 260, 128, batch=1))
@@ -158,6 +169,7 @@ LEARNED = {
 
 
 @pytest.mark.parametrize("name", LEARNED)
+@pytest.mark.sampled(sm80=2)
 def test_captured_tensors(device, name):
     shapes, mod = LEARNED[name]
     table_type = torch.bfloat16 if name == "dense" else torch.float32

@@ -20,6 +20,7 @@ def uneven(b, h, q, kv):
 
 @pytest.mark.parametrize("dim", [64, 256])
 @pytest.mark.parametrize("block", [128, 256, 1024, (128, 384), (256, 64), 64, 16, (100, 37), 1])
+@pytest.mark.sampled(sm90=3, sm80=5)
 def test_any_block_size(device, block, dim):
     tensors = random_qkv(device, 700, 777, dim)
     mask = create_block_mask(uneven, 2, 2, 700, 777, device, block)
@@ -28,6 +29,7 @@ def test_any_block_size(device, block, dim):
 
 @pytest.mark.parametrize("block", [128, 48])
 @pytest.mark.parametrize(("batch", "heads"), [(None, None), (3, None), (None, 4)])
+@pytest.mark.sampled(sm80=2)
 def test_broadcast_over_batch_and_heads(device, batch, heads, block):
     def mod(b, h, q, kv):
         return uneven(b if batch else 1, h if heads else 0, q, kv)

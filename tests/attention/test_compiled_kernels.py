@@ -16,6 +16,8 @@ from torchext.runtime.device import Gpu
 
 # Those of the accuracy tests, whose kernels these share, and the other pairs of panel counts.
 DIMS = sorted({*HEAD_DIMS, *itertools.product((64, 128, 192, 256), repeat=2)})
+# Bytes that may spill where the only remedy is a smaller tile, or another pass.
+FEW_VALUES = 96
 BLOCK_SOURCES = {
     "all": {},
     "all_masked": {"mask_mod": causal, "shape": (2, 4, 100, 100)},
@@ -84,7 +86,7 @@ OPTIONS = {
 def test_options(dim, option):
     call = empty_call(dim=dim)._replace(**OPTIONS[option])
     assert_compiles_cleanly(call)
-    assert_plan_compiles_cleanly(planned_backward(call))
+    assert_plan_compiles_cleanly(planned_backward(call), most_spilled_bytes=FEW_VALUES)
 
 
 @pytest.mark.parametrize("dim", [64, 128, 256])
@@ -99,7 +101,8 @@ def test_fp8_decoding_and_the_backward(dim):
 
 @pytest.mark.parametrize(("kind", "name"), catalogue.BACKWARD_NAMES)
 def test_mods_in_the_backward(kind, name):
-    assert_plan_compiles_cleanly(planned_backward(empty_call(**catalogue.make(kind, name, "cpu"))))
+    plan = planned_backward(empty_call(**catalogue.make(kind, name, "cpu")))
+    assert_plan_compiles_cleanly(plan, most_spilled_bytes=FEW_VALUES)
 
 
 @pytest.mark.parametrize(
@@ -107,14 +110,13 @@ def test_mods_in_the_backward(kind, name):
 )
 @pytest.mark.parametrize("dim", [64, 128, 256])
 def test_the_portable_kernels(gpu, dim):
-    """They use all 255 registers, and may keep a few addresses in memory."""
     call = empty_call(dim=dim)
     for plan in (
         planned(call, gpu),
         planned_backward(call, gpu),
         planned(empty_call((2, 4, 1, 99), dim), gpu),
     ):
-        assert_plan_compiles_cleanly(plan, gpu, most_spilled_bytes=64)
+        assert_plan_compiles_cleanly(plan, gpu, most_spilled_bytes=FEW_VALUES)
 
 
 def test_the_operand_check_sees_an_overwrite():

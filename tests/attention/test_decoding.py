@@ -56,6 +56,13 @@ def test_keys_outside_a_window_are_not_read(kernel_device, dtype):
     assert_accurate(attend(q, k, poisoned, mask_mod=window), q, k, v, mask_mod=window)
 
 
+def test_a_cache_that_is_read_without_an_l2_policy(kernel_device):
+    q, k, v = random_qkv(kernel_device, 1, 1, batch=1, heads=1)
+    k, v = (t.expand(-1, -1, 2**21, -1) for t in (k, v))
+    out, lse = attend(q, k, v, kv_lengths=torch.tensor([500], device=kernel_device))
+    assert_accurate((out, lse), q, k[:, :, :500], v[:, :, :500])
+
+
 def test_parts_of_very_different_weight(kernel_device):
     q, k, v = random_qkv(kernel_device, 1, 4000, batch=1, heads=4, kv_heads=1)
     bias = torch.zeros(4, 4000, device=kernel_device)

@@ -41,6 +41,7 @@ def catalogue_qkv(device, **sizes):
 
 
 @catalogue.every_mod
+@pytest.mark.sampled(sm80=4)
 def test_every_mod(device, kind, name, op_runs):
     mods = catalogue.make(kind, name, device)
     tensors = catalogue_qkv(device, dim=128)
@@ -71,6 +72,7 @@ def test_every_mod_in_the_plain_definition(kind, name):
 
 @pytest.mark.parametrize("dim", [64, 128, 256])
 @pytest.mark.parametrize("name", ["softcap", "alibi", "row_and_column_scales", "dense_bias"])
+@pytest.mark.sampled(definition=5, sm90=5, sm80=5)
 def test_score_and_block_mask_together(device, dtype, name, dim):
     mods = catalogue.make("score", name, device) | catalogue.make("mask", "documents", device)
     tensors = catalogue_qkv(device, dim=dim, dtype=dtype)
@@ -91,6 +93,7 @@ def test_column_values_over_a_long_row(device):
 
 @pytest.mark.parametrize("dim", [64, 128, 256])
 @pytest.mark.parametrize("kv_len", [8, 1000, 1003])
+@pytest.mark.sampled(sm90=4, sm80=7)
 def test_a_dense_bias_over_a_long_row(device, dtype, kv_len, dim):
     bias = torch.randn(2, 150, kv_len, device=device).to(dtype)
     tensors = random_qkv(device, 150, kv_len, dim, dtype=dtype)

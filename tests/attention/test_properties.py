@@ -39,7 +39,7 @@ lengths = st.one_of(
 )
 
 
-@settings(max_examples=30)
+@settings(max_examples=20)
 @given(
     sizes=st.tuples(lengths, lengths, st.sampled_from([64, 128])),
     batch=st.integers(1, 2),

@@ -38,6 +38,7 @@ def activations():
     return torch.load(saved) if saved else capture()
 
 
+@pytest.mark.sampled(sm90=2, sm80=2)
 def test_gpt2(activations, kernel_device, dtype, op_runs):
     mask = create_block_mask(causal, None, None, 1024, 1024, kernel_device)
     for qkv in activations:

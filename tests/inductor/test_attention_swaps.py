@@ -2,12 +2,10 @@
 
 import logging
 import re
-from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.nn.attention import flex_attention as torch_flex
 from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
 from torch.utils.checkpoint import checkpoint
 
@@ -190,6 +188,7 @@ def test_sdpa_with_gradients_and_a_learned_mask(device, op_runs):
     assert len(op_runs) == 2
 
 
+@pytest.mark.gpu  # PyTorch's flex_attention refuses both on a CPU
 def test_flex_with_gradients_and_max_scores(device, op_runs):
     slopes = torch.tensor([0.1, 0.02], device=device, requires_grad=True)
     tensors = trainable(random_qkv(device, 130))
@@ -200,8 +199,7 @@ def test_flex_with_gradients_and_max_scores(device, op_runs):
     def attend(*tensors):
         return flex_attention(*tensors, mod(slopes), return_aux=AuxRequest(True, True))
 
-    with mock.patch.object(torch_flex, "_validate_device"):  # it refuses to train on a CPU
-        out, aux = compiled(attend, device)(*tensors)
+    out, aux = compiled(attend, device)(*tensors)
     assert_accurate((out, aux.lse), *tensors, mod, tables=[slopes], gradients=True)
     scores = Formula(*tensors, Rule(mod(slopes)), torch.float32, torch.float32).scores
     torch.testing.assert_close(aux.max_scores, scores.amax(-1), atol=1e-4, rtol=1e-4)

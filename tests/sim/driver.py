@@ -109,14 +109,22 @@ class Simulation:
 
 
 @contextlib.contextmanager
-def simulate(architecture, seed=0, completion=None, starved=None, multiprocessors=3, edit=None):
+def simulate(
+    architecture,
+    seed=0,
+    completion=None,
+    starved=None,
+    multiprocessors=3,
+    shared_bytes=None,
+    edit=None,
+):
     """Makes the CPU a GPU of that architecture.
 
     The seed orders the warps. For each launch it also chooses `completion` (one of COMPLETIONS)
     and `starved` (the warps that run only when no other can), unless they are given.
     `edit(name, ptx)` may change a kernel before it runs.
     """
-    shared_bytes = (99 if architecture == "sm80" else 227) * 1024  # the least of its kind
+    shared_bytes = shared_bytes or (99 if architecture == "sm80" else 227) * 1024
     gpu = devices.Gpu(
         f"a simulated {architecture}", CAPABILITIES[architecture], multiprocessors, shared_bytes
     )

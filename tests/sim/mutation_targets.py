@@ -66,7 +66,7 @@ def forward_with_tables():
         }
         return _call(q_len, kv_len, length=kv_len - 20, **mods)
 
-    return _forward(call(64, 1500, 1500), call(3500, 300, 9))
+    return _forward(call(64, 1500, 1500), call(1300, 300, 9), call(800, 890, 1500))
 
 
 def forward_in_fp8():
@@ -101,8 +101,8 @@ def backward():
     return _backward(call(450, 100), call(64, 1300))
 
 
-def plain_backward():
-    return _backward(_call(700, 100), _call(64, 1300))
+def backward_in_pairs():
+    return _backward(_call(700, 100, 128))
 
 
 def backward_of_queries():
@@ -143,7 +143,7 @@ TARGETS = [
     Target("sm90", "ext_flex_attn_dq_sm90", backward_of_queries, _INIT | _EQUAL_RINGS),
     Target("sm80", "ext_flex_attn_sm80", forward_with_tables),
     Target("sm80", "ext_flex_attn_dqdkdv_sm80", backward),
-    Target("sm80", "ext_flex_attn_dqdkdv_sm80", plain_backward),
+    Target("sm80", "ext_flex_attn_dqdkdv_sm80", backward_in_pairs),
     Target("sm80", "ext_flex_attn_decode", decoding),
     Target("sm80", "ext_merge_parts", decoding),
 ]

@@ -1,6 +1,7 @@
 """The arguments of the attention ops, as values."""
 
 from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import NamedTuple
 
 from torch import Tensor
@@ -18,6 +19,12 @@ ARGUMENTS = (
     "Tensor? q_scale=None, Tensor? k_scale=None, Tensor? v_scale=None"
 )
 BACKWARD_ARGUMENTS = "Tensor d_out, Tensor? d_lse, Tensor out, Tensor lse, int[] learned"
+
+
+_named_tensors = itemgetter(*range(3), *range(10, 14), *range(18, 24))
+SINKS, FIRST_CAPTURE = 9, 13  # among Call.tensors()
+# Takes a Call. Gives its arguments that are neither tensors nor the mods' numbers.
+settings = itemgetter(*range(3, 7), *range(14, 18))
 
 
 class Call(NamedTuple):
@@ -50,12 +57,12 @@ class Call(NamedTuple):
 
     def tensors(self) -> list[Tensor | None]:
         """In the order of `Problem.inputs`."""
-        return [*self[:3], *self[10:14], *self[18:], *(self.captures or ())]  # type: ignore[list-item]
+        return [*_named_tensors(self), *(self.captures or ())]
 
     def with_tensors(self, tensors: Sequence[Tensor | None]) -> "Call":
-        captures = list(tensors[13:]) or None
+        captures = list(tensors[FIRST_CAPTURE:]) or None
         arguments = (*tensors[:3], *self[3:7], captures, *self[8:10], *tensors[3:7], *self[14:18])
-        return Call._make((*arguments, *tensors[7:13]))
+        return Call._make((*arguments, *tensors[7:FIRST_CAPTURE]))
 
     def problem(self, spec: Callable[[Tensor], Spec] = spec) -> Problem:
         specs = [None if tensor is None else spec(tensor) for tensor in self.tensors()]
@@ -63,12 +70,12 @@ class Call(NamedTuple):
             (
                 *specs[:3],
                 *self[3:7],
-                tuple(specs[13:]),
+                tuple(specs[FIRST_CAPTURE:]),
                 len(self.ints or ()),
                 len(self.floats or ()),
                 tuple(specs[3:7]),
                 *self[14:18],
-                *specs[7:13],
+                *specs[7:FIRST_CAPTURE],
             )
         )
 

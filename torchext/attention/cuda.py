@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torchext.attention import outputs, reference, reference_backward
-from torchext.attention.call import Call, Results
+from torchext.attention.call import Call, Results, settings
 from torchext.attention.plans import backward, forward, limits
 from torchext.attention.problem import FP8, Problem, Spec, check, has_heads_inside, spec
 from torchext.runtime import device as devices
@@ -58,10 +58,10 @@ def _with_readable_operands(call: Call) -> Call:
     return call._replace(q=q, k=k, v=v)
 
 
-def _key(signature: bytes, call: Call, *more: Any) -> tuple[Any, ...]:
-    ints = call.ints or ()
-    numbers = len(ints), len(call.floats or ()), limits.has_wide_ints(ints)
-    return signature, call[3:7], call[14:18], numbers, *more
+def _key(signature: bytes, call: Call, variant: Any) -> tuple[Any, ...]:
+    ints, floats = call.ints or (), call.floats or ()
+    wide = limits.has_wide_ints(ints)
+    return signature, settings(call), len(ints), len(floats), wide, variant
 
 
 def _as_promised(found: Sequence[Tensor], promised: Sequence[Spec]) -> list[Tensor]:
@@ -124,7 +124,7 @@ def _promised_gradients(call: Call, results: Results) -> list[Spec]:
 def _run_backward(call: Call, results: Results, deterministic: bool) -> list[Tensor]:
     learned, ints = tuple(results.learned), call.ints or ()
     signature, addresses = driver.signature([*call.tensors(), *results[:4]])
-    key = _key(signature, call, learned, deterministic)
+    key = _key(signature, call, (deterministic, learned))
     ready = driver.prepared.get(key)
     if ready is None:
         readable = _with_readable_operands(call)

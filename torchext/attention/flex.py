@@ -16,15 +16,22 @@ from torchext.attention.plans import limits
 from torchext.attention.problem import FP8
 from torchext.attention.request import Mod, Request
 from torchext.runtime import device as devices
+from torchext.runtime import driver
 
 WHOLE_LENGTH_BLOCK = 2**30  # the block size of PyTorch's stand-in for no BlockMask
 
 
 @torch.compiler.assume_constant_result
 def _limitation(device: torch.device, dtype: torch.dtype, qk_dim: int, v_dim: int) -> str | None:
-    if gpu := devices.gpu_of(device):
-        return limits.limitation(gpu, dtype, qk_dim, v_dim)
-    return None if device.type == "cpu" else f"there is no kernel for the device {device}"
+    key = device, dtype, qk_dim, v_dim
+    if key in driver.prepared:
+        return None
+    gpu = devices.gpu_of(device)
+    if gpu is None:
+        return None if device.type == "cpu" else f"there is no kernel for the device {device}"
+    if (reason := limits.limitation(gpu, dtype, qk_dim, v_dim)) is None:
+        driver.prepared[key] = True
+    return reason
 
 
 def _blocks(block_mask: BlockMask, q_len: int, kv_len: int) -> tuple[Any, ...]:
@@ -96,7 +103,7 @@ def _attend_now(request: Request, count: int) -> Sequence[Tensor] | str:
         if _takes_any_mod(request, count):
             return error.problem
         raise
-    return op.attend(call, count)
+    return op.attend(call, count, bool(request.extras))
 
 
 def flex_attention(
@@ -144,17 +151,18 @@ def flex_attention(
             t if t.dtype in (torch.float64, FP8) else t.to(dtype) for t in (query, key, value)
         )
     extras: tuple[Any, ...] = ()
-    tensors = kv_lengths, sinks, q_scale, k_scale, v_scale
-    if dropout_p or any([x is not None for x in (causal, *tensors)]):  # noqa: C419
-        extras = _extras(device, causal, dropout_p, *tensors)
-    operands = query, key, value, scale, causal is not None
+    if dropout_p or not (causal is kv_lengths is sinks is q_scale is k_scale is v_scale is None):
+        extras = _extras(device, causal, dropout_p, kv_lengths, sinks, q_scale, k_scale, v_scale)
+    is_causal = causal is not None
     if block_mask is None:
-        request = Request(*operands, score_mod, mask_mod, (), extras)
+        request = Request(query, key, value, scale, is_causal, score_mod, mask_mod, (), extras)
     else:
         blocks = _blocks(block_mask, q_len, kv_len)
         # Full blocks skip the BlockMask's own mask, so a second one joins the score_mod.
         both = score_mod if mask_mod is None else _masking(score_mod, mask_mod)
-        request = Request(*operands, both, block_mask.mask_mod, blocks, extras)
+        request = Request(
+            query, key, value, scale, is_causal, both, block_mask.mask_mod, blocks, extras
+        )
 
     count = 2 if return_lse else 1
     if return_aux is not None:

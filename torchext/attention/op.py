@@ -9,7 +9,15 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from torchext.attention import cuda, outputs, reference, reference_backward
-from torchext.attention.call import ARGUMENTS, BACKWARD_ARGUMENTS, Call, Results
+from torchext.attention.call import (
+    ARGUMENTS,
+    BACKWARD_ARGUMENTS,
+    FIRST_CAPTURE,
+    SINKS,
+    Call,
+    Results,
+)
+from torchext.attention.mods.derivative import learnable_slots
 from torchext.attention.problem import check
 from torchext.runtime import device as devices
 
@@ -23,8 +31,6 @@ for _schema in (
 flex_attn = torch.ops.ext.flex_attn.default
 flex_attn_with_max = torch.ops.ext.flex_attn_with_max.default
 flex_attn_backward = torch.ops.ext.flex_attn_backward.default
-
-_FIRST_CAPTURE, _SINKS = 13, 9  # among Call.tensors()
 
 
 def with_results(count: int) -> Any:
@@ -76,7 +82,7 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, context: tuple[int, Any, Call], *tensors: Tensor | None) -> Any:
         results = _forward_below_autograd(*context)
-        ctx.settings = context[2].with_tensors([None] * _FIRST_CAPTURE)
+        ctx.settings = context[2].with_tensors([None] * FIRST_CAPTURE)
         ctx.save_for_backward(*results[:2], *tensors)
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*results[2:])
@@ -86,11 +92,11 @@ class _Attention(torch.autograd.Function):
     def backward(ctx: Any, *result_gradients: Tensor | None) -> Any:
         out, lse, *tensors = ctx.saved_tensors
         call, (d_out, d_lse) = ctx.settings.with_tensors(tensors), result_gradients[:2]
-        wanted = ctx.needs_input_grad[1 + _FIRST_CAPTURE :]
+        wanted = ctx.needs_input_grad[1 + FIRST_CAPTURE :]
         learned = [slot for slot, is_wanted in enumerate(wanted) if is_wanted]
         d_out = torch.zeros_like(out) if d_out is None else d_out
         found = flex_attn_backward(d_out, d_lse, out, lse, learned, *call)
-        places = [0, 1, 2, *(_FIRST_CAPTURE + slot for slot in learned), _SINKS]
+        places = [0, 1, 2, *(FIRST_CAPTURE + slot for slot in learned), SINKS]
         gradients = dict(zip(places, found, strict=False))
         return None, *map(gradients.get, range(len(tensors)))
 
@@ -115,7 +121,11 @@ def _is_differentiated(args: Sequence[Any]) -> bool:
 def _forward_autograd(count: int, keyset: torch.DispatchKeySet, *args: Any) -> Any:
     if _is_differentiated(args):
         call = Call(*args)
-        return _Attention.apply((count, keyset, call), *call.tensors())
+        tensors = call.tensors()
+        for slot, table in enumerate(call.captures or ()):
+            if table.requires_grad and slot not in learnable_slots(call.score_program):
+                tensors[FIRST_CAPTURE + slot] = table.detach()
+        return _Attention.apply((count, keyset, call), *tensors)
     return _forward_below_autograd(count, keyset, args)
 
 
@@ -139,17 +149,16 @@ def _is_watched() -> bool:
     )
 
 
-def attend(call: Call, count: int) -> Sequence[Tensor]:
+def attend(call: Call, count: int, has_extras: bool) -> Sequence[Tensor]:
     """The op, around the dispatcher where that would add nothing but a third of the host time."""
-    training = torch.is_grad_enabled()
-    for tensor in call.tensors():
-        if tensor is not None and (
-            type(tensor) not in _PLAIN_TYPES
-            or tensor.is_neg()
-            or (training and tensor.requires_grad)
-        ):
+    tensors = [call.q, call.k, call.v, *(call.captures or ())]
+    if has_extras:
+        tensors = [tensor for tensor in call.tensors() if tensor is not None]
+    for tensor in tensors:
+        if type(tensor) not in _PLAIN_TYPES or tensor.is_neg():
             return with_results(count)(*call)
-    if call.q.is_cuda and not _is_watched():
+    trains = torch.is_grad_enabled() and torch._C._any_requires_grad(tensors)
+    if call.q.is_cuda and not trains and not _is_watched():
         return cuda.attend(call, count)
     return with_results(count)(*call)
 

@@ -20,7 +20,7 @@ from torchext.runtime.launch import (
 
 Ready = _launcher.Launch
 
-# What the ops have readied, by a key that starts with a `signature`.
+# What the ops have checked or readied, by all that it depends on.
 prepared: dict[tuple[Any, ...], Any] = {}
 _MOST_PREPARED = 4096
 

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from torchext.attention.mods.program import FLOATS, Op, Program
+from torchext.attention.mods.program import FLOATS, Op, Program, parse
 
 
 class LookUp(NamedTuple):
@@ -140,3 +140,13 @@ def differentiate(program: Program, learned: tuple[int, ...] = ()) -> Derivative
                 slopes[operand] = slopes[operand] + term if operand in slopes else term
     by_score = by_score or result.like(0)
     return Derivative(program, tuple(ops), by_score.position, tuple(look_ups))
+
+
+@functools.lru_cache(maxsize=256)
+def learnable_slots(score_program: str) -> frozenset[int]:
+    """The captures that have a gradient. One that is only compared, or only masks, has none."""
+    program = parse(score_program, "score")
+    if program is None:
+        return frozenset()
+    derivative = differentiate(program, tuple(op.slot for op in program.ops if op.code == "load"))
+    return frozenset(derivative.ops[each.load].slot for each in derivative.look_ups)

@@ -34,9 +34,10 @@ class Tracer:
         """What to call the mod with."""
         # A shortcut has its numbers' slots built in, and those follow the other mod's numbers.
         taken = len(arguments.ints), len(arguments.floats)
-        if taken not in self.starts:
-            self.starts[taken] = Prefix(self.start.parent, self.start.row)
-        self.recorder.prefix, self.recorder.arguments = self.starts[taken], arguments
+        start = self.starts.get(taken)
+        if start is None:
+            start = self.starts[taken] = Prefix(self.start.parent, self.start.row)
+        self.recorder.prefix, self.recorder.arguments = start, arguments
         return self.inputs
 
     def finish(self, returned: Any) -> str:

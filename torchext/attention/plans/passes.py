@@ -74,7 +74,7 @@ class Pass:
 
 
 def _is_light(score: Functor) -> bool:
-    return score.cost <= 20 and score.kept_registers <= 6
+    return score.cost <= 18 and score.kept_registers <= 6
 
 
 def _budget(score: Functor) -> int:
@@ -116,22 +116,29 @@ def _shaped_for_sm80(name: str, gpu: Gpu, demands: Demands, narrowest: int) -> P
     score, mask = demands.mods(one.keys_stay, one.learns)
     qk_row, v_row = row_bytes(demands.qk_dim), row_bytes(demands.v_dim)
     per_column = qk_row + v_row + 8 + score.column_bytes + mask.column_bytes
-    # (rows, fragments of a warp, columns, stages). Shared memory's bandwidth bounds these kernels,
-    # and a second fragment halves most reads. Two blocks on a multiprocessor hide each other's
-    # waits, but wide rows leave room for only one.
-    shapes = [(128, 2, 32, 1)] * (not score.active and not demands.dropout)
-    shapes += [(128, 1, 64, 2), (128, 1, 64, 1)] * (qk_row + v_row > 512)
-    shapes += [(64, 1, 64, 1), (64, 1, 32, 2), (64, 1, 32, 1), (32, 1, 32, 1)]
-    for rows, fragments, columns, stages in shapes:
-        one = replace(one, rows=rows, columns=columns, threads=2 * rows // fragments)
-        size = rows * (qk_row + v_row * one.qk_sums + 128 * one.adds_queries)
+    # (rows, fragments of a warp, warps that share them, columns, stages). With one fragment, two
+    # blocks on a multiprocessor hide each other's waits, but wide rows leave room for only one.
+    shapes = []
+    if not score.active and not demands.dropout:
+        can_pair = name == "dqdkdv" and demands.qk_dim == demands.v_dim
+        shapes += [(128, 2, 1, 32, 1), *[(128, 2, 2, 64, 1), (64, 2, 2, 64, 1)] * can_pair]
+    shapes += [(128, 1, 1, 64, 2), (128, 1, 1, 64, 1)] * (qk_row + v_row > 512)
+    shapes += [(64, 1, 1, 64, 1), (64, 1, 1, 32, 2), (64, 1, 1, 32, 1), (32, 1, 1, 32, 1)]
+    for rows, fragments, sharers, columns, stages in shapes:
+        one = replace(one, rows=rows, columns=columns, threads=2 * rows * sharers // fragments)
+        size = rows * (qk_row + v_row * one.qk_sums + 128 * sharers * one.adds_queries)
         size += stages * (columns * per_column + 128) + 384
-        width, registers = fragments * columns, fragments * one.accumulators(demands)
+        width, registers = fragments * columns, fragments * one.accumulators(demands) // sharers
         fits = registers <= _budget(score) or width == 32
         own_dims = qk_row // 2 * columns // one.threads  # of dQ, in each warp
         fits &= not one.adds_queries or own_dims in (16, 32, 64)
         if width >= narrowest and fits and size <= gpu.shared_bytes:
-            options = {"kFragments": fragments, "kStages": stages, "kReadsAhead": False}
+            options = {
+                "kFragments": fragments,
+                "kPaired": sharers > 1,
+                "kStages": stages,
+                "kReadsAhead": False,
+            }
             return replace(one, shared_bytes=size, options=tuple(options.items()))
     return None
 
