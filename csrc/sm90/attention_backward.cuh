@@ -183,8 +183,9 @@ struct AttentionBackward {
         while (!take_step()) shared_.step_ring.empty(n_++).arrive_as_warp();
         if (kAddsQueries) add_last_query_sums();
         shared_.row_ring.empty(tile_).arrive_as_warp();
-        if (kValueSums)
+        if (kValueSums) {
           store_value_gradient(params_.in, step(), first_row(), params_.d_v, value_sums_);
+        }
         if (kQkSums) store_qk_gradient(params_.in, step(), first_row(), params_.d_qk, qk_sums_);
         shared_.step_ring.empty(n_++).arrive_as_warp();
       }

@@ -55,10 +55,11 @@ def create_block_mask(
     device: Any = None,
     BLOCK_SIZE: int | tuple[int, int] = 128,
     _compile: bool = False,
+    **newer_options: Any,
 ) -> BlockMask:
     """PyTorch's `create_block_mask`, with the same result, and without a queries x keys tensor.
 
-    On a CPU, and inside `torch.compile`, it is PyTorch's.
+    On a CPU, inside `torch.compile`, and with options that PyTorch 2.11 lacks, it is PyTorch's.
     """
     if device is None:
         device = "cuda" if torch.cuda.is_available() else "cpu"
@@ -69,7 +70,7 @@ def create_block_mask(
             f"BLOCK_SIZE must be one or two numbers from 1 to 2**30, and no size negative, but "
             f"they are {BLOCK_SIZE} and {sizes}"
         )
-    if not torch.compiler.is_compiling() and min(sizes) > 0:
+    if not torch.compiler.is_compiling() and not newer_options and min(sizes) > 0:
         where = torch.device(device)
         if where.type == "cuda" and where.index is None:
             where = torch.device("cuda", torch.cuda.current_device())
@@ -80,4 +81,6 @@ def create_block_mask(
             return BlockMask(
                 seq_lengths=(Q_LEN, KV_LEN), **lists, BLOCK_SIZE=blocks, mask_mod=mask_mod
             )
-    return torch_flex.create_block_mask(mask_mod, B, H, Q_LEN, KV_LEN, device, BLOCK_SIZE)
+    return torch_flex.create_block_mask(
+        mask_mod, B, H, Q_LEN, KV_LEN, device, BLOCK_SIZE, **newer_options
+    )
