@@ -45,7 +45,7 @@ def run_functor(call, products, wide):
     tables = [table.to(products.device) for table in call.captures or ()]
     _, (source_address, *table_addresses) = driver.signature([products, *tables])
     device = products.device.index
-    out = driver.empty(products.shape, products.stride(), torch.float32, device)
+    out = driver.empty(tuple(products.shape), products.stride(), torch.float32, device)
     slots = [field[0].slot for field in arguments[: len(tables)]]
     addresses = [
         source_address,
