@@ -45,7 +45,10 @@ def pytest_collection_modifyitems(items):
             place
         ] == 0
 
-    items[:] = filter(applies, items)
+    # Those tests compile in full, and the simulator then finds their PTX.
+    items[:] = sorted(
+        filter(applies, items), key=lambda item: "compiled_kernels" not in item.nodeid
+    )
 
 
 def pytest_runtest_setup(item):

@@ -8,8 +8,12 @@ from filelock import FileLock
 from torchext.runtime import cache, compiler
 
 
+def _key(source):
+    return f"tests-{compiler.cache_key(source)}"
+
+
 def compiled(source):
-    key = f"tests-{compiler.cache_key(source)}"
+    key = _key(source)
     cache.folder().mkdir(parents=True, exist_ok=True)
     with FileLock(cache.folder() / f"{key}.lock"):
         if (stored := cache.read(key)) is None:
@@ -18,5 +22,14 @@ def compiled(source):
     return pickle.loads(stored)
 
 
+def without_machine_code(source):
+    """The same PTX in half the time."""
+    return dataclasses.replace(source, target=source.target.replace("sm_", "compute_"))
+
+
+def ptx(source):
+    return compiled(source if cache.read(_key(source)) else without_machine_code(source)).ptx
+
+
 def ptx_with_source_lines(source):
-    return compiled(dataclasses.replace(source, line_info=True)).ptx
+    return ptx(dataclasses.replace(source, line_info=True))

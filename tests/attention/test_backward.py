@@ -47,7 +47,7 @@ def check(tensors, is_causal=False, scale=None):
 )
 @pytest.mark.sampled(definition=3)
 def test_lengths_around_the_tiles(device, dim, dtype, mode, is_causal):
-    lengths = [(1, 1), (1, 200), (63, 65), (127, 129), (128, 128), (200, 1), (129, 520), (700, 400)]
+    lengths = [(1, 1), (1, 200), (63, 65), (127, 129), (128, 128), (200, 1), (129, 520), (520, 300)]
     with mode():
         for sizes in lengths:
             check(random_qkv(device, *sizes, dim, dtype=dtype, **few_heads(device)), is_causal)

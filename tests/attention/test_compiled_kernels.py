@@ -119,6 +119,12 @@ def test_the_portable_kernels(gpu, dim):
         assert_plan_compiles_cleanly(plan, gpu, most_spilled_bytes=FEW_VALUES)
 
 
+def test_the_simulator_gets_the_ptx_that_ships():
+    for launch in (*planned(empty_call()).launches, *planned_backward(empty_call(), L4).launches):
+        quick = kernels.compiled(kernels.without_machine_code(launch.kernel))
+        assert quick.ptx == kernels.compiled(launch.kernel).ptx
+
+
 def test_the_operand_check_sees_an_overwrite():
     lines = [
         ("HGMMA.64x64x16.F32.BF16", ["R24", "R8", "gdesc[UR4]", "R24"]),

@@ -31,7 +31,7 @@ class Record:
 class _Ready:
     def __init__(self, simulation, launch):
         self.simulation, self.launch = simulation, launch
-        self.ptx = kernels.compiled(launch.kernel).ptx
+        self.ptx = kernels.ptx(launch.kernel)
 
     def run(self, stream, addresses, ints, floats):
         simulation, launch = self.simulation, self.launch

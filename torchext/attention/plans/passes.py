@@ -16,7 +16,7 @@ from torchext.attention.problem import ceil_div
 from torchext.runtime.device import Gpu
 
 _STEP_SLOTS = 4  # kSteps in the kernel
-_ACCUMULATORS = 192  # registers of a Hopper consumer, beside a light mod
+_ACCUMULATORS = 192  # registers of a thread, beside a light mod
 
 
 class Demands(NamedTuple):
