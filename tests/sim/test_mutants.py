@@ -57,7 +57,8 @@ class Trial:
             for seed, schedule in enumerate(SCHEDULES):
                 for case in self.cases:
                     self.check(case, seed, edit=edit, **schedule)
-        except AssertionError:
+        except AssertionError as error:
+            assert "unknown instruction" not in str(error), "the mutant is no valid kernel"
             return True
         return False
 
