@@ -26,13 +26,10 @@ class Compiled:
     log: str  # with ptxas's report
 
 
-def entry_point(name: str, kernel_type: str, threads: int, resident: int = 1) -> str:
-    """The `__global__` function for a C++ type that has `Params` and `run`.
-
-    Its registers are limited so that `resident` blocks fit on a multiprocessor.
-    """
+def entry_point(name: str, kernel_type: str, threads: int) -> str:
+    """The `__global__` function for a C++ type that has `Params` and `run`."""
     return (
-        f'extern "C" __global__ void __launch_bounds__({threads}, {resident})\n'
+        f'extern "C" __global__ void __launch_bounds__({threads}, 1)\n'
         f"{name}(const __grid_constant__ {kernel_type}::Params params) {{\n"
         f"  {kernel_type}::run(params);\n"
         "}\n"

@@ -3,7 +3,7 @@
 import torch
 
 from torchext.attention.plans import coverage
-from torchext.attention.plans.planner import Config, Planner
+from torchext.attention.plans.planner import Config, Planner, without_mods
 from torchext.attention.plans.tiles import row_bytes
 from torchext.attention.problem import FP8, ceil_div
 from torchext.runtime.launch import Field, Pointer, f32, i32
@@ -61,12 +61,11 @@ def plan(planner: Planner, output: Field, config: Config) -> None:
         *i32(parts),
     )
     declaration, arguments = planner.mod_arguments()
-    mods = planner.functor("ScoreMod", planner.score), planner.functor("MaskMod", planner.mask)
     planner.launch(
         "ext_flex_attn_decode",
         "sm80/attention_decode.cuh",
         "sm80::AttentionDecode",
-        declaration + "".join(mod.code for mod in mods),
+        declaration + "".join(mod.code for mod in planner.forward_mods()),
         config
         | {
             "kWarps": warps,
@@ -88,7 +87,7 @@ def plan(planner: Planner, output: Field, config: Config) -> None:
     )
     # With one part it has no blocks, but is compiled for the step that will need it.
     blocks = rows * ceil_div(planner.v_dim, 32)
-    config = {name: value for name, value in config.items() if "Mod" not in name}
+    config = without_mods(config)
     planner.launch(
         "ext_merge_parts", "common/merge_parts.cuh", "MergeParts", "", config, results, blocks, 256
     )

@@ -6,20 +6,13 @@ from typing import TypeVar
 import torch
 
 from torchext.attention import outputs
-from torchext.attention.mods.functor import Functor
 from torchext.attention.plans import coverage, decode, tiles
-from torchext.attention.plans.planner import Config, Placed, Planner
+from torchext.attention.plans.planner import Config, Placed, Planner, without_mods
 from torchext.attention.problem import FP8, Problem, ceil_div
 from torchext.runtime.device import Gpu
 from torchext.runtime.launch import NULL, Field, Plan, Pointer, f32, i32
 
 _Tiles = TypeVar("_Tiles", bound=tiles.Tiles)
-
-
-def _mods(planner: Planner, streams: bool) -> tuple[Functor, Functor]:
-    return planner.functor("ScoreMod", planner.score, streams), planner.functor(
-        "MaskMod", planner.mask
-    )
 
 
 def _tiles_and_blocks(planner: Planner, choose: Callable[[], _Tiles]) -> tuple[_Tiles, str, Field]:
@@ -35,7 +28,7 @@ def _transposed_values(planner: Planner) -> Placed:
     padded = ceil_div(planner.kv_len, 128) * 128
     shape = planner.batch, planner.kv_heads, planner.v_dim, padded
     values = planner.workspace(shape, torch.uint8)
-    config = {name: value for name, value in planner.config().items() if "Mod" not in name}
+    config = without_mods(planner.config())
     planner.launch(
         "ext_transpose_values",
         "sm90/transpose_values.cuh",
@@ -63,7 +56,9 @@ def _on_sm90(planner: Planner, output: Field, config: Config) -> None:
 
     def choose() -> tiles.HopperTiles:
         dims = planner.qk_dim, planner.v_dim, problem.q.dtype.itemsize
-        return tiles.for_sm90(*dims, *_mods(planner, streams=True), extra_registers)
+        return tiles.for_sm90(
+            *dims, *planner.forward_mods(streams=True), extra_registers, planner.gpu.shared_bytes
+        )
 
     chosen, blocks_type, blocks = _tiles_and_blocks(planner, choose)
     values = planner.tensor_map(planner.inputs["v"], chosen.keys)
@@ -77,7 +72,7 @@ def _on_sm90(planner: Planner, output: Field, config: Config) -> None:
         "ext_flex_attn_sm90",
         "sm90/attention_forward.cuh",
         "sm90::AttentionForward",
-        declaration + "".join(mod.code for mod in _mods(planner, streams=True)),
+        declaration + "".join(mod.code for mod in planner.forward_mods(streams=True)),
         config | {"Blocks": blocks_type} | chosen.config(),
         (
             planner.tensor_map(planner.inputs["q"], chosen.rows),
@@ -99,7 +94,7 @@ def _on_sm90(planner: Planner, output: Field, config: Config) -> None:
 
 def _on_sm80(planner: Planner, output: Field, config: Config) -> None:
     def choose() -> tiles.Tiles:
-        mods = _mods(planner, streams=False)
+        mods = planner.forward_mods()
         return tiles.for_sm80(planner.qk_dim, planner.v_dim, *mods, planner.gpu.shared_bytes)
 
     chosen, blocks_type, blocks = _tiles_and_blocks(planner, choose)
@@ -116,7 +111,7 @@ def _on_sm80(planner: Planner, output: Field, config: Config) -> None:
         "ext_flex_attn_sm80",
         "sm80/attention_forward.cuh",
         "sm80::AttentionForward",
-        declaration + "".join(mod.code for mod in _mods(planner, streams=False)),
+        declaration + "".join(mod.code for mod in planner.forward_mods()),
         config | {"Blocks": blocks_type} | shape,
         (
             *(planner.inputs[name].rows() for name in "qkv"),

@@ -9,6 +9,7 @@ import torch
 from torchext.attention import dropout, outputs
 from torchext.attention.mods import functor
 from torchext.attention.mods.compose import SCALED_SCORE
+from torchext.attention.mods.functor import Functor
 from torchext.attention.mods.lowering import NARROW_LIMIT
 from torchext.attention.mods.program import Program
 from torchext.attention.plans import limits
@@ -55,6 +56,11 @@ class Placed(NamedTuple):
 
 def pointer(tensor: Placed | None) -> Field:
     return Pointer(tensor.slot) if tensor else NULL
+
+
+def without_mods(config: Config) -> Config:
+    """For a kernel whose source declares none."""
+    return {name: value for name, value in config.items() if "Mod" not in name}
 
 
 def _can_stream(table: Spec, kv_len: int) -> bool:
@@ -110,6 +116,11 @@ class Planner:
     def workspace(self, shape: Sequence[int], dtype: torch.dtype, zeroed: bool = False) -> Placed:
         return self.buffer(outputs.contiguous(shape, dtype, self.problem.q.device), zeroed)
 
+    def check_count(self, count: int) -> None:
+        """Of tiles, or of thread blocks."""
+        if count >= 2**31:
+            raise ValueError(f"ext::flex_attn: q of shape {self.problem.q.shape} has too many rows")
+
     def launch(
         self,
         name: str,
@@ -121,15 +132,13 @@ class Planner:
         blocks: int,
         threads: int,
         shared_bytes: int = 0,
-        resident: int = 1,
     ) -> None:
         """`kernel` is a struct in `header`. It takes the Config, if there is one."""
-        if blocks >= 2**31:
-            raise ValueError(f"ext::flex_attn: q of shape {self.problem.q.shape} has too many rows")
+        self.check_count(blocks)
         if config:
             definitions, kernel = definitions + _config_struct(config), f"{kernel}<Config>"
         includes = f'#include "common/mod_math.cuh"\n#include "{header}"\nusing namespace ext;\n'
-        code = includes + definitions + entry_point(name, kernel, threads, resident)
+        code = includes + definitions + entry_point(name, kernel, threads)
         source = KernelSource(name, code, self.gpu.target)
         self.plan.launches.append(Launch(source, blocks, threads, shared_bytes, parameter))
 
@@ -147,10 +156,13 @@ class Planner:
 
     def functor(
         self, name: str, program: Program | None, streams: bool = False, keys_stay: bool = False
-    ) -> functor.Functor:
+    ) -> Functor:
         tables = enumerate(self.problem.captures if streams else ())
         streamable = frozenset(slot for slot, table in tables if _can_stream(table, self.kv_len))
         return functor.generate(name, program, self.needs_wide_indices(), streamable, keys_stay)
+
+    def forward_mods(self, streams: bool = False) -> tuple[Functor, Functor]:
+        return self.functor("ScoreMod", self.score, streams), self.functor("MaskMod", self.mask)
 
     def mod_arguments(self) -> tuple[str, Field]:
         """The declaration of ModArgs, and its value."""
@@ -225,8 +237,7 @@ class Planner:
     ) -> tuple[int, Field]:
         """The count and the TileOrder, given the tiles of a head and the heads that share keys."""
         heads *= self.batch
-        if tiles * heads >= 2**31:
-            raise ValueError(f"ext::flex_attn: q of shape {self.problem.q.shape} has too many rows")
+        self.check_count(tiles * heads)
         # Two rounds of tiles in order of length are enough to level out the longest one.
         uneven = self.problem.causal or self.mask or self.lists
         last_tiles = 2 * resident * self.gpu.multiprocessors if uneven else 1

@@ -6,7 +6,6 @@ from torchext.attention.mods.functor import Functor
 from torchext.attention.plans.planner import Config
 from torchext.attention.problem import ceil_div
 
-SHARED_LIMIT = 227 * 1024  # on Hopper
 _STEP_SLOTS = 8  # kSteps in the Hopper kernel
 _BOOKKEEPING_BYTES = 1024  # steps and barriers
 
@@ -48,7 +47,13 @@ class HopperTiles(Tiles):
 
 
 def for_sm90(
-    qk_dim: int, v_dim: int, element_bytes: int, score: Functor, mask: Functor, extra_registers: int
+    qk_dim: int,
+    v_dim: int,
+    element_bytes: int,
+    score: Functor,
+    mask: Functor,
+    extra_registers: int,
+    shared_limit: int,
 ) -> HopperTiles:
     """The deepest pipeline that fits. Every choice divides a BlockMask's usual 128 x 128."""
     qk_row, is_fp8 = row_bytes(qk_dim, element_bytes), element_bytes == 1
@@ -68,7 +73,7 @@ def for_sm90(
     roomy = (v_dim <= 128 and cost <= 12 and kept < 8) or (is_fp8 and light_mods)
     pipelines = [(128, 4, 2), (128, 2, 2), (128, 2, 1)] if roomy else []
     pipelines += [(64, 2, 2), (64, 2, 1)]
-    keys, stages, q_stages = next(p for p in pipelines if shared_bytes(*p) <= SHARED_LIMIT)
+    keys, stages, q_stages = next(p for p in pipelines if shared_bytes(*p) <= shared_limit)
     # A second set of weights lets the softmax overlap the product with V. That gains 3% where the
     # product is long, but leaves few registers for the mods.
     spare_weights = 64 < v_dim <= 128 and light_mods
