@@ -24,6 +24,7 @@ demo: .venv/installed
 benchmark: .venv/installed
 	$(BIN)/python benchmarks/attention.py
 	$(BIN)/python benchmarks/attention_training.py
+	$(BIN)/python benchmarks/integer.py
 
 .venv/installed: pyproject.toml setup.py $(wildcard csrc/launcher/*)
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

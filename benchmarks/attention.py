@@ -8,7 +8,6 @@ import functools
 import itertools
 import math
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -28,6 +27,7 @@ from harness import (
     dense,
     flash,
     flex_calls,
+    host_microseconds,
     main,
     plain_problems,
     random_qkv,
@@ -167,7 +167,7 @@ def reductions() -> None:
 
 
 def host() -> None:
-    """Microseconds that the host spends on a call, with a problem too small to hold it up."""
+    """Microseconds that the host spends on a call."""
     qkv = random_qkv(1, 4, 4, 128, 64)
     mods = variant_mods(128, 4)
     calls = {
@@ -175,16 +175,7 @@ def host() -> None:
         "op": lambda: torch.ops.ext.flex_attn(*qkv, causal=True),
         **flex_calls(qkv, mods["alibi"][0], mods["document"][1]),
     }
-    times: dict[str, list[float]] = {name: [] for name in calls}
-    for _ in range(60):
-        for name, call in calls.items():
-            call()
-            torch.cuda.synchronize()
-            start = time.perf_counter()
-            for _ in range(100):
-                call()
-            times[name].append((time.perf_counter() - start) / 100 * 1e6)
-    sdpa, op, flex, ours = map(statistics.median, times.values())
+    sdpa, op, flex, ours = host_microseconds(calls).values()
     print(f"SDPA {sdpa:.1f}  op {op:.1f}  {op / sdpa:.2f}x")
     print(f"ALiBi and documents: FlexAttention {flex:.1f}  ours {ours:.1f}  {ours / flex:.2f}x")
 

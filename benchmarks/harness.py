@@ -5,12 +5,15 @@ import dataclasses
 import random
 import statistics
 import sys
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
 import torch
 import torch.nn.functional as F
+import triton
+import triton.language as tl
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
@@ -134,6 +137,34 @@ def replayed(call: Callable[[], Tensor]) -> Callable[[], Tensor]:
     with torch.cuda.graph(graph):
         out = call()
     return lambda: (graph.replay(), out)[1]
+
+
+def host_microseconds(calls: Calls) -> dict[str, float]:
+    """What the host spends on each call. The problems must be too small to hold it up."""
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(60):
+        for name, call in calls.items():
+            call()
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            for _ in range(100):
+                call()
+            times[name].append((time.perf_counter() - start) / 100 * 1e6)
+    return {name: statistics.median(each) for name, each in times.items()}
+
+
+@triton.jit
+def _read(source, sink, count, BLOCK: tl.constexpr):
+    places = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    words = tl.load(source + places, places < count, 0, eviction_policy="evict_first")
+    tl.store(sink + tl.program_id(0), tl.sum(words))
+
+
+def only_reading(tensor: Tensor) -> Callable[[], Tensor]:
+    """The floor for a kernel that has to read a contiguous tensor."""
+    words = tensor.view(-1).view(torch.int32)
+    sink = words.new_empty(triton.cdiv(len(words), 4096))
+    return lambda: (_read[(len(sink),)](words, sink, len(words), 4096, num_warps=8), sink)[1]
 
 
 def main(sections: list[Callable[[], None]], *hidden: Callable[[], None]) -> None:

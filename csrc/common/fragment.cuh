@@ -57,15 +57,15 @@ class RowPacker {
   float2 held_;
 };
 
-template <int Columns>
+template <int Columns, class Value = float>
 struct Fragment {
   static_assert(Columns % 16 == 0, "a product takes 16 columns at a time");
   static constexpr int kPerRow = Columns / 4;
 
-  alignas(16) float values[Columns / 2];
+  alignas(16) Value values[Columns / 2];
 
   // Element i of this thread's row 0 or 1.
-  EXT_DEVICE float& at(int row, int i) { return values[i / 2 * 4 + row * 2 + i % 2]; }
+  EXT_DEVICE Value& at(int row, int i) { return values[i / 2 * 4 + row * 2 + i % 2]; }
 
   static EXT_DEVICE int first_row() { return thread_index() % 32 / 4; }
   static EXT_DEVICE int first_column() { return thread_index() % 4 * 2; }

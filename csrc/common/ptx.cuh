@@ -16,6 +16,20 @@ using u64 = unsigned long long;
 using f32 = float;
 using f64 = double;
 
+template <class Integer>
+constexpr bool kIsSigned = Integer(-1) < Integer(1);
+
+template <int Bytes>
+EXT_DEVICE auto unsigned_zero() {
+  if constexpr (Bytes == 1) return u8();
+  if constexpr (Bytes == 2) return u16();
+  if constexpr (Bytes == 4) return u32();
+  if constexpr (Bytes == 8) return u64();
+}
+
+template <int Bytes>
+using Unsigned = decltype(unsigned_zero<Bytes>());
+
 constexpr u32 kAllLanes = 0xffffffffu;
 constexpr float kLog2E = 1.4426950408889634f;
 constexpr float kLn2 = 0.6931471805599453f;
@@ -47,6 +61,13 @@ EXT_DEVICE float fast_tanh(float x) {
   float y;
   asm("tanh.approx.f32 %0, %1;" : "=f"(y) : "f"(x));
   return y;
+}
+
+// To the nearest even. It saturates, and NaN gives zero.
+EXT_DEVICE i32 round_to_i8(float x) {
+  i32 rounded;
+  asm("cvt.rni.s8.f32 %0, %1;" : "=r"(rounded) : "f"(x));
+  return rounded;
 }
 
 struct bf16 {
@@ -118,6 +139,7 @@ EXT_DEVICE float add(float a, float b) { return a + b; }
 
 // Keeps the compiler from moving a value's computation or use across this point.
 EXT_DEVICE void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
+EXT_DEVICE void pin(u64& value) { asm volatile("" : "+l"(value)::"memory"); }
 EXT_DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 
 template <class T, int Count>
@@ -138,6 +160,28 @@ EXT_DEVICE u32 thread_index() {
   asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
   return index;
 }
+
+// The shuffle tells the compiler that this is alike in all lanes.
+EXT_DEVICE int warp_index() { return __shfl_sync(kAllLanes, threadIdx.x / 32, 0); }
+
+template <class Shared>
+EXT_DEVICE Shared& dynamic_shared() {
+  extern __shared__ __align__(1024) u8 shared_bytes[];
+  return *reinterpret_cast<Shared*>(shared_bytes);
+}
+
+// Whether what a copy reads is the first to leave L2.
+struct CachePolicy {
+  u64 bits;
+
+  EXT_DEVICE explicit CachePolicy(bool evict_first) {
+    if (evict_first) {
+      asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(bits));
+    } else {
+      asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(bits));
+    }
+  }
+};
 
 EXT_DEVICE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 

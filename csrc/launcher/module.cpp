@@ -46,7 +46,15 @@ struct Kernel {
 // (byte offset in the parameter, index into one of a call's lists)
 using Patch = std::pair<size_t, size_t>;
 
-// A tiled tensor map with the 128-byte swizzle and zero fill. Dimensions run innermost first.
+// What the parameter holds at that place is added to an address.
+uint64_t moved(uint64_t address, const char* place) {
+  uint64_t offset;
+  std::memcpy(&offset, place, sizeof(offset));
+  return address + offset;
+}
+
+// A tiled tensor map with zero fill, whose swizzle spans a row of its box. Dimensions run
+// innermost first.
 struct TensorMap {
   Patch patch;
   int element_bytes;
@@ -59,10 +67,16 @@ struct TensorMap {
     const auto type = element_bytes == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
                       : element_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
                                            : CU_TENSOR_MAP_DATA_TYPE_UINT32;
+    const auto row_bytes = box[0] * element_bytes;
+    const auto swizzle = row_bytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
+                         : row_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
+                         : row_bytes == 32 ? CU_TENSOR_MAP_SWIZZLE_32B
+                                           : CU_TENSOR_MAP_SWIZZLE_NONE;
+    address = moved(address, parameter + patch.first);
     check(driver().cuTensorMapEncodeTiled(
               reinterpret_cast<CUtensorMap*>(parameter + patch.first), type, sizes.size(),
               reinterpret_cast<void*>(address), sizes.data(), byte_strides.data(), box.data(),
-              kEveryElement, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+              kEveryElement, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
               CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
           "encode a tensor map");
   }
@@ -91,7 +105,10 @@ struct Launch {
     ContextScope scope(kernel.context);
     alignas(CUtensorMap) char bytes[kMaxParameterBytes];
     std::copy(parameter.begin(), parameter.end(), bytes);
-    apply(bytes, pointers, addresses);
+    for (auto [offset, index] : pointers) {
+      const uint64_t address = moved(addresses.at(index), bytes + offset);
+      std::memcpy(bytes + offset, &address, sizeof(address));
+    }
     apply(bytes, ints, int_values);
     apply(bytes, floats, float_values);
     for (const TensorMap& map : tensor_maps) map.encode(bytes, addresses.at(map.patch.second));

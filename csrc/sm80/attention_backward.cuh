@@ -68,8 +68,7 @@ struct AttentionBackward {
   static_assert(sizeof(Shared) <= Config::kSharedBytes, "the launch has too little shared memory");
 
   static EXT_DEVICE void run(const Params& p) {
-    extern __shared__ __align__(128) u8 shared_bytes[];
-    Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
+    Shared& shared = dynamic_shared<Shared>();
     if (threadIdx.x < 32) {
       walk_on(p, shared, {p.in.sizes, p.in.extras, p.order, blockIdx.x}, 0);
     }

@@ -165,8 +165,7 @@ struct AttentionDecode {
   };
 
   static EXT_DEVICE void run(const Params& p) {
-    extern __shared__ __align__(128) u8 shared_bytes[];
-    Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
+    Shared& shared = dynamic_shared<Shared>();
     const AttentionSizes& sizes = p.results.sizes;
     const PackedTile tile(p);
     const int warp = threadIdx.x / 32, kv_head = u32(tile.first_head) / sizes.heads_per_kv_head;
@@ -198,7 +197,7 @@ struct AttentionDecode {
       const Chunk last = queue[kStages - 1] = walk.next(rows);
       __syncwarp();
       if (last.start < last.end && p.evict_first) {
-        load(p, stages[n % kStages], tile.batch, kv_head, last, EvictFirst());
+        load(p, stages[n % kStages], tile.batch, kv_head, last, CachePolicy(true));
       } else if (last.start < last.end) {
         load(p, stages[n % kStages], tile.batch, kv_head, last);
       }

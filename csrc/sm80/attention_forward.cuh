@@ -51,8 +51,7 @@ struct AttentionForward {
   };
 
   static EXT_DEVICE void run(const Params& p) {
-    extern __shared__ __align__(128) u8 shared_bytes[];
-    Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
+    Shared& shared = dynamic_shared<Shared>();
     const QueryTile tile = p.order.template locate<kRows>(blockIdx.x, p.sizes.heads);
     const int kv_head = u32(tile.head) / p.sizes.heads_per_kv_head;
     const KeyLimits limits = p.extras.limits(p.sizes, tile.batch);

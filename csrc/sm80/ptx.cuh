@@ -12,14 +12,7 @@ EXT_DEVICE void copy_16_bytes(u32 target, const void* source, u32 bytes) {
                : "memory");
 }
 
-// Makes what a copy reads the first to leave L2.
-struct EvictFirst {
-  u64 bits;
-
-  EXT_DEVICE EvictFirst() { asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(bits)); }
-};
-
-EXT_DEVICE void copy_16_bytes(u32 target, const void* source, u32 bytes, EvictFirst policy) {
+EXT_DEVICE void copy_16_bytes(u32 target, const void* source, u32 bytes, CachePolicy policy) {
   asm volatile(
       "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(target),
       "l"(source), "r"(bytes), "l"(policy.bits)
@@ -63,6 +56,22 @@ EXT_DEVICE void multiply(float* sums, const u32 (&a)[4], u32 b0, u32 b1) {
   } else {
     EXT_MULTIPLY("f16");
   }
+#undef EXT_MULTIPLY
+}
+
+// The same for 16 x 8 x 32 integers, each operand's being i8 or u8. The sums wrap.
+template <class A, class B>
+EXT_DEVICE void multiply_integers(u32* sums, const u32 (&a)[4], u32 b0, u32 b1) {
+#define EXT_MULTIPLY(TYPES)                                              \
+  asm("mma.sync.aligned.m16n8k32.row.col.s32" TYPES                      \
+      ".s32"                                                             \
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])       \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+  if constexpr (kIsSigned<A> && kIsSigned<B>) EXT_MULTIPLY(".s8.s8");
+  if constexpr (kIsSigned<A> && !kIsSigned<B>) EXT_MULTIPLY(".s8.u8");
+  if constexpr (!kIsSigned<A> && kIsSigned<B>) EXT_MULTIPLY(".u8.s8");
+  if constexpr (!kIsSigned<A> && !kIsSigned<B>) EXT_MULTIPLY(".u8.u8");
 #undef EXT_MULTIPLY
 }
 

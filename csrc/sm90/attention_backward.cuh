@@ -84,9 +84,8 @@ struct AttentionBackward {
   static_assert(sizeof(Shared) <= Config::kSharedBytes, "the launch has too little shared memory");
 
   static EXT_DEVICE void run(const Params& params) {
-    extern __shared__ __align__(1024) u8 shared_bytes[];
-    Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
-    const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
+    Shared& shared = dynamic_shared<Shared>();
+    const int warp = warp_index();
     if (warp == 1 && elect_one()) {
       shared.step_ring.init(8), shared.row_ring.init(8);
       shared.qk_ring.init(8), shared.v_ring.init(8);

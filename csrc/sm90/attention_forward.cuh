@@ -81,10 +81,8 @@ struct AttentionForward {
   static_assert(sizeof(Shared) <= Config::kSharedBytes, "the launch has too little shared memory");
 
   static EXT_DEVICE void run(const Params& params) {
-    extern __shared__ __align__(1024) u8 shared_bytes[];
-    Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
-    // The shuffle tells the compiler that this is alike in all lanes.
-    const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
+    Shared& shared = dynamic_shared<Shared>();
+    const int warp = warp_index();
     if (warp == 1 && elect_one()) {
       prefetch_tensor_map(params.q);
       prefetch_tensor_map(params.k);

@@ -110,6 +110,23 @@ EXT_DEVICE void tma_load(u32 target, const TensorMap& map, Barrier& done, int x,
       : "memory");
 }
 
+EXT_DEVICE void tma_load(u32 target, const TensorMap& map, Barrier& done, int x, int y, int z,
+                         int w, CachePolicy policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%3, %4, %5, %6}], [%2], %7;" ::"r"(target),
+      "l"(&map), "r"(done.address()), "r"(x), "r"(y), "r"(z), "r"(w), "l"(policy.bits)
+      : "memory");
+}
+
+// What lies outside the tensor is left out.
+EXT_DEVICE void tma_store(const TensorMap& map, u32 source, int x, int y, int z) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%2, %3, %4}], [%1];" ::"l"(&map),
+      "r"(source), "r"(x), "r"(y), "r"(z)
+      : "memory");
+}
+
 EXT_DEVICE void tma_prefetch(const TensorMap& map, int x, int y, int z, int w) {
   asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
                "r"(x), "r"(y), "r"(z), "r"(w)
@@ -133,8 +150,10 @@ EXT_DEVICE void bulk_add(void* target, const void* source, u32 bytes) {
 }
 
 EXT_DEVICE void bulk_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+template <int GroupsLeftRunning = 0>
 EXT_DEVICE void bulk_wait_for_reads() {
-  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(GroupsLeftRunning) : "memory");
 }
 
 // Lets TMA and wgmma see this thread's stores to shared memory.

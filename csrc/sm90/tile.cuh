@@ -17,14 +17,17 @@ struct alignas(1024) Tile {
 
   u8 bytes[kPanels * kPanelBytes];
 
+  EXT_DEVICE u32 address(int panel, int row) const {
+    return shared_address(bytes) + panel * kPanelBytes + row * 128;
+  }
+
   template <bool Arrives = true>
   EXT_DEVICE void load(const TensorMap& map, Barrier& done, int row, int head, int batch,
                        int column = 0) {
     Arrives ? done.arrive_expecting(sizeof(bytes)) : done.expect(sizeof(bytes));
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
-      tma_load(shared_address(bytes) + panel * kPanelBytes, map, done, column + 64 * panel, row,
-               head, batch);
+      tma_load(address(panel, 0), map, done, column + 64 * panel, row, head, batch);
     }
   }
 

@@ -16,8 +16,9 @@ template <int N>
 struct Wgmma;
 
 // clang-format off
-#define EXT_EIGHT(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3]), \
-                     "+f"(sums[i + 4]), "+f"(sums[i + 5]), "+f"(sums[i + 6]), "+f"(sums[i + 7])
+#define EXT_SUM(i) "+f"(sums[i])
+#define EXT_EIGHT(i) EXT_SUM(i), EXT_SUM(i + 1), EXT_SUM(i + 2), EXT_SUM(i + 3), \
+                     EXT_SUM(i + 4), EXT_SUM(i + 5), EXT_SUM(i + 6), EXT_SUM(i + 7)
 #define EXT_SUMS_16 EXT_EIGHT(0)
 #define EXT_SUMS_32 EXT_SUMS_16, EXT_EIGHT(8)
 #define EXT_SUMS_48 EXT_SUMS_32, EXT_EIGHT(16)

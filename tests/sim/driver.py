@@ -38,10 +38,13 @@ class _Ready:
         layout, used = lay_out(launch.parameter), set()
         for offset, slot in layout.slots:
             if isinstance(slot, Pointer | TensorMap):
-                used.add(address := addresses[slot.slot])
+                used.add(addresses[slot.slot])
+                address = addresses[slot.slot] + slot.offset
             if isinstance(slot, TensorMap):
                 shape = slot.sizes, slot.byte_strides, slot.box
-                value = machine.tensor_map(address, slot.element_bytes, *shape, 128)
+                row = slot.box[0] * slot.element_bytes
+                swizzle = row if row in (32, 64, 128) else 0
+                value = machine.tensor_map(address, slot.element_bytes, *shape, swizzle)
             elif isinstance(slot, Pointer):
                 value = struct.pack("Q", address)
             elif isinstance(slot, IntArgument):

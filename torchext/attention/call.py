@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from torchext.attention.problem import Problem, Spec, spec
+from torchext.attention.problem import Problem
+from torchext.runtime.specs import Spec, spec
 
 ARGUMENTS = (
     "Tensor q, Tensor k, Tensor v, float? scale=None, bool causal=False, "

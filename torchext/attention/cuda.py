@@ -10,17 +10,14 @@ from torch import Tensor
 from torchext.attention import outputs, reference, reference_backward
 from torchext.attention.call import Call, Results, settings
 from torchext.attention.plans import backward, forward, limits
-from torchext.attention.problem import FP8, Problem, Spec, check, has_heads_inside, spec
+from torchext.attention.problem import FP8, Problem, check, has_heads_inside
 from torchext.runtime import device as devices
 from torchext.runtime import driver
-
-
-def _spec(tensor: Tensor) -> Spec:
-    return spec(tensor)._replace(aligned=tensor.data_ptr() % 16 == 0)
+from torchext.runtime.specs import Spec, has_aligned_rows, spec, spec_with_alignment
 
 
 def _checked(call: Call) -> tuple[devices.Gpu, Problem]:
-    problem = call.problem(_spec)
+    problem = call.problem(spec_with_alignment)
     check(problem)
     gpu = devices.gpu_of(problem.q.device)
     assert gpu
@@ -34,7 +31,7 @@ def _has_no_scores(call: Call) -> bool:
 
 
 def _is_readable(tensor: Tensor) -> bool:
-    return tensor.shape[3] > 0 and limits.has_aligned_rows(_spec(tensor))
+    return tensor.shape[3] > 0 and has_aligned_rows(spec_with_alignment(tensor))
 
 
 def _has_whole_pieces(tensor: Tensor) -> bool:
@@ -132,7 +129,7 @@ def _run_backward(call: Call, results: Results, deterministic: bool) -> list[Ten
         pairs = zip((*readable[:3], *readable_results[:4]), (*call[:3], *results[:4]), strict=True)
         if any(copy is not given for copy, given in pairs):
             return _run_backward(readable, readable_results, deterministic)
-        specs = [None if tensor is None else _spec(tensor) for tensor in results[:4]]
+        specs = [None if tensor is None else spec_with_alignment(tensor) for tensor in results[:4]]
         plan = backward.plan(
             *_checked(call), limits.has_wide_ints(ints), specs, learned, deterministic
         )

@@ -20,6 +20,12 @@ from torchext.attention.call import (
 from torchext.attention.mods.derivative import learnable_slots
 from torchext.attention.problem import check
 from torchext.runtime import device as devices
+from torchext.runtime.dispatch import (
+    PLAIN_CUDA_KEYSETS,
+    below_autograd,
+    is_differentiated,
+    register,
+)
 
 _library = torch.library.Library("ext", "FRAGMENT")
 for _schema in (
@@ -67,15 +73,10 @@ def _backward(*args: Any) -> list[Tensor]:
     return gradients
 
 
-def _below_autograd(op: Any, keyset: torch.DispatchKeySet, args: Sequence[Any]) -> Any:
-    with torch._C._AutoDispatchBelowAutograd():
-        return op.redispatch(keyset & torch._C._after_autograd_keyset, *args)
-
-
 def _forward_below_autograd(count: int, keyset: torch.DispatchKeySet, args: Sequence[Any]) -> Any:
-    if keyset.raw_repr() in _PLAIN_CUDA_KEYSETS:  # a second trip through the dispatcher is slow
+    if keyset.raw_repr() in PLAIN_CUDA_KEYSETS:
         return tuple(cuda.attend(Call(*args), count))
-    return _below_autograd(with_results(count), keyset, args)
+    return below_autograd(with_results(count), keyset, args)
 
 
 class _Attention(torch.autograd.Function):
@@ -106,20 +107,15 @@ class _OnlyOnce(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, keyset: Any, args: Any, *tensors: Tensor | None) -> Any:
-        return tuple(_below_autograd(flex_attn_backward, keyset, args))
+        return tuple(below_autograd(flex_attn_backward, keyset, args))
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> Any:
         raise NotImplementedError("ext::flex_attn has no second-order gradients")
 
 
-def _is_differentiated(args: Sequence[Any]) -> bool:
-    backward = torch.is_grad_enabled() and torch._C._any_requires_grad(*args)
-    return backward or forward_ad._current_level >= 0
-
-
 def _forward_autograd(count: int, keyset: torch.DispatchKeySet, *args: Any) -> Any:
-    if _is_differentiated(args):
+    if is_differentiated(args):
         call = Call(*args)
         tensors = call.tensors()
         for slot, table in enumerate(call.captures or ()):
@@ -130,11 +126,11 @@ def _forward_autograd(count: int, keyset: torch.DispatchKeySet, *args: Any) -> A
 
 
 def _backward_autograd(keyset: torch.DispatchKeySet, *args: Any) -> Any:
-    if _is_differentiated(args):
+    if is_differentiated(args):
         return list(_OnlyOnce.apply(keyset, args, *args[:4], *Call(*args[5:]).tensors()))
-    if keyset.raw_repr() in _PLAIN_CUDA_KEYSETS:
+    if keyset.raw_repr() in PLAIN_CUDA_KEYSETS:
         return _backward(*args)
-    return _below_autograd(flex_attn_backward, keyset, args)
+    return below_autograd(flex_attn_backward, keyset, args)
 
 
 def _is_watched() -> bool:
@@ -164,20 +160,12 @@ def attend(call: Call, count: int, has_extras: bool) -> Sequence[Tensor]:
 
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-_Key = torch._C.DispatchKey
-_PLAIN_CUDA = torch.DispatchKeySet(_Key.CUDA).add(_Key.AutogradCUDA)
-_PLAIN_CUDA_KEYSETS = {_PLAIN_CUDA.raw_repr(), _PLAIN_CUDA.add(_Key.ADInplaceOrView).raw_repr()}
-
-
-def _register(name: str, run: Any, autograd: Any, fake: Any) -> None:
-    _library.impl(name, run, "CPU")
-    _library.impl(name, run, "CUDA")
-    _library.impl(name, autograd, "Autograd", with_keyset=True)
-    torch.library.register_fake(f"ext::{name}", fake, lib=_library)
 
 
 for _name, _count in (("flex_attn", 2), ("flex_attn_with_max", 3)):
-    _register(
-        _name, *(functools.partial(f, _count) for f in (_forward, _forward_autograd, allocate))
+    register(
+        _library,
+        _name,
+        *(functools.partial(f, _count) for f in (_forward, allocate, _forward_autograd)),
     )
-_register("flex_attn_backward", _backward, _backward_autograd, _allocate_gradients)
+register(_library, "flex_attn_backward", _backward, _allocate_gradients, _backward_autograd)

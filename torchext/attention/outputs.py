@@ -1,23 +1,15 @@
 """The shapes, strides and types of what the attention ops return."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
 from torchext.attention.call import Results
-from torchext.attention.problem import FP8, Problem, Spec, has_heads_inside
+from torchext.attention.problem import FP8, Problem, has_heads_inside
+from torchext.runtime.specs import Spec, contiguous
 
 
 def output_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.bfloat16 if dtype == FP8 else dtype
-
-
-def contiguous(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Spec:
-    strides = [1] * len(shape)
-    for dim in range(len(shape) - 1, 0, -1):
-        strides[dim - 1] = strides[dim] * shape[dim]
-    return Spec(tuple(shape), tuple(strides), dtype, device)
 
 
 def rows_like(tensor: Spec, dim: int, batch: int | None = None) -> Spec:

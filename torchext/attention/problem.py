@@ -4,28 +4,14 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from torchext.attention.mods import program
 from torchext.attention.mods.program import Program
+from torchext.runtime.specs import Spec, ceil_div
 
 LIST_NAMES = ("kv_num_blocks", "kv_indices", "full_kv_num_blocks", "full_kv_indices")
 EXTRA_NAMES = ("seed", "kv_lengths", "sinks", "q_scale", "k_scale", "v_scale")
 FP8 = torch.float8_e4m3fn
-
-
-class Spec(NamedTuple):
-    """A tensor without its data."""
-
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    dtype: torch.dtype
-    device: torch.device
-    aligned: bool = True  # its address, to 16 bytes
-
-
-def spec(tensor: Tensor) -> Spec:
-    return Spec(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device)
 
 
 class Problem(NamedTuple):
@@ -67,10 +53,6 @@ class Problem(NamedTuple):
     @property
     def mask(self) -> Program | None:
         return program.parse(self.mask_program, "mask")
-
-
-def ceil_div(a: int, b: int) -> int:
-    return (a + b - 1) // b
 
 
 def default_scale(scale: float | None, dim: int) -> float:

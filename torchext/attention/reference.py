@@ -10,7 +10,8 @@ from torchext.attention import dropout
 from torchext.attention.call import Call
 from torchext.attention.mods import program
 from torchext.attention.mods.evaluate import evaluate
-from torchext.attention.problem import ceil_div, default_scale
+from torchext.attention.problem import default_scale
+from torchext.runtime.specs import ceil_div
 
 _SCORES_AT_ONCE = 2**24
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from torchext.runtime import cache
 
-_OPTIONS = ("--std=c++17", "-Xptxas=-v")
+_OPTIONS = ("--std=c++17", "-default-device", "-Xptxas=-v")
 
 
 @dataclass(frozen=True)
@@ -26,10 +26,16 @@ class Compiled:
     log: str  # with ptxas's report
 
 
-def entry_point(name: str, kernel_type: str, threads: int) -> str:
-    """The `__global__` function for a C++ type that has `Params` and `run`."""
+def entry_point(
+    name: str, kernel_type: str, threads: int, cluster: int = 1, resident: int = 1
+) -> str:
+    """The `__global__` function for a C++ type that has `Params` and `run`.
+
+    Registers are capped so that `resident` blocks fit a multiprocessor.
+    """
+    clustered = f" __cluster_dims__({cluster})" * (cluster > 1)
     return (
-        f'extern "C" __global__ void __launch_bounds__({threads}, 1)\n'
+        f'extern "C" __global__ void __launch_bounds__({threads}, {resident}){clustered}\n'
         f"{name}(const __grid_constant__ {kernel_type}::Params params) {{\n"
         f"  {kernel_type}::run(params);\n"
         "}\n"

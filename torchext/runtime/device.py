@@ -23,6 +23,13 @@ class Gpu:
         return "sm80" if self.capability >= (8, 0) else None
 
     @property
+    def limitation(self) -> str | None:
+        """Why it can run none of the kernels, or None."""
+        major, minor = self.capability
+        reason = f"the kernels need sm_80 or later, and {self.name} is sm_{major}{minor}"
+        return None if self.architecture else reason
+
+    @property
     def target(self) -> str:
         major, minor = self.capability
         return f"sm_{major}{minor}{'a' * (self.architecture == 'sm90')}"
@@ -49,3 +56,13 @@ def describe(index: int) -> Gpu:
 def gpu_of(device: torch.device) -> Gpu | None:
     """The GPU that runs kernels for tensors on `device`. The simulator makes the CPU one."""
     return describe(device.index) if device.type == "cuda" else None
+
+
+def capable_gpu(op: str, device: torch.device) -> Gpu:
+    """For a call that has tensors on a GPU, and the first of them on `device`."""
+    gpu = gpu_of(device)
+    if gpu is None:
+        raise ValueError(f"ext::{op}: its first tensor is on {device}, but others are on a GPU")
+    if gpu.limitation:
+        raise NotImplementedError(f"ext::{op}: {gpu.limitation}")
+    return gpu

@@ -22,6 +22,7 @@ class Fixed:
 @dataclass(frozen=True)
 class Pointer:
     slot: int
+    offset: int = 0  # in bytes
 
 
 @dataclass(frozen=True)
@@ -36,13 +37,14 @@ class FloatArgument:
 
 @dataclass(frozen=True)
 class TensorMap:
-    """A TMA descriptor with the 128-byte swizzle. Dimensions run innermost first."""
+    """A TMA descriptor whose swizzle spans a row of its box. Dimensions run innermost first."""
 
     slot: int
     element_bytes: int
     sizes: tuple[int, ...]
     byte_strides: tuple[int, ...]  # of every dimension but the innermost
     box: tuple[int, ...]
+    offset: int = 0  # in bytes
 
 
 Slot: TypeAlias = Pointer | IntArgument | FloatArgument | TensorMap
@@ -71,6 +73,13 @@ class Launch:
     shared_bytes: int
     parameter: Field
 
+    def __post_init__(self) -> None:
+        if self.blocks >= 2**31:
+            raise ValueError(
+                f"the tensors are too large: {self.kernel.name} would need {self.blocks} thread "
+                "blocks, and a launch has fewer than 2**31"
+            )
+
 
 class Buffer(NamedTuple):
     """A result or a workspace, which is allocated for each call."""
@@ -94,7 +103,7 @@ class Plan:
 
 @dataclass
 class Layout:
-    """A field as C lays it out, with zeros in its slots."""
+    """A field as C lays it out, with each slot holding what is added to its value."""
 
     data: bytearray
     alignment: int
@@ -106,7 +115,9 @@ def lay_out(item: Field) -> Layout:
         data = struct.pack(item.format, item.value)
         return Layout(bytearray(data), len(data))
     if isinstance(item, TensorMap):
-        return Layout(bytearray(128), 64, [(0, item)])
+        return Layout(bytearray(struct.pack("q120x", item.offset)), 64, [(0, item)])
+    if isinstance(item, Pointer):
+        return Layout(bytearray(struct.pack("q", item.offset)), 8, [(0, item)])
     if not isinstance(item, tuple):
         return Layout(bytearray(8), 8, [(0, item)])
     if not item:

@@ -53,7 +53,7 @@ Action wait(Decoder& d) {
 }
 
 Action create_policy(Decoder& d) {
-  d.require({"fractional", "L2::evict_first", "b64"}), d.out();
+  d.require({"fractional", "b64"}), d.take_one({"L2::evict_first", "L2::evict_normal"}), d.out();
   return do_nothing();
 }
 

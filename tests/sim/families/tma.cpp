@@ -109,11 +109,12 @@ void load_into(Warp& warp, u32 target, u32 barrier_address, const Transfer& tran
 
 Action load(Decoder& d, int rank) {
   d.require({"global"});
-  const bool multicasts = d.take("multicast::cluster");
+  const bool multicasts = d.take("multicast::cluster"), has_policy = d.take("L2::cache_hint");
   const Address target = d.address();
   const GlobalSide source = {d.address(rank), rank ? kNoRegister : d.in()};
   const Address barrier = d.address();
   const Reg receivers = multicasts ? d.in() : kNoRegister;
+  if (has_policy) d.in();
   return [=](Warp& warp, Lanes lanes) {
     for_lanes(lanes, [&](int lane) {
       const Transfer transfer = source.transfer(warp, lane, Use::kRead);

@@ -8,10 +8,12 @@ import torch
 from torchext.attention import outputs
 from torchext.attention.mods import functor
 from torchext.attention.plans import coverage, passes
-from torchext.attention.plans.planner import Config, Placed, Planner, pointer
-from torchext.attention.problem import Problem, Spec, ceil_div
+from torchext.attention.plans.planner import Planner
+from torchext.attention.problem import Problem
 from torchext.runtime.device import Gpu
 from torchext.runtime.launch import Field, Plan, Pointer, f32, i32
+from torchext.runtime.planning import Config, Placed, pointer
+from torchext.runtime.specs import Spec, ceil_div
 
 _ENDS = "common/backward_ends.cuh"
 

@@ -5,9 +5,10 @@ import math
 import torch
 
 from torchext.attention.mods.compose import within_blocks
-from torchext.attention.plans.planner import Placed, Planner
-from torchext.attention.problem import ceil_div
+from torchext.attention.plans.planner import Planner
 from torchext.runtime.launch import NULL, Field, Pointer, i32, i64
+from torchext.runtime.planning import Placed
+from torchext.runtime.specs import ceil_div
 
 _HEADER = "common/coverage.cuh"
 Tile = tuple[int, int]  # queries and keys

@@ -3,16 +3,15 @@
 import torch
 
 from torchext.attention.plans import coverage
-from torchext.attention.plans.planner import Config, Planner, without_mods
+from torchext.attention.plans.planner import Planner, without_mods
 from torchext.attention.plans.tiles import row_bytes
-from torchext.attention.problem import FP8, ceil_div
+from torchext.attention.problem import FP8
 from torchext.runtime.launch import Field, Pointer, f32, i32
+from torchext.runtime.planning import MOST_EVICTED_FIRST, Config
+from torchext.runtime.specs import ceil_div
 
 MOST_QUERIES = 16
 _CHUNKS_FOR_A_WARP = 4  # fewer would not repay a part's start and its merging
-# Keys and values that leave L2 first spare what else is there, which saves about 3 microseconds.
-# It also costs 5% of the bandwidth, so it pays up to this size.
-_MOST_EVICTED_FIRST = 2**28
 
 
 def applies(planner: Planner) -> bool:
@@ -77,7 +76,7 @@ def plan(planner: Planner, output: Field, config: Config) -> None:
             *(planner.inputs[name].rows() for name in "qkv"),
             results,
             coverage.block_lists(planner, 1),
-            *i32(packed, tiles_per_pack, tiles, cache_bytes <= _MOST_EVICTED_FIRST),
+            *i32(packed, tiles_per_pack, tiles, cache_bytes <= MOST_EVICTED_FIRST),
             f32(planner.log2_scale),
             arguments,
         ),

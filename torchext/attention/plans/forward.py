@@ -7,10 +7,12 @@ import torch
 
 from torchext.attention import outputs
 from torchext.attention.plans import coverage, decode, tiles
-from torchext.attention.plans.planner import Config, Placed, Planner, without_mods
-from torchext.attention.problem import FP8, Problem, ceil_div
+from torchext.attention.plans.planner import Planner, without_mods
+from torchext.attention.problem import FP8, Problem
 from torchext.runtime.device import Gpu
 from torchext.runtime.launch import NULL, Field, Plan, Pointer, f32, i32
+from torchext.runtime.planning import Config, Placed
+from torchext.runtime.specs import ceil_div
 
 _Tiles = TypeVar("_Tiles", bound=tiles.Tiles)
 

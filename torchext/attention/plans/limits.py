@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from torchext.attention.mods.lowering import NARROW_LIMIT
-from torchext.attention.problem import FP8, Spec
+from torchext.attention.problem import FP8
 from torchext.runtime.device import Gpu
 
 MAX_DIM = 256
@@ -15,9 +15,8 @@ MAX_ARGUMENT_BYTES = 3072
 
 def limitation(gpu: Gpu, dtype: torch.dtype, qk_dim: int, v_dim: int) -> str | None:
     """Why no kernel covers such a call, or None."""
-    major, minor = gpu.capability
-    if gpu.architecture is None:
-        return f"the kernels need sm_80 or later, and {gpu.name} is sm_{major}{minor}"
+    if gpu.limitation:
+        return gpu.limitation
     if dtype == FP8 and gpu.architecture != "sm90":
         return f"{FP8} needs the sm90 kernels, and {gpu.name} runs those for {gpu.architecture}"
     if dtype not in (torch.bfloat16, torch.float16, FP8):
@@ -29,11 +28,3 @@ def limitation(gpu: Gpu, dtype: torch.dtype, qk_dim: int, v_dim: int) -> str | N
 
 def has_wide_ints(ints: Sequence[int]) -> bool:
     return bool(ints) and max(map(abs, ints)) >= NARROW_LIMIT
-
-
-def has_aligned_rows(tensor: Spec) -> bool:
-    """Whether the rows are contiguous and start at multiples of 16 bytes."""
-    *outer, (dim, dim_stride) = zip(tensor.shape, tensor.strides, strict=True)
-    per_piece = 16 // tensor.dtype.itemsize
-    aligned = tensor.aligned and all(n == 1 or stride % per_piece == 0 for n, stride in outer)
-    return aligned and (dim == 1 or dim_stride == 1)

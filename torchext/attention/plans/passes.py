@@ -10,10 +10,10 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from torchext.attention.mods.functor import Functor
-from torchext.attention.plans.planner import Config
 from torchext.attention.plans.tiles import consumer_registers, row_bytes
-from torchext.attention.problem import ceil_div
 from torchext.runtime.device import Gpu
+from torchext.runtime.planning import Config
+from torchext.runtime.specs import ceil_div
 
 _STEP_SLOTS = 4  # kSteps in the kernel
 _ACCUMULATORS = 192  # registers of a thread, beside a light mod

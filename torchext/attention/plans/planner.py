@@ -1,31 +1,24 @@
 """What every attention plan is built with: slots, buffers, generated code and shared parameters."""
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 
-from torchext.attention import dropout, outputs
+from torchext.attention import dropout
 from torchext.attention.mods import functor
 from torchext.attention.mods.compose import SCALED_SCORE
 from torchext.attention.mods.functor import Functor
 from torchext.attention.mods.lowering import NARROW_LIMIT
 from torchext.attention.mods.program import Program
 from torchext.attention.plans import limits
-from torchext.attention.problem import FP8, LIST_NAMES, Problem, Spec, ceil_div, default_scale
-from torchext.runtime.compiler import KernelSource, entry_point
+from torchext.attention.problem import FP8, LIST_NAMES, Problem, default_scale
 from torchext.runtime.device import Gpu
 from torchext.runtime.launch import (
     COUNTER_SLOT,
-    NULL,
-    Buffer,
     Field,
     Fixed,
     FloatArgument,
     IntArgument,
-    Launch,
-    Plan,
     Pointer,
     TensorMap,
     f32,
@@ -33,29 +26,10 @@ from torchext.runtime.launch import (
     i64,
     lay_out,
 )
+from torchext.runtime.planning import Config, Placed, PlanBuilder, pointer
+from torchext.runtime.specs import Spec, ceil_div, has_aligned_rows
 
-Config = dict[str, str | int | bool]
 _ELEMENTS = functor.ELEMENTS | {FP8: "e4m3"}
-
-
-class Placed(NamedTuple):
-    """A tensor, and the slot of its address."""
-
-    slot: int
-    spec: Spec
-
-    @property
-    def strides(self) -> list[int]:
-        """With zeros where it is broadcast."""
-        return [0 if n == 1 else s for n, s in zip(self.spec.shape, self.spec.strides, strict=True)]
-
-    def rows(self) -> Field:
-        """A pointer, and the strides of the first three dimensions."""
-        return (Pointer(self.slot), *i64(*self.strides[:3]))
-
-
-def pointer(tensor: Placed | None) -> Field:
-    return Pointer(tensor.slot) if tensor else NULL
 
 
 def without_mods(config: Config) -> Config:
@@ -67,26 +41,17 @@ def _can_stream(table: Spec, kv_len: int) -> bool:
     """Whether its rows can be read eight keys at a time."""
     if table.dtype not in (torch.bfloat16, torch.float16) or not table.shape:
         return False
-    return table.shape[-1] >= kv_len and table.shape[-1] % 8 == 0 and limits.has_aligned_rows(table)
+    return table.shape[-1] >= kv_len and table.shape[-1] % 8 == 0 and has_aligned_rows(table)
 
 
-def _config_struct(members: Config) -> str:
-    lines = [
-        f"  using {name} = {value};"
-        if isinstance(value, str)
-        else f"  static constexpr {type(value).__name__} {name} = {str(value).lower()};"
-        for name, value in members.items()
-    ]
-    return "\n".join(["struct Config {", *lines, "};", ""])
-
-
-class Planner:
+class Planner(PlanBuilder):
     """For a checked problem that has scores, and whose q, k and v have aligned rows."""
 
     def __init__(
         self, gpu: Gpu, problem: Problem, wide_ints: bool, **more_inputs: Spec | None
     ) -> None:
-        self.gpu, self.problem, self.wide_ints, self.plan = gpu, problem, wide_ints, Plan()
+        super().__init__(gpu, problem.inputs() | more_inputs)
+        self.problem, self.wide_ints = problem, wide_ints
         self.batch, self.heads, self.q_len, self.qk_dim = problem.q.shape
         _, self.kv_heads, self.kv_len, self.v_dim = problem.v.shape
         for name, length in (("q", self.q_len), ("k", self.kv_len)):
@@ -95,10 +60,6 @@ class Planner:
                     f"ext::flex_attn: {name}'s length, {length}, must be below {limits.MAX_LENGTH}"
                 )
         self.group = self.heads // self.kv_heads
-        present = [(n, t) for n, t in (problem.inputs() | more_inputs).items() if t is not None]
-        self.inputs = {
-            name: Placed(slot, t) for slot, (name, t) in enumerate(present, COUNTER_SLOT + 1)
-        }
         self.lists = [self.inputs[name] for name in LIST_NAMES if name in self.inputs]
         self.tables = [self.inputs[f"captures[{i}]"] for i in range(len(problem.captures))]
         self.fixed_ints: list[int] = []  # follow the call's own
@@ -109,38 +70,9 @@ class Planner:
         self.score = None if plain else problem.score or SCALED_SCORE
         self.log2_scale = math.log2(math.e) * (self.scale if plain else 1.0)
 
-    def buffer(self, spec: Spec, zeroed: bool = False) -> Placed:
-        self.plan.buffers.append(Buffer(spec.shape, spec.strides, spec.dtype, zeroed))
-        return Placed(COUNTER_SLOT + len(self.inputs) + len(self.plan.buffers), spec)
-
-    def workspace(self, shape: Sequence[int], dtype: torch.dtype, zeroed: bool = False) -> Placed:
-        return self.buffer(outputs.contiguous(shape, dtype, self.problem.q.device), zeroed)
-
     def check_count(self, count: int) -> None:
-        """Of tiles, or of thread blocks."""
         if count >= 2**31:
             raise ValueError(f"ext::flex_attn: q of shape {self.problem.q.shape} has too many rows")
-
-    def launch(
-        self,
-        name: str,
-        header: str,
-        kernel: str,
-        definitions: str,
-        config: Config,
-        parameter: Field,
-        blocks: int,
-        threads: int,
-        shared_bytes: int = 0,
-    ) -> None:
-        """`kernel` is a struct in `header`. It takes the Config, if there is one."""
-        self.check_count(blocks)
-        if config:
-            definitions, kernel = definitions + _config_struct(config), f"{kernel}<Config>"
-        includes = f'#include "common/mod_math.cuh"\n#include "{header}"\nusing namespace ext;\n'
-        code = includes + definitions + entry_point(name, kernel, threads)
-        source = KernelSource(name, code, self.gpu.target)
-        self.plan.launches.append(Launch(source, blocks, threads, shared_bytes, parameter))
 
     def needs_wide_indices(self) -> bool:
         tables = [table.spec for table in self.tables]
@@ -168,7 +100,7 @@ class Planner:
         """The declaration of ModArgs, and its value."""
         problem = self.problem
         fields: list[Field] = [
-            (Pointer(slot), *i64(*t.shape, *t.strides)) for slot, t in self.tables
+            (Pointer(slot), *i64(*t.shape, *t.strides)) for slot, t, _ in self.tables
         ]
         fields += [*map(IntArgument, range(problem.int_count)), *i64(*self.fixed_ints)]
         fields += [*map(FloatArgument, range(problem.float_count)), f32(self.scale)]
@@ -179,7 +111,7 @@ class Planner:
                 f"parameters, and at most {limits.MAX_ARGUMENT_BYTES} fit; put numbers in a tensor"
             )
         declaration = functor.arguments_struct(
-            [(table.dtype, len(table.shape)) for _, table in self.tables],
+            [(table.dtype, len(table.shape)) for _, table, _ in self.tables],
             problem.int_count + len(self.fixed_ints),
             problem.float_count,
         )

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from torchext.attention.mods.functor import Functor
-from torchext.attention.plans.planner import Config
-from torchext.attention.problem import ceil_div
+from torchext.runtime.planning import Config
+from torchext.runtime.specs import ceil_div
 
 _STEP_SLOTS = 8  # kSteps in the Hopper kernel
 _BOOKKEEPING_BYTES = 1024  # steps and barriers

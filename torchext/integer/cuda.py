@@ -1,0 +1,40 @@
+"""Runs the integer ops on a GPU. A repeated call only allocates its results and launches."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from torchext.integer import product_plan, quantize_plan
+from torchext.integer.problem import Product
+from torchext.runtime import device as devices
+from torchext.runtime import driver
+from torchext.runtime.specs import Spec, spec_with_alignment
+
+
+def _specs(tensors: Sequence[Tensor | None]) -> list[Spec | None]:
+    return [None if tensor is None else spec_with_alignment(tensor) for tensor in tensors]
+
+
+def multiply(op: str, out_dtype: torch.dtype | None, tensors: list[Tensor | None]) -> Tensor:
+    """The tensors are in the order of Product."""
+    signature, addresses = driver.signature(tensors)
+    key = signature, op, out_dtype
+    ready = driver.prepared.get(key)
+    if ready is None:
+        product = Product(op, out_dtype, *_specs(tensors))  # type: ignore[arg-type]
+        device = product.a.device
+        plan = product_plan.plan(devices.capable_gpu(op, device), product)
+        ready = driver.remember(key, plan, device.index)
+    return driver.run(ready, addresses, (), ())[0]
+
+
+def quantize(x: Tensor, scale: Tensor | None) -> tuple[Tensor, ...]:
+    signature, addresses = driver.signature([x, scale])
+    key = signature, "i8_quantize"
+    ready = driver.prepared.get(key)
+    if ready is None:
+        gpu = devices.capable_gpu("i8_quantize", x.device)
+        plan = quantize_plan.plan(gpu, spec_with_alignment(x), *_specs([scale]))
+        ready = driver.remember(key, plan, x.device.index)
+    return tuple(driver.run(ready, addresses, (), ()))
