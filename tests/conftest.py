@@ -10,6 +10,7 @@ import torch
 
 from tests.sim import simulate
 from torchext.attention import reference, reference_backward
+from torchext.integer import reference as integer_reference
 from torchext.runtime import device as devices
 from torchext.runtime import driver
 
@@ -107,11 +108,30 @@ def op_runs():
         return lambda *args: (runs.append(function.__name__), function(*args))[1]
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(reference, "attend_into", counting(reference.attend_into))
-        patch.setattr(
-            reference_backward,
-            "differentiate_into",
-            counting(reference_backward.differentiate_into),
-        )
-        patch.setattr(driver, "run", counting(driver.run))
+        for module, name in (
+            (reference, "attend_into"),
+            (reference_backward, "differentiate_into"),
+            (integer_reference, "dot"),
+            (integer_reference, "quantize"),
+            (driver, "run"),
+        ):
+            patch.setattr(module, name, counting(getattr(module, name)))
         yield runs
+
+
+@pytest.fixture
+def guard_bands(monkeypatch):
+    """On a GPU, poisons every buffer and checks the bytes around it, as the simulator does."""
+    band, blocks = 4096, []
+
+    def empty(shape, strides, dtype, device):
+        size = torch.empty_strided(shape, strides, dtype=dtype, device="meta").untyped_storage()
+        blocks.append(
+            torch.full((size.nbytes() + 2 * band,), 255, dtype=torch.uint8, device=device)
+        )
+        return blocks[-1][band:-band].view(dtype).as_strided(shape, strides)
+
+    if HAS_HOPPER:
+        monkeypatch.setattr(driver, "empty", empty)
+    yield
+    assert all(block[:band].min() == block[-band:].min() == 255 for block in blocks)

@@ -21,11 +21,12 @@ class StagedScales {
       constexpr int kCount = sizeof(target) / 4;
       const int first = along_rows ? tile.row : tile.column;
       const int last = (along_rows ? problem.rows : problem.columns) - 1;
+      const int thread = thread_index() % Threads;
       const i64 stride = along_rows ? vector.row_stride : vector.column_stride;
       const auto* source = vector.at(tile.batch, 0, 0);
-#pragma unroll
+#pragma unroll(Config::kZeroPoint ? 2 : 8)  // few registers, for a warp that only stages
       for (int start = 0; start < kCount; start += Threads) {
-        const int i = start + threadIdx.x % Threads;
+        const int i = start + thread;
         if (i < kCount) target[i] = source[min(first + i, last) * stride];
       }
     };

@@ -53,6 +53,7 @@ def test_inductor_gets_its_settings(arguments, expected, monkeypatch):
     received = []
 
     def compile_fx(module, inputs, config_patches):
+        assert config_patches.pop("post_grad_custom_pre_pass").uuid()
         received.append(config_patches)
         return module
 

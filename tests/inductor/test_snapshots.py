@@ -7,7 +7,9 @@ import torch
 from torch.nn.attention.flex_attention import AuxRequest, flex_attention
 
 from tests.attention.accuracy import random_qkv
+from tests.inductor import test_integer_swaps as integer
 from tests.inductor.test_attention_swaps import sdpa, swapped_without_inductor
+from tests.integer.accuracy import random_layer
 
 expecttest = pytest.importorskip("expecttest")
 
@@ -50,4 +52,47 @@ flex_attn_default = torch.ops.ext.flex_attn.default(l_q_, l_k_, l_v_, 0.125, Fal
 getitem = flex_attn_default[0]
 getitem = flex_attn_default[1]
 truediv = getitem / 0.6931471805599453""",
+    )
+
+
+def after_autograd(function, *inputs):
+    code = re.sub(
+        r";  .* = None|torch\.ops\.|\.default", "", integer.rewritten(function, *inputs).code
+    )
+    return "\n".join(line.strip() for line in code.strip().splitlines()[1:])
+
+
+def test_scaled_graph():
+    code = after_autograd(integer.LAYERS["views"], *random_layer("cpu", 24, 40, 32))
+    expecttest.assert_expected_inline(
+        code,
+        """\
+view_1 = aten.reshape(arg2_1, [2, -1, 1])
+reshape_default = aten.reshape(view_1, [-1, 1])
+i8_scaled_dot_default = ext.i8_scaled_dot(arg0_1, arg1_1, reshape_default, arg3_1, arg4_1, None, torch.float16)
+reshape_default_1 = aten.reshape(i8_scaled_dot_default, [-1, 40])
+return (reshape_default_1,)""",
+    )
+
+
+def test_graph_whose_sums_have_another_user():
+    code = after_autograd(integer.sums_too, *random_layer("cpu", 24, 40, 32))
+    expecttest.assert_expected_inline(
+        code,
+        """\
+i8_dot_default = ext.i8_dot(arg0_1, arg1_1, None)
+mul = aten.mul.Tensor(i8_dot_default, arg2_1)
+return (mul, i8_dot_default)""",
+    )
+
+
+def test_widened_graph():
+    a, b, *_ = random_layer("cpu", 24, 40, 32)
+    code = after_autograd(lambda a, w, c: torch.addmm(c, a.int(), w.int().T), a, b.T, b[0].int())
+    expecttest.assert_expected_inline(
+        code,
+        """\
+permute_default = aten.permute(arg1_1, [1, 0])
+i8_dot_default = ext.i8_dot(arg0_1, permute_default, arg2_1)
+return (i8_dot_default,)""",
     )

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import torch
 
 from tests.attention.accuracy import deterministic, random_qkv
+from tests.integer.accuracy import random_integers, random_layer
 from torchext.attention.mods.recorder import Arguments
 from torchext.attention.request import Request
 
@@ -114,6 +115,33 @@ def backward_of_queries():
     return [functools.partial(in_order, run) for run in runs]
 
 
+def _listed(op, *calls):
+    return [functools.partial(lambda *args: [op(*args)], *call) for call in calls]
+
+
+def scaled_in_pairs():
+    return _listed(ops.i8_scaled_dot, random_layer("cpu", 256, 1024, 1536))
+
+
+def product_in_parts():
+    return _listed(ops.i8_dot, random_layer("cpu", 16, 64, 8192)[:2])
+
+
+def product_of_limbs():
+    """Only one warp that splits them sees a value that needs the higher limbs."""
+
+    def operands(large):
+        a, b = (random_integers("cpu", torch.int8, 64, 1536).int() for _ in range(2))
+        a[0, 600] = b[0, 600] = large
+        return a, b.T
+
+    return _listed(ops.int_dot, operands(30000), operands(3000000))
+
+
+def quantizing():
+    return [functools.partial(ops.i8_quantize, torch.randn(3, 2048) * torch.arange(2048))]
+
+
 @dataclass
 class Target:
     architecture: str
@@ -122,11 +150,13 @@ class Target:
     # Each key names instructions by parts of their text and of the source lines that lead to them.
     # A part that starts with ! must be absent.
     harmless: dict = field(default_factory=dict)
+    multiprocessors: int = 3
 
 
 _INIT = {
     ("fence_barrier_init();",): "only other blocks of a cluster depend on it, and there are none"
 }
+_CLUSTER_INIT = {("fence_barrier_init();",): "a relaxed cluster barrier orders everything here"}
 _TURNS = _INIT | {("@p bar.sync", "if (!is_second_) await_turn();"): "its guard is false there"}
 _NO_SPARE = {("wgmma_wait<0>();", "plain_step(", "!await_sums"): "that step has waited already"}
 _EQUAL_RINGS = {
@@ -146,4 +176,9 @@ TARGETS = [
     Target("sm80", "ext_flex_attn_dqdkdv_sm80", backward_in_pairs),
     Target("sm80", "ext_flex_attn_decode", decoding),
     Target("sm80", "ext_merge_parts", decoding),
+    Target("sm90", "ext_integer_product_sm90", scaled_in_pairs, _CLUSTER_INIT, multiprocessors=2),
+    Target("sm90", "ext_integer_product_sm90", product_in_parts, _INIT),
+    Target("sm80", "ext_integer_product_sm80", product_of_limbs),
+    Target("sm80", "ext_split_limbs", product_of_limbs),
+    Target("sm80", "ext_quantize_rows", quantizing),
 ]

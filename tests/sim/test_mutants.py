@@ -42,7 +42,10 @@ class Trial:
 
     def check(self, case, seed=0, **options):
         run, expected = case
-        with simulate(self.target.architecture, seed, **options) as simulation:
+        size = self.target.multiprocessors
+        with simulate(
+            self.target.architecture, seed, multiprocessors=size, **options
+        ) as simulation:
             found = run()
         for ours, right in zip(found, expected, strict=True):
             assert (ours - right).float().norm() <= 0.05 * right.float().norm() + 1e-3

@@ -1,6 +1,5 @@
 """Swaps `scaled_dot_product_attention` and `flex_attention` nodes for `ext::flex_attn`."""
 
-import logging
 import math
 import operator
 from collections.abc import Sequence
@@ -20,11 +19,9 @@ from torchext.attention.mods.stand_ins import Traced
 from torchext.attention.plans import limits
 from torchext.attention.problem import check
 from torchext.attention.request import Mod, Request
-from torchext.inductor.rewrite import Declined, Rewrite, walk
+from torchext.inductor.decisions import Declined, report_refusal, report_swap, require_gpu
+from torchext.inductor.rewrite import Rewrite, walk
 from torchext.inductor.settings import Settings
-from torchext.runtime import device as devices
-
-log = logging.getLogger("torchext")
 
 _SDPA = (
     torch.nn.functional.scaled_dot_product_attention,
@@ -47,11 +44,9 @@ def _hint(size: Any) -> int:
 
 
 def _require_kernel(q: Tensor, v: Tensor, settings: Settings) -> None:
-    if gpu := devices.gpu_of(q.device):
-        if reason := limits.limitation(gpu, q.dtype, q.shape[3], v.shape[3]):
-            raise Declined(reason)
-    elif q.device.type != "cpu" or not settings.force:
-        raise Declined(f"the tensors are on {q.device}, and the kernels need a GPU")
+    gpu = require_gpu(q.device, settings)
+    if gpu and (reason := limits.limitation(gpu, q.dtype, q.shape[3], v.shape[3])):
+        raise Declined(reason)
 
 
 def _attend(
@@ -195,23 +190,19 @@ def _swap(rewrite: Rewrite, settings: Settings, autocast: dict[str, bool]) -> No
 
 
 def swap_attention(module: fx.GraphModule, settings: Settings) -> None:
-    """Each decision is logged, at level INFO, to the logger "torchext"."""
     autocast = {kind: torch.is_autocast_enabled(kind) for kind in ("cpu", "cuda")}
     changed: set[Any] = set()
     for node, autocast_here in walk(module, autocast):
         if node.op != "call_function" or node.target not in (*_SDPA, _FLEX, _MULTI_HEAD):
             continue
-        candidate = f"{getattr(node.target, '__name__', node.name)} ({tracing.source_line(node)})"
         rewrite = Rewrite(node)
         try:
             _swap(rewrite, settings, autocast_here)
         except Declined as reason:
             rewrite.undo()
-            if settings.strict:
-                raise RuntimeError(f"ext.strict: declined {candidate}: {reason}") from None
-            log.info("declined %s: %s", candidate, reason)
+            report_refusal(node, reason, settings)
         else:
-            log.info("swapped %s for ext::flex_attn", candidate)
+            report_swap(node, "ext::flex_attn")
             changed.add(node.graph.owning_module)
     for owner in changed:
         owner.recompile()

@@ -21,10 +21,16 @@ class _Backend:
         mode: str | None = None,
         options: dict[str, Any] | None = None,
     ) -> Callable[..., Any]:
-        from torch._inductor.compile_fx import compile_fx  # slow to import
+        # These are slow to import.
+        from torch._inductor import config
+        from torch._inductor.compile_fx import compile_fx
+
+        from torchext.inductor.post_grad import PostGradPass
 
         settings, inductor_config = split_options(mode, options or {})
         swap_attention(module, settings)
+        users = inductor_config.get("post_grad_custom_pre_pass", config.post_grad_custom_pre_pass)
+        inductor_config["post_grad_custom_pre_pass"] = PostGradPass(settings, users)
         return compile_fx(module, example_inputs, config_patches=inductor_config)  # type: ignore[return-value]
 
     def reset(self) -> None:

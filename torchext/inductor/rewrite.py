@@ -13,10 +13,6 @@ _DYNAMIC = (Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 _INHERITED_META = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")
 
 
-class Declined(Exception):
-    """Why a node is left as it is."""
-
-
 def walk(
     module: fx.GraphModule, autocast: dict[str, bool]
 ) -> Iterator[tuple[fx.Node, dict[str, bool]]]:

@@ -59,10 +59,8 @@ def gpu_of(device: torch.device) -> Gpu | None:
 
 
 def capable_gpu(op: str, device: torch.device) -> Gpu:
-    """For a call that has tensors on a GPU, and the first of them on `device`."""
     gpu = gpu_of(device)
-    if gpu is None:
-        raise ValueError(f"ext::{op}: its first tensor is on {device}, but others are on a GPU")
+    assert gpu
     if gpu.limitation:
         raise NotImplementedError(f"ext::{op}: {gpu.limitation}")
     return gpu

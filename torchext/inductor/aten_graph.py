@@ -1,0 +1,56 @@
+"""Reads and edits the graphs of ATen nodes that Inductor has after autograd."""
+
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dispatch.python import enable_python_dispatcher
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+
+aten = torch.ops.aten
+CONVERT = torch.ops.prims.convert_element_type.default
+RESHAPES = (aten.reshape.default, aten.view.default, aten._unsafe_view.default)
+_INHERITED_META = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")
+
+
+def value(node: Any) -> Any:
+    """A node's fake value. Anything else stands for itself."""
+    return node.meta["val"] if isinstance(node, fx.Node) else node
+
+
+def is_same(a: Any, b: Any) -> bool:
+    """Of sizes or shapes, for every input that the graph may get."""
+    return statically_known_true(sym_eq(a, b))
+
+
+def only_user(node: fx.Node) -> fx.Node | None:
+    user, *others = node.users or [None]
+    return None if others or user is None or user.op != "call_function" else user
+
+
+class Replacement:
+    """Adds nodes ahead of one, and then takes its place."""
+
+    def __init__(self, node: fx.Node) -> None:
+        self.node, self.graph = node, node.graph
+
+    def call(self, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
+        with self.graph.inserting_before(self.node):
+            added = self.graph.call_function(op, args, kwargs)
+        added.meta = {key: self.node.meta[key] for key in _INHERITED_META if key in self.node.meta}
+        fake_args: Any = fx.map_arg(args, value)
+        fake_kwargs: Any = fx.map_arg(kwargs, value)
+        with value(self.node).fake_mode, enable_python_dispatcher():
+            added.meta["val"] = op(*fake_args, **fake_kwargs)
+        added.meta["eager_input_vals"] = fake_args, fake_kwargs  # the strides that Inductor keeps
+        return added
+
+    def finish(self, result: fx.Node) -> None:
+        """Also erases what only the old node needed."""
+        self.node.replace_all_uses_with(result)
+        unused = [self.node]
+        while unused:
+            node = unused.pop()
+            if not (node._erased or node.users or node.op != "call_function" or node.is_impure()):
+                unused += node.all_input_nodes
+                self.graph.erase_node(node)
