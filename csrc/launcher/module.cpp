@@ -82,10 +82,18 @@ struct TensorMap {
   }
 };
 
+// A call's lists are read where they are: converting them would take a tenth of a launch's time.
 template <class T>
-void apply(char* parameter, const std::vector<Patch>& patches, const std::vector<T>& values) {
-  for (auto [offset, index] : patches)
-    std::memcpy(parameter + offset, &values.at(index), sizeof(T));
+T item(const py::sequence& values, size_t index) {
+  return values[index].cast<T>();
+}
+
+template <class T>
+void apply(char* parameter, const std::vector<Patch>& patches, const py::sequence& values) {
+  for (auto [offset, index] : patches) {
+    const T value = item<T>(values, index);
+    std::memcpy(parameter + offset, &value, sizeof(T));
+  }
 }
 
 struct Launch {
@@ -95,8 +103,8 @@ struct Launch {
   std::vector<Patch> pointers, ints, floats;
   std::vector<TensorMap> tensor_maps;
 
-  void run(uintptr_t stream, const std::vector<uint64_t>& addresses,
-           const std::vector<int64_t>& int_values, const std::vector<double>& float_values) const {
+  void run(uintptr_t stream, const py::sequence& addresses, const py::sequence& int_values,
+           const py::sequence& float_values) const {
     if (parameter.size() != kernel.parameter_bytes || parameter.size() > kMaxParameterBytes) {
       throw std::runtime_error("a launch has " + std::to_string(parameter.size()) +
                                " bytes of parameters, but its kernel takes " +
@@ -106,13 +114,15 @@ struct Launch {
     alignas(CUtensorMap) char bytes[kMaxParameterBytes];
     std::copy(parameter.begin(), parameter.end(), bytes);
     for (auto [offset, index] : pointers) {
-      const uint64_t address = moved(addresses.at(index), bytes + offset);
+      const uint64_t address = moved(item<uint64_t>(addresses, index), bytes + offset);
       std::memcpy(bytes + offset, &address, sizeof(address));
     }
-    apply(bytes, ints, int_values);
-    apply(bytes, floats, float_values);
-    for (const TensorMap& map : tensor_maps) map.encode(bytes, addresses.at(map.patch.second));
+    apply<int64_t>(bytes, ints, int_values);
+    apply<double>(bytes, floats, float_values);
+    for (const TensorMap& map : tensor_maps)
+      map.encode(bytes, item<uint64_t>(addresses, map.patch.second));
     void* arguments[] = {bytes};
+    py::gil_scoped_release unlocked;  // a full queue makes the launch wait
     check(driver().cuLaunchKernel(kernel.function, blocks, 1, 1, threads, 1, 1, kernel.shared_bytes,
                                   reinterpret_cast<CUstream>(stream), arguments, nullptr),
           "launch a kernel");
@@ -152,7 +162,7 @@ PYBIND11_MODULE(_launcher, module) {
   py::class_<Launch>(module, "Launch")
       .def(py::init<Kernel, unsigned, unsigned, std::string, Patches, Patches, Patches,
                     std::vector<TensorMap>>())
-      .def("run", &Launch::run, py::call_guard<py::gil_scoped_release>());
+      .def("run", &Launch::run);
   module.def("allocate_counter", &allocate_counter);
   module.def("is_capturing", &is_capturing);
   module.def("signature", &signature);

@@ -105,13 +105,13 @@ def run(
     plan: ReadyPlan, inputs: list[int], ints: Sequence[int], floats: Sequence[float]
 ) -> list[torch.Tensor]:
     """Takes the inputs' addresses. Returns the buffers."""
-    device = plan.device
+    device, launches, wanted, counts = plan
     stream = current_stream(device)
-    counter, _counter_owner = work_counter(device, stream) if plan.counts else (0, None)
+    counter, _counter_owner = work_counter(device, stream) if counts else (0, None)
     addresses, buffers = [counter, *inputs], []
-    for shape, strides, dtype, zeroed in plan.buffers:
+    for shape, strides, dtype, zeroed in wanted:
         buffers.append(buffer := empty(shape, strides, dtype, device))
         addresses.append((buffer.zero_() if zeroed else buffer).data_ptr())
-    for launch in plan.launches:
+    for launch in launches:
         launch.run(stream, addresses, ints, floats)
     return buffers
