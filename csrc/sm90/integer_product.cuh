@@ -57,7 +57,7 @@ struct IntegerProduct {
   struct Source {
     TensorMap map;
     BatchStrides<Problem::kDims> batch_steps;
-    int box_rows, is_read_once;
+    int box_rows, leaves_l2_first;
   };
 
   struct Params {
@@ -122,10 +122,11 @@ struct IntegerProduct {
   static EXT_DEVICE void load(const Params& params, Shared& shared) {
     const LimbCounts limbs = params.problem.limbs();
     if (!elect_one()) return;
-    const CachePolicy left_policy(params.left.is_read_once),
-        right_policy(params.right.is_read_once);
+    const CachePolicy left_policy(params.left.leaves_l2_first),
+        right_policy(params.right.leaves_l2_first);
     const int right_share = rank() % kSharers * (kColumns / kSharers);
     u32 n = 0;
+    bool is_backwards = false;  // so that a tile starts with what L2 has from the one before
     for_each_tile(params.problem, [&](const Corner& tile) {
       const int left_batch = params.left.batch_steps.offset(tile.batch);
       const int right_batch = params.right.batch_steps.offset(tile.batch);
@@ -139,7 +140,9 @@ struct IntegerProduct {
                                 Config::kDepth);
 #pragma unroll
           for (int panel = 0; panel < LeftTile::kPanels; ++panel) {
-            const int k = step * Config::kDepth + 128 * panel;
+            const int k = (is_backwards ? pass.steps.end - 1 - (step - pass.steps.first) : step) *
+                              Config::kDepth +
+                          128 * panel;
             const u32 left = shared.left[stage].address(panel, 0);
             const u32 right = shared.right[stage].address(panel, right_share);
             tma_load(left, params.left.map, full, k, tile.row, pass.left_limb, left_batch,
@@ -154,6 +157,7 @@ struct IntegerProduct {
           }
         }
       });
+      is_backwards = !is_backwards;
     });
   }
 

@@ -173,13 +173,14 @@ class _Kernel:
             row = 2 * work.columns
             sizes = work.columns, work.rows, work.batches
             out = TensorMap(self.tensors["out"].slot, 2, sizes, (row, row * work.rows), (64, 16, 1))
+        # A band's tiles read a part of `right` together, and then do not come back to it.
         return (
-            self.hopper_source(self.left, tile.rows, readers=self.across),
-            self.hopper_source(self.right, tile.columns // tile.sharers, readers=self.down),
+            self.hopper_source(self.left, tile.rows, is_kept=self.across > 1),
+            self.hopper_source(self.right, tile.columns // tile.sharers, is_kept=False),
             out,
         )
 
-    def hopper_source(self, operand: Planes, box_rows: int, readers: int) -> Field:
+    def hopper_source(self, operand: Planes, box_rows: int, is_kept: bool) -> Field:
         """All batch dimensions share one of the map's, which steps by their strides' divisor."""
         *batch_strides, row_stride, _ = operand.lowest.strides
         *_, rows, depth = operand.lowest.spec.shape
@@ -197,5 +198,5 @@ class _Kernel:
         )
         is_shared = any(n > 1 and not step for n, step in zip(self.batch, steps, strict=True))
         is_small = self.work.batches * rows * depth <= MOST_EVICTED_FIRST
-        is_read_once = readers == 1 and not is_shared and not self.work.has_limbs
-        return tensor_map, i64(*steps), *i32(box_rows, is_read_once and is_small)
+        is_passing = not (is_kept or is_shared or self.work.has_limbs)
+        return tensor_map, i64(*steps), *i32(box_rows, is_passing and is_small)
