@@ -111,6 +111,36 @@ struct e4m3 {
   }
 };
 
+template <class Element>
+EXT_DEVICE Unsigned<sizeof(Element)> rounded_bits(float value) {
+  if constexpr (sizeof(Element) == 4) {
+    return __float_as_uint(value);
+  } else {
+    return Element::pack(value, 0);
+  }
+}
+
+// As __byte_perm, but a selector's top bit fills the byte with its sign.
+EXT_DEVICE u32 permute(u32 low, u32 high, u32 selectors) {
+  u32 bytes;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(selectors));
+  return bytes;
+}
+
+// Subnormals are kept. Ampere has no bf16 multiplication, so that one adds minus zero.
+template <class Element>
+EXT_DEVICE u32 multiply_halves(u32 a, u32 b) {
+  u32 product;
+  if constexpr (!Element::kIsBfloat) {
+    asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
+  } else if constexpr (__CUDA_ARCH__ >= 900) {
+    asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
+  } else {
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(product) : "r"(a), "r"(b), "r"(0x80008000));
+  }
+  return product;
+}
+
 // Blackwell has a three-input maximum and adds pairs of floats in one instruction.
 #if __CUDA_ARCH__ >= 1000
 constexpr bool kHasPackedArithmetic = true;
@@ -191,6 +221,18 @@ EXT_DEVICE void load_16_bytes(u32 (&words)[4], const void* source) {
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
                : "l"(source)
                : "memory");
+}
+
+EXT_DEVICE void load_shared(u32 (&words)[4], u32 address) {
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(address));
+}
+
+EXT_DEVICE u32 load_shared(u32 address) {
+  u32 word;
+  asm volatile("ld.shared.b32 %0, [%1];" : "=r"(word) : "r"(address));
+  return word;
 }
 
 EXT_DEVICE void prefetch_to_l2(const void* source) {

@@ -19,6 +19,7 @@ struct Wgmma;
 #define EXT_SUM(i) "+f"(sums[i])
 #define EXT_EIGHT(i) EXT_SUM(i), EXT_SUM(i + 1), EXT_SUM(i + 2), EXT_SUM(i + 3), \
                      EXT_SUM(i + 4), EXT_SUM(i + 5), EXT_SUM(i + 6), EXT_SUM(i + 7)
+#define EXT_SUMS_8 EXT_SUM(0), EXT_SUM(1), EXT_SUM(2), EXT_SUM(3)
 #define EXT_SUMS_16 EXT_EIGHT(0)
 #define EXT_SUMS_32 EXT_SUMS_16, EXT_EIGHT(8)
 #define EXT_SUMS_48 EXT_SUMS_32, EXT_EIGHT(16)
@@ -28,6 +29,7 @@ struct Wgmma;
 #define EXT_SUMS_112 EXT_SUMS_96, EXT_EIGHT(48)
 #define EXT_SUMS_128 EXT_SUMS_112, EXT_EIGHT(56)
 #define EXT_SUMS_144 EXT_SUMS_128, EXT_EIGHT(64)
+#define EXT_SUMS_8 EXT_SUM(0), EXT_SUM(1), EXT_SUM(2), EXT_SUM(3)
 #define EXT_SUMS_160 EXT_SUMS_144, EXT_EIGHT(72)
 #define EXT_SUMS_176 EXT_SUMS_160, EXT_EIGHT(80)
 #define EXT_SUMS_192 EXT_SUMS_176, EXT_EIGHT(88)
@@ -36,6 +38,7 @@ struct Wgmma;
 #define EXT_SUMS_240 EXT_SUMS_224, EXT_EIGHT(112)
 #define EXT_SUMS_256 EXT_SUMS_240, EXT_EIGHT(120)
 
+#define EXT_SLOTS_8 "%0, %1, %2, %3"
 #define EXT_SLOTS_16 "%0, %1, %2, %3, %4, %5, %6, %7"
 #define EXT_SLOTS_32 EXT_SLOTS_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define EXT_SLOTS_48 EXT_SLOTS_32 ", %16, %17, %18, %19, %20, %21, %22, %23"
@@ -85,6 +88,7 @@ struct Wgmma;
     }                                                                                            \
   };
 
+EXT_WGMMA(8, 4, 5, 6, 7, 8, 9, 10, 11)
 EXT_WGMMA(16, 8, 9, 10, 11, 12, 13, 14, 15)
 EXT_WGMMA(32, 16, 17, 18, 19, 20, 21, 22, 23)
 EXT_WGMMA(48, 24, 25, 26, 27, 28, 29, 30, 31)

@@ -18,7 +18,7 @@ from torchext.inductor.aten_graph import (
     value,
 )
 from torchext.integer import op
-from torchext.integer.problem import FLOATS
+from torchext.runtime.checks import FLOATS
 
 _MULTIPLY = (aten.mul.Tensor, aten.mul.Scalar)
 _DIVIDE = (aten.div.Tensor, aten.div.Scalar)

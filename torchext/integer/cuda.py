@@ -1,7 +1,5 @@
 """Runs the integer ops on a GPU. A repeated call only allocates its results and launches."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
@@ -9,11 +7,7 @@ from torchext.integer import product_plan, quantize_plan
 from torchext.integer.problem import Product
 from torchext.runtime import device as devices
 from torchext.runtime import driver
-from torchext.runtime.specs import Spec, spec_with_alignment
-
-
-def _specs(tensors: Sequence[Tensor | None]) -> list[Spec | None]:
-    return [None if tensor is None else spec_with_alignment(tensor) for tensor in tensors]
+from torchext.runtime.specs import specs_of
 
 
 def multiply(op: str, out_dtype: torch.dtype | None, tensors: list[Tensor | None]) -> Tensor:
@@ -22,7 +16,7 @@ def multiply(op: str, out_dtype: torch.dtype | None, tensors: list[Tensor | None
     key = signature, op, out_dtype
     ready = driver.prepared.get(key)
     if ready is None:
-        product = Product(op, out_dtype, *_specs(tensors))  # type: ignore[arg-type]
+        product = Product(op, out_dtype, *specs_of(tensors, with_alignment=True))
         device = product.a.device
         plan = product_plan.plan(devices.capable_gpu(op, device), product)
         ready = driver.remember(key, plan, device.index)
@@ -35,6 +29,6 @@ def quantize(x: Tensor, scale: Tensor | None) -> tuple[Tensor, ...]:
     ready = driver.prepared.get(key)
     if ready is None:
         gpu = devices.capable_gpu("i8_quantize", x.device)
-        plan = quantize_plan.plan(gpu, spec_with_alignment(x), *_specs([scale]))
+        plan = quantize_plan.plan(gpu, *specs_of([x, scale], with_alignment=True))
         ready = driver.remember(key, plan, x.device.index)
     return tuple(driver.run(ready, addresses, (), ()))

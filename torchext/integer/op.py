@@ -16,7 +16,7 @@ from torchext.runtime.dispatch import (
     is_differentiated,
     register,
 )
-from torchext.runtime.specs import Spec, spec
+from torchext.runtime.specs import Spec, empty_like, specs_of
 
 _library = torch.library.Library("ext", "FRAGMENT")
 for _schema in (
@@ -33,13 +33,8 @@ i8_scaled_dot = torch.ops.ext.i8_scaled_dot.default
 int_dot = torch.ops.ext.int_dot.default
 
 
-def _empty(wanted: Spec) -> Tensor:
-    return torch.empty(wanted.shape, dtype=wanted.dtype, device=wanted.device)
-
-
 def _checked(op: str, out_dtype: torch.dtype | None, tensors: Sequence[Tensor | None]) -> Spec:
-    specs: list[Any] = [None if tensor is None else spec(tensor) for tensor in tensors]
-    return product_result(Product(op, out_dtype, *specs))
+    return product_result(Product(op, out_dtype, *specs_of(tensors)))
 
 
 def _dot(
@@ -53,7 +48,7 @@ def _dot(
 def _fake_dot(
     op: str, a: Tensor, b: Tensor, acc: Tensor | None = None, out_dtype: torch.dtype | None = None
 ) -> Tensor:
-    return _empty(_checked(op, out_dtype, [a, b, acc]))
+    return empty_like(_checked(op, out_dtype, [a, b, acc]))
 
 
 def _column_sums(b: Tensor) -> Tensor:
@@ -87,7 +82,7 @@ def _all_arguments(args: Sequence[Any]) -> list[Any]:
 
 def _fake_scaled_dot(*args: Any) -> Tensor:
     a, b, *vectors, out_dtype, b_sums = _all_arguments(args)
-    return _empty(_checked("i8_scaled_dot", out_dtype, [a, b, None, *vectors, b_sums]))
+    return empty_like(_checked("i8_scaled_dot", out_dtype, [a, b, None, *vectors, b_sums]))
 
 
 class _ScaledDot(torch.autograd.Function):
@@ -120,13 +115,13 @@ def _scaled_dot_autograd(keyset: torch.DispatchKeySet, *args: Any) -> Tensor:
 
 
 def _fake_quantize(x: Tensor, scale: Tensor | None = None) -> tuple[Tensor, ...]:
-    return tuple(map(_empty, quantize_results(spec(x), None if scale is None else spec(scale))))
+    return tuple(map(empty_like, quantize_results(*specs_of([x, scale]))))
 
 
 def _quantize(x: Tensor, scale: Tensor | None = None) -> tuple[Tensor, ...]:
     if x.is_cuda or devices.gpu_of(x.device):
         return cuda.quantize(x, scale)
-    quantize_results(spec(x), None if scale is None else spec(scale))
+    quantize_results(*specs_of([x, scale]))
     return reference.quantize(x, scale)
 
 

@@ -1,16 +1,16 @@
 """The integer ops' calls without their data, and the checks that every device shares."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from itertools import zip_longest
 from typing import NamedTuple
 
 import torch
 
+from torchext.runtime.checks import FLOATS, check_choice, check_devices
 from torchext.runtime.specs import Spec, contiguous
 
 BYTES = (torch.int8, torch.uint8)
 INTEGERS = (*BYTES, torch.int16, torch.uint16, torch.int32, torch.uint32, torch.int64, torch.uint64)
-FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
 
 class Product(NamedTuple):
@@ -29,22 +29,6 @@ class Product(NamedTuple):
 
     def inputs(self) -> dict[str, Spec | None]:
         return {name: getattr(self, name) for name in self._fields[2:]}
-
-
-def _check_type(op: str, name: str, dtype: torch.dtype, accepted: Collection[torch.dtype]) -> None:
-    if dtype not in accepted:
-        listed = " or ".join(", ".join(map(str, accepted)).rsplit(", ", 1))
-        raise TypeError(f"ext::{op}: {name} must be {listed}, but is {dtype}")
-
-
-def _check_devices(op: str, inputs: dict[str, Spec | None]) -> None:
-    (first_name, first), *others = ((n, t) for n, t in inputs.items() if t is not None)
-    for name, tensor in others:
-        if tensor.device != first.device:
-            raise ValueError(
-                f"ext::{op}: {name} is on {tensor.device}, but must be with {first_name} on "
-                f"{first.device}"
-            )
 
 
 def _fits(size: int, wanted: int) -> bool:
@@ -86,18 +70,18 @@ def _result_shape(op: str, a: Spec, b: Spec) -> tuple[int, ...]:
 def _result_type(product: Product) -> torch.dtype:
     op, wanted, a, b = product[:4]
     for name, operand in (("a", a), ("b", b)):
-        _check_type(op, name, operand.dtype, INTEGERS if op == "int_dot" else BYTES)
+        check_choice(op, name, operand.dtype, INTEGERS if op == "int_dot" else BYTES)
     if op == "i8_dot":
         return torch.int32
     if op == "i8_scaled_dot":
-        _check_type(op, "out_dtype", wanted or torch.bfloat16, FLOATS)
+        check_choice(op, "out_dtype", wanted or torch.bfloat16, FLOATS)
         return wanted or torch.bfloat16
     if wanted is None and a.dtype != b.dtype:
         raise TypeError(
             f"ext::{op}: a is {a.dtype} and b is {b.dtype}; give them one type, or give out_dtype"
         )
     width = max(a.dtype.itemsize, b.dtype.itemsize)
-    _check_type(op, "out_dtype", wanted or a.dtype, [t for t in INTEGERS if t.itemsize >= width])
+    check_choice(op, "out_dtype", wanted or a.dtype, [t for t in INTEGERS if t.itemsize >= width])
     return wanted or a.dtype
 
 
@@ -105,7 +89,7 @@ def product_result(product: Product) -> Spec:
     """Checks the call."""
     op, inputs = product.op, product.inputs()
     dtype, shape = _result_type(product), _result_shape(op, product.a, product.b)
-    _check_devices(op, inputs)
+    check_devices(op, inputs)
     rows = (*shape[:-1], 1), "one value, or one for each row of a"
     columns = (*shape[:-2], 1, *shape[-1:]), "one value, or one for each column of b"
     for name, types, extent in (
@@ -117,7 +101,7 @@ def product_result(product: Product) -> Spec:
         ("b_sums", [torch.int32], columns),
     ):
         if tensor := inputs[name]:
-            _check_type(op, name, tensor.dtype, types)
+            check_choice(op, name, tensor.dtype, types)
             _check_broadcast(op, name, tensor, *extent)
     if product.b_sums and not product.a_zero_point:
         raise ValueError(f"ext::{op}: b_sums is given, but a_zero_point, which it serves, is not")
@@ -127,11 +111,11 @@ def product_result(product: Product) -> Spec:
 def quantize_results(x: Spec, scale: Spec | None) -> tuple[Spec, Spec]:
     """Checks the call."""
     op, rows = "i8_quantize", (*x.shape[:-1], 1)
-    _check_type(op, "x", x.dtype, FLOATS)
+    check_choice(op, "x", x.dtype, FLOATS)
     if not x.shape:
         raise ValueError(f"ext::{op}: x has shape [], but must have at least 1 dimension")
-    _check_devices(op, {"x": x, "scale": scale})
+    check_devices(op, {"x": x, "scale": scale})
     if scale:
-        _check_type(op, "scale", scale.dtype, FLOATS)
+        check_choice(op, "scale", scale.dtype, FLOATS)
         _check_broadcast(op, "scale", scale, rows, "one value, or one for each row of x")
     return contiguous(x.shape, torch.int8, x.device), contiguous(rows, torch.float32, x.device)

@@ -1,7 +1,7 @@
 """Tensors without their data."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -40,3 +40,13 @@ def has_aligned_rows(tensor: Spec) -> bool:
 
 def ceil_div(a: int, b: int) -> int:
     return (a + b - 1) // b
+
+
+def empty_like(wanted: Spec) -> Tensor:
+    """For a contiguous one."""
+    return torch.empty(wanted.shape, dtype=wanted.dtype, device=wanted.device)
+
+
+def specs_of(tensors: Sequence[Tensor | None], with_alignment: bool = False) -> list[Any]:
+    describe = spec_with_alignment if with_alignment else spec
+    return [None if tensor is None else describe(tensor) for tensor in tensors]

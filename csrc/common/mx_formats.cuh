@@ -1,0 +1,119 @@
+// The elements of the MX formats, and their scales: one byte s, meaning 2^(s - 127), for each 32.
+#pragma once
+
+#include "common/fp8.cuh"
+
+namespace ext::mx {
+
+constexpr u32 kNanScale = 255;
+
+EXT_DEVICE float scale_value(u32 scale) {
+  return scale == kNanScale ? not_a_number() : __uint_as_float(scale ? scale << 23 : 1 << 22);
+}
+
+// The place of a scale in the 128 x 4 swizzle, where a row of tiles has `tiles` of 512 bytes.
+EXT_DEVICE i64 swizzled(u32 row, u32 column, int tiles) {
+  return (i64(row / 128) * tiles + column / 4) * 512 + row % 32 * 16 + row % 128 / 32 * 4 +
+         column % 4;
+}
+
+// A format gives its largest value as 2^kTopExponent x 1.kTopFraction, and packs eight elements.
+template <int ExponentBits>
+struct Float8 {
+  static constexpr int kBits = 8, kExponentBits = ExponentBits;
+  static constexpr int kTopExponent = ExponentBits == 4 ? 8 : 15;
+  static constexpr u32 kTopFraction = 0x600000;
+  using Eight = u64;
+
+  static EXT_DEVICE Eight encode(const float (&values)[8]) {
+    Eight codes = 0;
+#pragma unroll
+    for (int i = 0; i < 8; i += 2) {
+      codes |= u64(round_to_fp8<ExponentBits>(values[i], values[i + 1])) << 8 * i;
+    }
+    return codes;
+  }
+
+  static EXT_DEVICE void decode(Eight codes, float (&values)[8]) {
+#pragma unroll
+    for (int i = 0; i < 8; i += 2) {
+      const u32 halves = fp8_to_halves<ExponentBits>(codes >> 8 * i);
+      values[i] = f16{u16(halves)}, values[i + 1] = f16{u16(halves >> 16)};
+    }
+  }
+};
+
+using E4M3 = Float8<4>;
+using E5M2 = Float8<5>;
+
+struct E2M1 {
+  static constexpr int kBits = 4, kExponentBits = 2, kTopExponent = 2;
+  static constexpr u32 kTopFraction = 0x400000;
+  using Eight = u32;
+
+  // Adding 2^22 times the value's power of two rounds it, and leaves a count of steps at the
+  // bottom.
+  static EXT_DEVICE Eight encode(const float (&values)[8]) {
+    Eight codes = 0;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const float size = fminf(fabsf(values[i]), 6);
+      const u32 power = max(__float_as_uint(size) & 0x7f800000, 127u << 23);
+      const u32 steps = __float_as_uint(size + __uint_as_float(power + (22 << 23)));
+      const u32 code = (steps + (power >> 22) - 254) & 7 | __float_as_uint(values[i]) >> 28 & 8;
+      codes |= code << 4 * i;
+    }
+    return codes;
+  }
+
+  static EXT_DEVICE void decode(Eight codes, float (&values)[8]) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const u32 code = codes >> 4 * i;
+      values[i] = __uint_as_float((code & 8) << 28 | (code & 7) << 22) * 0x1p126f;
+    }
+  }
+};
+
+// `largest` has the bits of a block's largest magnitude, which order NaN above infinity.
+template <class Format>
+EXT_DEVICE u32 scale_for(u32 largest, bool rounds_up) {
+  const int exponent = largest >> 23;
+  const bool would_clip = rounds_up && (largest & 0x7fffff) > Format::kTopFraction;
+  return exponent == 255 ? kNanScale : max(exponent - Format::kTopExponent + would_clip, 0);
+}
+
+template <class Format>
+EXT_DEVICE typename Format::Eight encode(const float (&values)[8], u32 scale) {
+  const float factor = scale == kNanScale ? not_a_number() : __uint_as_float((254 - scale) << 23);
+  float scaled[8];
+#pragma unroll
+  for (int i = 0; i < 8; ++i) scaled[i] = values[i] * factor;
+  return Format::encode(scaled);
+}
+
+template <class Format>
+EXT_DEVICE void decode(typename Format::Eight codes, u32 scale, float (&values)[8]) {
+  Format::decode(codes, values);
+  const float factor = scale_value(scale);
+#pragma unroll
+  for (int i = 0; i < 8; ++i) values[i] *= factor;
+}
+
+EXT_DEVICE u32 largest_magnitude(const float (&values)[8]) {
+  u32 largest = 0;
+#pragma unroll
+  for (int i = 0; i < 8; ++i) largest = max(largest, __float_as_uint(values[i]) << 1);
+  return largest >> 1;
+}
+
+// Four e4m3 values over 2^shift, rounded. The factor comes from folding_factor(shift).
+EXT_DEVICE u32 fold(u32 codes, u32 factor) {
+  const u32 low = multiply_halves<f16>(fp8_to_halves<4>(codes), factor);
+  return halves_to_e4m3(low, multiply_halves<f16>(fp8_to_halves<4>(codes >> 16), factor));
+}
+
+// Only blocks of zeros are shifted by more than 14.
+EXT_DEVICE u32 folding_factor(u32 shift) { return (15 - min(shift, 14u)) * 0x04000400; }
+
+}  // namespace ext::mx

@@ -1,0 +1,84 @@
+// Turns rows into what 16-bit tensor cores can multiply with MX weights, or dequantises them.
+#pragma once
+
+#include "common/mx_rows.cuh"
+
+namespace ext::mx {
+
+template <class Config>
+struct Dequantize {
+  using Element = typename Config::Element;
+  using Eight = typename Config::Format::Eight;
+  static constexpr int kPieces = 8;  // of a lane, in a segment
+
+  struct Params {
+    RowsProblem problem;
+    const u8* data;
+    i64 row_stride;
+    const u8* scales;
+    Element* out;
+    const u8* routes;  // if not null, only the groups that it marks are taken
+  };
+
+  static EXT_DEVICE void run(const Params& params) {
+    const int lane = threadIdx.x % 32, pieces = 4 * params.problem.blocks;
+    if (params.routes) {
+      bool is_needed = false;
+      for (int i = lane; i < params.problem.groups.count; i += 32) is_needed |= params.routes[i];
+      if (!__any_sync(kAllLanes, is_needed)) return;
+    }
+    Rows<Config::kLayout> rows(params.problem);
+    rows.for_each_item(blockIdx.x, gridDim.x, [&](int index, int segment) {
+      const int first = segment * 32 * kPieces + lane;
+      const auto* data = reinterpret_cast<const Eight*>(params.data + index * params.row_stride);
+      Eight codes[kPieces];
+      u32 scales[kPieces];
+#pragma unroll
+      for (int i = 0; i < kPieces; ++i) codes[i] = __ldg(data + min(first + 32 * i, pieces - 1));
+      const Row row = rows.with_index(index);
+      if (!row.has_scales || (params.routes && !params.routes[row.group])) return;
+#pragma unroll
+      for (int i = 0; i < kPieces; ++i)
+        scales[i] = rows.scale(params.scales, row, first / 4 + 8 * i);
+      Element* out = params.out + 8 * (i64(index) * pieces + first);
+#pragma unroll
+      for (int i = 0; i < kPieces; ++i) {
+        float values[8];
+        decode<typename Config::Format>(codes[i], scales[i], values);
+        if (first + 32 * i < pieces) EightOf<Element>::store(out + 256 * i, values);
+      }
+    });
+  }
+};
+
+// fp16 lacks the range for scaled weights, so each value becomes an exact sum of two in bf16.
+struct SplitHalves {
+  struct Params {
+    RowsProblem problem;
+    const f16* x;
+    i64 row_stride;
+    bf16* terms;  // [2, rows, K]
+  };
+
+  static EXT_DEVICE void run(const Params& params) {
+    const RowsProblem& problem = params.problem;
+    Rows<kPlain>(problem).for_each_item(blockIdx.x, gridDim.x, [&](int index, int segment) {
+      const int column = 8 * (32 * segment + threadIdx.x % 32), columns = 32 * problem.blocks;
+      if (column >= columns) return;
+      EightOf<f16> held;
+      held.load(params.x + index * params.row_stride + column);
+      float high[8], low[8];
+      held.unpack(low);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        high[i] = __uint_as_float(bf16::pack(0, low[i]));
+        low[i] = fabsf(high[i]) < infinity() ? low[i] - high[i] : 0;
+      }
+      bf16* target = params.terms + i64(index) * columns + column;
+      EightOf<bf16>::store(target, high);
+      EightOf<bf16>::store(target + i64(problem.groups.rows) * columns, low);
+    });
+  }
+};
+
+}  // namespace ext::mx

@@ -1,0 +1,145 @@
+// The ragged product with MX weights, on mma.sync.
+//
+// A tile is 128 rows of one expert's weights, by up to kTokens of its tokens. Each of the four
+// warps widens 32 rows to bf16 in registers (mx_weights.cuh). A stage holds one chunk, and comes by
+// cp.async. Blocks are persistent; several share a multiprocessor, and hide each other's pauses.
+#pragma once
+
+#include "common/mx_results.cuh"
+#include "sm80/tile.cuh"
+
+namespace ext::sm80 {
+
+template <class Config>
+struct MxProduct {
+  using Format = typename Config::Format;
+  using Problem = mx::ProductProblem<Config>;
+
+  static constexpr int kThreads = 128, kRows = 128, kFragments = Config::kFragments;
+  static constexpr int kTokens = Config::kTokens, kStages = Config::kStages;
+  static constexpr int kTerms = Config::kTerms;  // the tokens are a sum of so many matrices
+  static_assert(kFragments == 2 && kTokens % 16 == 0);
+
+  using Weights = mx::WeightTile<Format, kRows, 1>;
+  using Panel = Tile<kTokens, 64>;
+
+  // Strides count bytes.
+  struct Params {
+    const u8* weights;
+    i64 expert_stride, weight_stride;
+    const u8* tokens;
+    i64 term_stride, token_stride;
+    Problem problem;
+  };
+
+  struct Shared {
+    Weights weights[kStages];
+    Panel tokens[kStages][kTerms][2];
+    mx::ScaleTiles<kRows, 1> scales[kStages];
+  };
+  static_assert(sizeof(Shared) <= Config::kSharedBytes, "the launch has too little shared memory");
+
+  static EXT_DEVICE void run(const Params& params) {
+    RaggedTiles<kTokens, 16, kRows> order(params.problem.order);
+    for (RaggedTile tile; (tile = order.next()).rows; order.claim()) {
+      if (params.problem.is_tail(tile)) {
+        params.problem.store_zeros(tile, warp_row());
+      } else {
+        multiply(params, dynamic_shared<Shared>(), tile);
+      }
+    }
+  }
+
+  static EXT_DEVICE int warp_row() { return threadIdx.x / 32 * 32; }
+
+  // Beyond K it fills in zeros. Rows beyond the tile's only reach sums that are not stored.
+  static EXT_DEVICE void load(const Params& params, Shared& shared, const RaggedTile& tile,
+                              int chunk, u32 stage) {
+    const Problem& problem = params.problem;
+    const int depth_left = problem.depth - 128 * chunk;
+    if (depth_left > 0) {
+      constexpr int kPieces = Weights::kRowBytes / 16, kApart = kThreads / kPieces;
+      const int piece = threadIdx.x % kPieces, row = threadIdx.x / kPieces;
+      const u8* source = params.weights + tile.group.index * params.expert_stride +
+                         (tile.column + row) * params.weight_stride +
+                         (chunk * kPieces + piece) * 16;
+      const u32 target = shared_address(&shared.weights[stage]) + Weights::place(row, piece);
+      const int rows_left =
+          piece * (128 / kPieces) < depth_left ? problem.columns - tile.column - row : 0;
+#pragma unroll
+      for (int down = 0; down < kRows; down += kApart) {
+        copy_16_bytes(target + down * Weights::kRowBytes, source + down * params.weight_stride,
+                      down < rows_left ? 16 : 0);
+      }
+      if (threadIdx.x < 32) {
+        copy_16_bytes(shared_address(&shared.scales[stage]) + 16 * threadIdx.x,
+                      problem.scales_of(tile, tile.column, chunk) + 16 * threadIdx.x, 16);
+      }
+      const int across = threadIdx.x % 16, token = threadIdx.x / 16;
+      source = params.tokens + (tile.row + token) * params.token_stride + 256 * chunk + 16 * across;
+#pragma unroll
+      for (int i = 0; i < kTerms * kTokens / 8; ++i) {
+        const int term = i % kTerms, down = i / kTerms * 8;
+        if (token + down >= tile.rows) break;
+        const u32 panel = shared_address(&shared.tokens[stage][term][across / 8]);
+        copy_16_bytes(panel + (token + down) * 128 + (across % 8 ^ token) * 16,
+                      source + term * params.term_stride + down * params.token_stride,
+                      8 * across < depth_left ? 16 : 0);
+      }
+    }
+    commit_copies();
+  }
+
+  static EXT_DEVICE void multiply(const Params& params, Shared& shared, const RaggedTile& tile) {
+    const Problem& problem = params.problem;
+#pragma unroll 1
+    for (int chunk = 0; chunk < kStages - 1; ++chunk) load(params, shared, tile, chunk, chunk);
+    mx::WidenedWeights<Format, kRows, 1, kFragments> weights(tile.column, warp_row());
+    float sums[kFragments][kTokens / 2] = {};
+#pragma unroll 1
+    for (u32 chunk = 0; 128 * chunk < problem.depth; ++chunk) {
+      const u32 stage = chunk % kStages, ahead = chunk + kStages - 1;
+      await_copies<kStages - 2>();
+      __syncthreads();
+      load(params, shared, tile, ahead, ahead % kStages);
+      weights.start_chunk(shared.scales[stage], 0, problem.depth / 32 - 4 * chunk);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        u32 operands[kFragments][4][4];
+#pragma unroll
+        for (int f = 0; f < kFragments; ++f) {
+          weights.convert(operands[f], shared.weights[stage], 0, half, f);
+        }
+#pragma unroll
+        for (int token = 0; token < kTokens; token += 8) {
+          if (token && token >= tile.rows) break;
+#pragma unroll
+          for (int term = 0; term < kTerms; ++term) {
+            multiply_eight(sums, token, operands, shared.tokens[stage][term][half]);
+          }
+        }
+      }
+    }
+    __syncthreads();  // before the next tile's loads
+    problem.store(tile, warp_row(), sums, [&](int j) { return weights.row_factor(j); });
+  }
+
+  static EXT_DEVICE void multiply_eight(float (&sums)[kFragments][kTokens / 2], int token,
+                                        const u32 (&operands)[kFragments][4][4],
+                                        const Panel& panel) {
+    const u32 lane = threadIdx.x % 32;
+    const u32 row = shared_address(&panel) + lane % 8 * 128 + (lane / 8 ^ lane % 8) * 16;
+#pragma unroll
+    for (int step = 0; step < 4; step += 2) {
+      u32 right[4];
+      load_matrices<false>(right, (row ^ 32 * step) + token * 128);
+#pragma unroll
+      for (int i = 0; i < 2 * kFragments; ++i) {
+        sm80::multiply<bf16>(sums[i % 2] + token / 2, operands[i % 2][step + i / 2],
+                             right[i / 2 * 2], right[i / 2 * 2 + 1]);
+      }
+    }
+  }
+};
+
+}  // namespace ext::sm80

@@ -1,0 +1,288 @@
+// The ragged product with MX weights on Hopper.
+//
+// A tile is kRows of one expert's weights, by up to kTokens of its tokens. Consumers convert the
+// weights in registers (mx_weights.cuh), to bf16 on the exact route and to e4m3 on the fast one.
+// The tokens are wgmma's N, and each multiple of kGranule has its own code, so that a short group
+// costs no more than it must. FP8 sums keep only some 13 bits, so the fast route adds them up in
+// fp32 after each chunk.
+//
+// Roles
+//   consumers  kGroups warpgroups  16 x kFragments rows of weights a warp
+//   loader     the warp after      finds the tiles, and issues every load
+//
+// Ring     full: arrivals; who waits          empty: arrivals; who waits
+//   tile   the loader; consumers              each consumer warp, having read it; the loader
+//   stage  the loader and TMA; consumers      each consumer warp; the loader
+//
+// Shared memory is the struct Shared; mx/tiles.py chooses sizes that fit.
+#pragma once
+
+#include "common/mx_results.cuh"
+#include "sm90/tile.cuh"
+
+namespace ext::sm90 {
+
+template <class Config>
+struct MxProduct {
+  using Format = typename Config::Format;
+  using Problem = mx::ProductProblem<Config>;
+
+  static constexpr int kWarps = 4 * Config::kGroups, kFragments = Config::kFragments;
+  static constexpr int kRows = 16 * kFragments * kWarps, kBoxRows = kRows < 128 ? kRows : 128;
+  static constexpr int kTokens = Config::kTokens, kGranule = Config::kGranule;
+  static constexpr int kStages = Config::kStages, kChunks = Config::kChunks;
+  static constexpr int kTerms = Config::kTerms;  // the tokens are a sum of so many matrices
+  static constexpr int kPanelDepth = Config::kFast ? 128 : 64,
+                       kPanels = 128 * kChunks / kPanelDepth;
+  static constexpr int kLag = Config::kLag;
+
+  using Weights = mx::WeightTile<Format, kRows, kChunks>;
+  using Scales = mx::ScaleTiles<kRows, kChunks>;
+  using Panel = Tile<kTokens, 64>;
+
+  // Every map counts bytes. The tokens have one with boxes of a granule, and one with boxes of
+  // four.
+  struct Params {
+    TensorMap weights, few_tokens, more_tokens;
+    Problem problem;
+    int weights_leave_l2_first;
+  };
+
+  struct Shared {
+    Weights weights[kStages];
+    Panel tokens[kStages * kPanels * kTerms];
+    Scales scales[kStages];
+    RaggedTile tiles[2];
+    Ring<2> tile_ring;
+    Ring<kStages> stage_ring;
+  };
+  static_assert(sizeof(Shared) <= Config::kSharedBytes, "the launch has too little shared memory");
+
+  static EXT_DEVICE void run(const Params& params) {
+    Shared& shared = dynamic_shared<Shared>();
+    const int warp = warp_index();
+    if (warp == kWarps && elect_one()) {
+      prefetch_tensor_map(params.weights);
+      prefetch_tensor_map(params.few_tokens);
+      shared.tile_ring.init(kWarps), shared.stage_ring.init(kWarps);
+      fence_barrier_init();
+    }
+    __syncthreads();
+    if (warp >= kWarps) {
+      if constexpr (Config::kConsumerRegisters > 0) shrink_registers<Config::kLoaderRegisters>();
+      if (warp == kWarps) load(params, shared);
+    } else {
+      if constexpr (Config::kConsumerRegisters > 0) grow_registers<Config::kConsumerRegisters>();
+      Consumer{params.problem, shared, 16 * kFragments * warp}.run();
+    }
+  }
+
+  static EXT_DEVICE int steps_of(const Problem& problem, const RaggedTile& tile) {
+    return problem.is_tail(tile) ? 0 : ceil_div(problem.depth, 128 * kChunks);
+  }
+
+  static EXT_DEVICE void load(const Params& params, Shared& shared) {
+    RaggedTiles<kTokens, kGranule, kRows> order(params.problem.order);
+    for (u32 tiles = 0, n = 0;; ++tiles) {
+      const RaggedTile tile = order.next();
+      shared.tile_ring.wait_empty(tiles);
+      if (elect_one()) shared.tiles[tiles % 2] = tile;
+      shared.tile_ring.full(tiles).arrive_as_warp();
+      if (!tile.rows) return;
+      const int steps = steps_of(params.problem, tile);
+      if (steps < 2) order.claim();
+#pragma unroll 1
+      for (int step = 0; step < steps; ++step, ++n) {
+        if (step == steps - 2) order.claim();
+        shared.stage_ring.wait_empty(n);
+        if (elect_one()) load_stage(params, shared, tile, step * kChunks, n);
+      }
+    }
+  }
+
+  // Boxes that lie wholly outside are left out: TMA is slow to fill them.
+  static EXT_DEVICE void load_stage(const Params& params, Shared& shared, const RaggedTile& tile,
+                                    int chunk, u32 n) {
+    const Problem& problem = params.problem;
+    const u32 stage = shared.stage_ring.stage(n);
+    Barrier& full = shared.stage_ring.full(n);
+    const int depth_left = problem.depth - 128 * chunk;
+    const int chunks = min(ceil_div(depth_left, 128), kChunks);
+    u32 bytes = 0;
+#pragma unroll
+    for (int down = 0; down < kRows; down += kBoxRows) {
+      const int row = tile.column + down;
+      if (down && row >= problem.columns) break;
+#pragma unroll
+      for (int panel = 0; panel < Weights::kPanels; ++panel) {
+        if (panel && panel * kChunks >= chunks * Weights::kPanels) break;
+        tma_load(shared_address(shared.weights[stage].bytes[panel]) + down * Weights::kRowBytes,
+                 params.weights, full, chunk * Weights::kChunkBytes + 128 * panel, row,
+                 tile.group.index, 0, CachePolicy(params.weights_leave_l2_first));
+        bytes += kBoxRows * Weights::kRowBytes;
+      }
+      bulk_load(shared.scales[stage].bytes[down / 128], problem.scales_of(tile, row, chunk),
+                512 * chunks, full);
+      bytes += 512 * chunks;
+    }
+#pragma unroll 1
+    for (int down = 0; down < tile.rows;) {
+      const bool takes_more = kTokens >= 4 * kGranule && tile.rows - down > 3 * kGranule;
+      const int rows = takes_more ? 4 * kGranule : kGranule;
+#pragma unroll
+      for (int i = 0; i < kPanels * kTerms; ++i) {
+        const int panel = i / kTerms;
+        if (panel && panel * kPanelDepth >= depth_left) break;
+        tma_load(shared.tokens[stage * kPanels * kTerms + i].address(0, down),
+                 takes_more ? params.more_tokens : params.few_tokens, full,
+                 128 * (chunk * kPanels / kChunks + panel), tile.row + down, i % kTerms, 0);
+        bytes += 128 * rows;
+      }
+      down += rows;
+    }
+    full.arrive_expecting(bytes);
+  }
+
+  struct Consumer {
+    const Problem& problem;
+    Shared& shared;
+    const int warp_row;
+    u32 n = 0;
+
+    EXT_DEVICE void run() {
+      for (u32 tiles = 0;; ++tiles) {
+        shared.tile_ring.wait_full(tiles);
+        const RaggedTile& tile = shared.tiles[tiles % 2];
+        const int rows = __shfl_sync(kAllLanes, tile.rows, 0);
+        if (!rows) return;
+        const int group_row = warp_row / (64 * kFragments) * (64 * kFragments);
+        const bool is_idle = tile.column + group_row >= problem.columns || !steps_of(problem, tile);
+        if (__shfl_sync(kAllLanes, is_idle, 0)) {
+          pass_over(tile);
+        } else {
+          with_tokens<kGranule>(tile, rows);
+        }
+        shared.tile_ring.empty(tiles).arrive_as_warp();
+      }
+    }
+
+    EXT_DEVICE void pass_over(const RaggedTile& tile) {
+      problem.store_zeros(tile, warp_row);
+#pragma unroll 1
+      for (const u32 end = n + __shfl_sync(kAllLanes, steps_of(problem, tile), 0); n != end; ++n) {
+        shared.stage_ring.wait_full(n);
+        shared.stage_ring.empty(n).arrive_as_warp();
+      }
+    }
+
+    template <int N>
+    EXT_DEVICE void with_tokens(const RaggedTile& tile, int rows) {
+      if constexpr (N < kTokens) {
+        if (rows > N) return with_tokens<N + kGranule>(tile, rows);
+      }
+      if constexpr (Config::kFast) {
+        multiply_folded<N>(tile);
+      } else {
+        multiply_widened<N>(tile);
+      }
+    }
+
+    EXT_DEVICE u32 tokens(int panel, int term, int step) const {
+      const u32 first = shared.stage_ring.stage(n) * kPanels * kTerms;
+      return Panel::descriptor(shared.tokens, first + panel * kTerms + term) +
+             Panel::offset(0, 16 * step);
+    }
+
+    // A unit is 64 of K for one fragment. With kLag, each is converted while the one before runs.
+    template <int N>
+    EXT_DEVICE void multiply_widened(const RaggedTile& tile) {
+      mx::WidenedWeights<Format, kRows, kChunks, kFragments> weights(tile.column, warp_row);
+      float sums[kFragments][N / 2] = {};
+      u32 operands[1 + kLag][4][4];
+      pin(sums);
+      int blocks_left = problem.depth / 32;
+#pragma unroll 1
+      do {
+        const u32 stage = shared.stage_ring.stage(n);
+        shared.stage_ring.wait_full(n);
+#pragma unroll
+        for (int panel = 0; panel < kPanels; ++panel) {
+          if (panel && blocks_left <= 2 * panel) break;
+          if (panel % 2 == 0) {
+            weights.start_chunk(shared.scales[stage], panel / 2, blocks_left - 2 * panel);
+          }
+#pragma unroll
+          for (int f = 0; f < kFragments; ++f) {
+            auto& operand = operands[(panel * kFragments + f) % (1 + kLag)];
+            weights.convert(operand, shared.weights[stage], panel / 2, panel % 2, f);
+            pin(operand);
+            wgmma_fence();
+#pragma unroll
+            for (int i = 0; i < 4 * kTerms; ++i) {
+              Wgmma<N>::template issue<bf16, false>(sums[f], operand[i % 4],
+                                                    tokens(panel, i / 4, i % 4), true);
+            }
+            wgmma_commit();
+            wgmma_wait<kLag>();
+            if (kLag && panel + f == 0) {
+              shared.stage_ring.empty(n - 1).arrive_as_warp(blocks_left != problem.depth / 32);
+            }
+          }
+        }
+        if (!kLag) shared.stage_ring.empty(n).arrive_as_warp();
+        ++n;
+      } while ((blocks_left -= 4 * kChunks) > 0);
+      if (kLag) wgmma_wait<0>();
+      pin(sums);
+      if (kLag) shared.stage_ring.empty(n - 1).arrive_as_warp();
+      problem.store(RaggedTile(tile), warp_row, sums, [&](int j) { return weights.row_factor(j); });
+    }
+
+    // A unit is a chunk for one fragment. While one warpgroup converts and adds, another
+    // multiplies.
+    template <int N>
+    EXT_DEVICE void multiply_folded(const RaggedTile& tile) {
+      const mx::FoldedWeights<Format, kRows, kChunks, kFragments> weights(
+          tile.column, warp_row, problem.weight_tops + problem.padded_row(tile, 0));
+      float sums[kFragments][N / 2] = {}, partial[N / 2];
+      int depth_left = problem.depth;
+#pragma unroll 1
+      do {
+        const u32 stage = shared.stage_ring.stage(n);
+        shared.stage_ring.wait_full(n);
+#pragma unroll
+        for (int chunk = 0; chunk < kChunks; ++chunk) {
+          if (chunk && depth_left <= 128 * chunk) break;
+          u32 operands[1 + kLag][4][4];
+#pragma unroll
+          for (int f = 0; f < kFragments; ++f) {
+            const auto convert = [&](int fragment) {
+              auto& operand = operands[fragment % (1 + kLag)];
+              weights.convert(operand, shared.weights[stage], shared.scales[stage], chunk,
+                              fragment);
+              pin(operand);
+            };
+            if (!kLag || f == 0) convert(f);
+            pin(partial);
+            wgmma_fence();
+#pragma unroll
+            for (int i = 0; i < 4; ++i) {
+              Wgmma<N>::template issue<e4m3, false>(partial, operands[f % (1 + kLag)][i],
+                                                    tokens(chunk, 0, i), i > 0);
+            }
+            wgmma_commit();
+            if (kLag && f + 1 < kFragments) convert(f + 1);
+            wgmma_wait<0>();
+            pin(partial);
+#pragma unroll
+            for (int i = 0; i < N / 2; ++i) sums[f][i] += partial[i];
+          }
+        }
+        shared.stage_ring.empty(n++).arrive_as_warp();
+      } while ((depth_left -= 128 * kChunks) > 0);
+      problem.store(RaggedTile(tile), warp_row, sums, [&](int j) { return weights.row_factor(j); });
+    }
+  };
+};
+
+}  // namespace ext::sm90

@@ -1,0 +1,1 @@
+"""The MX formats, and ragged matrix products for mixtures of experts."""

@@ -1,0 +1,143 @@
+"""Runs the MX ops on a GPU. A repeated call only allocates its results and launches.
+
+A tensor that the kernels cannot read in place is copied, and the call starts again with the copy.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchext.mx import grouped_plan, problem, product_plan, reference, rows_plan
+from torchext.runtime import device as devices
+from torchext.runtime import driver
+from torchext.runtime.launch import Plan
+from torchext.runtime.specs import has_aligned_rows, spec_with_alignment, specs_of
+
+Tensors = list[Any]  # some may be None
+
+
+def _run(
+    op: str,
+    tensors: Tensors,
+    settings: Any,
+    plan: Callable[..., Plan],
+    readable: Callable[..., Tensors],
+) -> list[Tensor]:
+    """`plan` takes a GPU, the tensors' specs and the settings. `readable` takes the tensors."""
+    signature, addresses = driver.signature(tensors)
+    key = signature, op, settings
+    ready = driver.prepared.get(key)
+    if ready is None:
+        copies = readable(*tensors)
+        if any(copy is not given for copy, given in zip(copies, tensors, strict=True)):
+            return _run(op, copies, settings, plan, lambda *tensors: list(tensors))
+        gpu = devices.capable_gpu(op, tensors[0].device)
+        planned = plan(gpu, *specs_of(tensors, with_alignment=True), *settings)
+        ready = driver.remember(key, planned, tensors[0].device.index)
+    return driver.run(ready, addresses, (), ())
+
+
+def _copied(tensor: Tensor, width: int = 0) -> Tensor:
+    """With its rows `width` apart. PyTorch cannot copy every 8-bit type, but it can copy bytes."""
+    source = tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor
+    copy = source.new_empty(*tensor.shape[:-1], width or tensor.shape[-1])
+    return copy[..., : tensor.shape[-1]].copy_(source).view(tensor.dtype)
+
+
+def _dense(tensor: Tensor | None) -> Tensor | None:
+    if tensor is None or (tensor.is_contiguous() and tensor.data_ptr() % 16 == 0):
+        return tensor
+    return _copied(tensor)
+
+
+def _evenly_spaced(tensor: Tensor) -> Tensor:
+    is_even = rows_plan.row_stride(spec_with_alignment(tensor)) is not None
+    return tensor if is_even else _copied(tensor)
+
+
+def _aligned(tensor: Tensor, is_transposed: bool = False) -> Tensor:
+    """With aligned rows, or those of its transpose."""
+    rows = tensor.mT if is_transposed else tensor
+    if has_aligned_rows(spec_with_alignment(rows)):
+        return tensor
+    copy = _copied(rows, rows.shape[-1] + -rows.shape[-1] % 16)
+    return copy.mT if is_transposed else copy
+
+
+def quantize(x: Tensor, offs: Tensor | None, *settings: Any) -> tuple[Tensor, ...]:
+    def readable(x: Tensor, offs: Tensor | None) -> Tensors:
+        problem.quantize_results(*specs_of([x, offs]), *settings)
+        is_transposed = offs is None and rows_plan.has_columns(spec_with_alignment(x))
+        return [x if is_transposed else _evenly_spaced(x), offs]
+
+    return tuple(_run("mx_quantize", [x, offs], settings, rows_plan.quantize, readable))
+
+
+def dequantize(data: Tensor, scale: Tensor, *settings: Any) -> Tensor:
+    def readable(data: Tensor, scale: Tensor) -> Tensors:
+        problem.dequantize_result(*specs_of([data, scale]), *settings)
+        return [_evenly_spaced(data), _dense(scale)]
+
+    return _run("mx_dequantize", [data, scale], settings, rows_plan.dequantize, readable)[0]
+
+
+def swizzle(scale: Tensor, offs: Tensor | None) -> Tensor:
+    def readable(scale: Tensor, offs: Tensor | None) -> Tensors:
+        problem.swizzle_result(*specs_of([scale, offs]))
+        return [_dense(scale), offs]
+
+    return _run("swizzle_scales", [scale, offs], (), rows_plan.swizzle, readable)[0]
+
+
+def round_columns(x: Tensor, offs: Tensor) -> Tensor:
+    def readable(x: Tensor, offs: Tensor) -> Tensors:
+        problem.round_result(*specs_of([x, offs]))
+        return [_aligned(x), offs]
+
+    return _run("mx_round_columns", [x, offs], (), rows_plan.round_columns, readable)[0]
+
+
+def _plan_ragged(gpu: devices.Gpu, *call: Any) -> Plan:
+    return product_plan.plan(gpu, problem.Ragged(*call))
+
+
+def ragged_matmul(
+    tensors: Tensors, out_dtype: torch.dtype | None, fast: bool, swiglu: Sequence[float] | None
+) -> Tensor:
+    settings = out_dtype, fast, None if swiglu is None else tuple(swiglu)
+
+    def checked() -> torch.dtype:
+        return problem.ragged_result(problem.Ragged(*specs_of(tensors), *settings)).dtype  # type: ignore[call-arg]
+
+    def readable(
+        x: Tensor, w: Tensor, offs: Tensor, x_scale: Any, w_scale: Any, bias: Any
+    ) -> Tensors:
+        checked()
+        if w_scale is not None or not has_aligned_rows(spec_with_alignment(w)):
+            w = _aligned(w, is_transposed=w_scale is not None or w.stride(1) == 1)
+        return [_aligned(x), w, offs, _dense(x_scale), _dense(w_scale), bias]
+
+    x, w, offs, _, w_scale, bias = tensors
+    if x.shape[-1:] == (0,):  # TMA has no empty tensors
+        dtype, zeros = checked(), x.new_zeros(8, dtype=torch.bfloat16)
+        operands = zeros.expand(len(x), 8), zeros.expand(len(w), w.shape[2], 8).mT
+        return ragged_matmul([*operands, offs, None, None, bias], dtype, False, swiglu)
+    if swiglu is not None and w_scale is None:  # only the MX kernels have it in their epilogue
+        dtype = checked()
+        return reference.swiglu(ragged_matmul(tensors, torch.float32, fast, None), *swiglu).to(
+            dtype
+        )
+    return _run("ragged_matmul", tensors, settings, _plan_ragged, readable)[0]
+
+
+def ragged_outer(a: Tensor, b: Tensor, offs: Tensor, dtype: torch.dtype) -> Tensor:
+    """For a checked call with 16-bit operands."""
+
+    def readable(a: Tensor, b: Tensor, offs: Tensor) -> Tensors:
+        return [_aligned(a, is_transposed=True), _aligned(b), offs]
+
+    if not len(b):
+        return a.new_zeros(len(offs), len(a), b.shape[1], dtype=dtype)
+    return _run("ragged_outer", [a, b, offs], (dtype,), grouped_plan.outer, readable)[0]

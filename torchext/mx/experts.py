@@ -1,0 +1,146 @@
+"""`MXExperts`: the experts of a mixture-of-experts layer, with MX weights."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from torchext.mx import op
+from torchext.mx.formats import FORMATS
+from torchext.runtime.checks import check_choice
+
+# alpha, limit and up_offset, in min(gate, limit) * sigmoid(alpha * that) * (clamp(up) + up_offset).
+SILU = (1.0, math.inf, 0.0)
+GPT_OSS = (1.702, 7.0, 1.0)
+
+
+class _Projection(nn.Module):
+    """It holds bytes, which `.to(dtype)` leaves alone and every checkpoint format can store."""
+
+    data: Tensor
+    scales: Tensor
+    bias: Tensor | None
+
+    def __init__(
+        self, format: str, data: Tensor, plain_scales: Tensor, bias: Tensor | None
+    ) -> None:
+        super().__init__()
+        self.format = format
+        self.register_buffer("data", data.view(torch.uint8))
+        self.register_buffer("scales", op.swizzle_scales(plain_scales).view(torch.uint8))
+        self.register_buffer("bias", None if bias is None else bias.detach())
+
+    def forward(
+        self, x: Tensor, offs: Tensor, fast: bool, swiglu: Sequence[float] | None = None
+    ) -> Tensor:
+        w, dtype, x_scale = self.data.view(FORMATS[self.format].dtype).mT, x.dtype, None
+        if fast and not x.requires_grad:
+            x, x_scale = op.mx_quantize(x, "mxfp8", "rceil", True, offs)
+        return op.ragged_matmul(x, w, offs, x_scale, self.scales, self.bias, dtype, fast, swiglu)
+
+
+class MXExperts(nn.Module):
+    """Build it with `from_float` or `from_gpt_oss`. Its weights are frozen.
+
+    With `fast`, activations are quantised to MXFP8 too, unless they need a gradient.
+    """
+
+    def __init__(
+        self, gate_up: _Projection, down: _Projection, swiglu: Sequence[float], fast: bool
+    ) -> None:
+        super().__init__()
+        per_byte = FORMATS[down.format].per_byte
+        experts, twice_inner, hidden = *gate_up.data.shape[:2], gate_up.data.shape[2] * per_byte
+        found = [*down.data.shape[:2], down.data.shape[2] * per_byte]
+        if twice_inner % 2 or found != [experts, hidden, twice_inner // 2]:
+            raise ValueError(
+                f"MXExperts: gate_up is {[experts, twice_inner, hidden]} and down is {found}, but "
+                "they must be [E, 2 * I, H] and [E, H, I]"
+            )
+        self.gate_up, self.down, self.swiglu, self.fast = gate_up, down, list(swiglu), fast
+
+    @classmethod
+    def from_float(
+        cls,
+        gate_up: Tensor,
+        down: Tensor,
+        format: str = "mxfp4",
+        *,
+        gate_up_bias: Tensor | None = None,
+        down_bias: Tensor | None = None,
+        interleaved: bool = False,
+        swiglu: Sequence[float] = SILU,
+        fast: bool = False,
+    ) -> "MXExperts":
+        """gate_up is [E, 2 * I, H], with the gate's rows first unless they are `interleaved`."""
+        check_choice("MXExperts", "format", format, FORMATS)
+        if gate_up.dim() != 3 or down.dim() != 3 or gate_up.shape[1] % 2:
+            raise ValueError(
+                f"MXExperts: gate_up is {list(gate_up.shape)} and down is {list(down.shape)}, but "
+                "they must be [E, 2 * I, H] and [E, H, I]"
+            )
+        data, scales = (each.view(torch.uint8) for each in op.mx_quantize(gate_up, format))
+        if not interleaved:
+            data, scales = _interleaved(data), _interleaved(scales)
+            gate_up_bias = None if gate_up_bias is None else _interleaved(gate_up_bias)
+        down_data, down_scales = op.mx_quantize(down, format)
+        first = _Projection(format, data, scales, gate_up_bias)
+        return cls(first, _Projection(format, down_data, down_scales, down_bias), swiglu, fast)
+
+    @classmethod
+    def from_gpt_oss(
+        cls, tensors: Mapping[str, Tensor], *, swiglu: Sequence[float] = GPT_OSS, fast: bool = False
+    ) -> "MXExperts":
+        """Takes gate_up_proj_blocks, _scales and _bias, and down_proj_ likewise, as they are."""
+
+        def projection(prefix: str) -> _Projection:
+            names = [f"{prefix}_{part}" for part in ("blocks", "scales", "bias")]
+            if missing := [name for name in names if name not in tensors]:
+                raise ValueError(f"MXExperts: {missing} are missing; it was given {list(tensors)}")
+            blocks, scales, bias = (tensors[name] for name in names)
+            if (
+                blocks.dtype != torch.uint8
+                or blocks.shape != (*scales.shape, 16)
+                or scales.dim() != 3
+            ):
+                raise ValueError(
+                    f"MXExperts: {names[0]} is {blocks.dtype} of shape {list(blocks.shape)} and "
+                    f"{names[1]} is {list(scales.shape)}, but they must be torch.uint8 of shape "
+                    "[E, N, K / 32, 16] and [E, N, K / 32]"
+                )
+            return _Projection("mxfp4", blocks.flatten(2), scales, bias)
+
+        return cls(projection("gate_up_proj"), projection("down_proj"), swiglu, fast)
+
+    def forward(self, x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:
+        """x is [T, H], and the others are [T, top_k]. An id that names no expert adds nothing."""
+        if (
+            x.dim() != 2
+            or expert_ids.shape[:-1] != x.shape[:1]
+            or expert_weights.shape != expert_ids.shape
+        ):
+            shapes = [list(each.shape) for each in (x, expert_ids, expert_weights)]
+            raise ValueError(
+                f"MXExperts: x, expert_ids and expert_weights are {shapes}, but must be [T, H], "
+                "[T, top_k] and [T, top_k]"
+            )
+        check_choice("MXExperts", "expert_ids", expert_ids.dtype, (torch.int32, torch.int64))
+        experts, (tokens, top_k) = len(self.down.data), expert_ids.shape
+        ids, order = expert_ids.where(expert_ids >= 0, experts).flatten().sort(stable=True)
+        each_expert = torch.arange(experts, dtype=ids.dtype, device=x.device)
+        offs = torch.searchsorted(ids, each_expert, right=True, out_int32=True)
+        inner = self.gate_up(x.index_select(0, order // top_k), offs, self.fast, self.swiglu)
+        places = torch.empty_like(order).scatter_(
+            0, order, torch.arange(len(order), device=x.device)
+        )
+        results = self.down(inner, offs, self.fast).index_select(0, places)
+        weights = expert_weights.to(x.dtype).unsqueeze(1)
+        return (weights @ results.view(tokens, top_k, x.shape[1])).squeeze(1)
+
+    def extra_repr(self) -> str:
+        return f"format={self.down.format!r}, swiglu={self.swiglu}, fast={self.fast}"
+
+
+def _interleaved(halves: Tensor) -> Tensor:
+    return torch.stack(halves.chunk(2, 1), 2).flatten(1, 2)

@@ -1,0 +1,187 @@
+"""Plans `ragged_matmul`, for operands that the kernels can read in place."""
+
+import math
+from typing import NamedTuple
+
+import torch
+
+from torchext.mx import grouped_plan, rows_plan, tiles
+from torchext.mx.formats import BLOCK, FORMATS, OF_DTYPE, padded_rows
+from torchext.mx.problem import Ragged, ragged_result
+from torchext.runtime import strided
+from torchext.runtime.device import Gpu
+from torchext.runtime.launch import Field, Plan, TensorMap, f32, i32, i64
+from torchext.runtime.planning import MOST_EVICTED_FIRST, TYPE_NAMES, Placed, PlanBuilder, pointer
+from torchext.runtime.specs import ceil_div
+
+_LEAST_FAST_TOKENS = (
+    24  # with a smaller mean, the fast route's preparations cost more than it saves
+)
+
+
+class _Folded(NamedTuple):
+    """What mx_fold.cuh leaves."""
+
+    tokens: Placed
+    token_factors: Placed
+    weight_tops: Placed
+    routes: Placed  # a byte for each group: 1 if it has to take the exact route
+
+
+def plan(gpu: Gpu, call: Ragged) -> Plan:
+    return _Planner(gpu, call).build()
+
+
+class _Planner(PlanBuilder):
+    def __init__(self, gpu: Gpu, call: Ragged) -> None:
+        super().__init__(gpu, call.inputs())
+        self.call, self.out = call, self.buffer(ragged_result(call))
+        self.rows, self.depth = call.x.shape[0], call.depth
+        self.experts, _, self.columns = call.w.shape
+        self.weights = strided.transposed(self.inputs["w"])
+
+    def build(self) -> Plan:
+        if 0 in self.out.spec.shape:
+            return self.plan
+        strided.check_sizes(
+            "ragged_matmul", {"E times N": self.experts * padded_rows(self.columns)}
+        )
+        call, tokens = self.call, self.inputs["x"]
+        folded = self.fold() if self.takes_fast_route() else None
+        if folded:
+            self.multiply(folded.tokens, folded, is_fast=True)
+        if call.x_scale:
+            widened = self.workspace([self.rows, self.depth], torch.bfloat16)
+            rows_plan.launch_dequantize(
+                self, self.walk(), tokens, widened, folded and folded.routes
+            )
+            tokens = widened
+        if call.w_scale:
+            self.multiply(self.split() if call.x.dtype == torch.float16 else tokens, folded)
+        else:
+            grouped_plan.launch(self, tokens, self.inputs["w"], self.out)
+        return self.plan
+
+    def takes_fast_route(self) -> bool:
+        call, e4m3 = self.call, FORMATS["mxfp8"]
+        formats = OF_DTYPE.get(call.x.dtype), OF_DTYPE.get(call.w.dtype)
+        fits = formats in ((e4m3, e4m3), (e4m3, FORMATS["mxfp4"]))
+        pays = self.rows >= _LEAST_FAST_TOKENS * self.experts
+        return call.fast and fits and pays and self.gpu.architecture == "sm90"
+
+    def walk(self) -> rows_plan.Walk:
+        return rows_plan.Walk(
+            (self.rows, self.depth // BLOCK),
+            rows_plan.RAGGED,
+            self.inputs["x_scale"],
+            self.call.tiles_of_x(),
+            self.inputs["offs"],
+        )
+
+    def split(self) -> Placed:
+        x, terms = self.inputs["x"], self.workspace([2, self.rows, self.depth], torch.bfloat16)
+        walk = rows_plan.Walk((self.rows, self.depth // BLOCK), rows_plan.PLAIN)
+        field, blocks = walk.field(self.gpu, 8)
+        parameter = (field, pointer(x), *i64(x.strides[0]), pointer(terms))
+        rows_plan.launch_rows(self, "split_halves", "widen", {}, parameter, blocks)
+        return terms
+
+    def fold(self) -> _Folded:
+        weight_rows, x = self.experts * padded_rows(self.columns), self.inputs["x"]
+        folded = _Folded(
+            self.workspace([self.rows, ceil_div(self.depth, 128) * 128], torch.uint8),
+            self.workspace([self.rows], torch.float32),
+            self.workspace([weight_rows], torch.uint8),
+            self.workspace([self.experts + 1], torch.uint8, zeroed=True),
+        )
+        field, token_blocks = self.walk().field(self.gpu, self.depth // BLOCK)
+        weight_blocks = ceil_div(weight_rows, 256)
+        parameter = (
+            field,
+            pointer(x),
+            *i64(x.strides[0]),
+            *map(pointer, (self.inputs["x_scale"], folded.tokens, folded.token_factors)),
+            pointer(self.weights),
+            *i64(*self.weights.strides[:2]),
+            *map(pointer, (self.inputs["w_scale"], folded.weight_tops, folded.routes)),
+            *i32(self.columns, self.call.tiles_of_w(), weight_blocks),
+        )
+        config = {"Format": OF_DTYPE[self.call.w.dtype].cpp_name}
+        rows_plan.launch_rows(
+            self, "fold", "fold", {**config}, parameter, token_blocks + weight_blocks
+        )
+        return folded
+
+    def multiply(self, tokens: Placed, folded: _Folded | None, is_fast: bool = False) -> None:
+        gpu, call, tokens = self.gpu, self.call, strided.as_stack(tokens)
+        format, terms = OF_DTYPE[call.w.dtype], tokens.spec.shape[0]
+        mean = self.rows / self.experts
+        tile = tiles.choose(gpu, tiles.Work(mean, format.per_byte, terms, is_fast))
+        order, most = grouped_plan.tile_order(
+            self,
+            self.rows,
+            ceil_div(self.columns, tile.rows),
+            tile.tokens,
+            tile.is_claimed,
+            routes=(folded and folded.routes, not is_fast),
+        )
+        config, bias = grouped_plan.bias_fields(self.inputs.get("bias"))
+        problem = (
+            order,
+            *i32(self.columns, self.depth),
+            pointer(self.inputs["w_scale"]),
+            *i32(call.tiles_of_w()),
+            *bias,
+            pointer(self.out),
+            tuple(map(f32, call.swiglu or (0, 0, 0))),
+            pointer(folded and folded.weight_tops),
+            pointer(folded and folded.token_factors),
+        )
+        token_strides = [stride * tokens.spec.dtype.itemsize for stride in tokens.strides[:2]]
+        parameter: Field
+        if gpu.architecture == "sm90":
+            live_bytes = min(self.experts, self.rows) * math.prod(call.w.shape[1:])
+            leaves_first = 2 * mean <= tile.tokens and live_bytes <= MOST_EVICTED_FIRST
+            maps = self.tensor_maps(tile, tokens, token_strides)
+            parameter = (*maps, problem, *i32(leaves_first))
+        else:
+            weights = (pointer(self.weights), *i64(*self.weights.strides[:2]))
+            parameter = (*weights, pointer(tokens), *i64(*token_strides), problem)
+        self.launch(
+            f"ext_mx_{'fast_' * is_fast}product_{gpu.architecture}",
+            f"{gpu.architecture}/mx_product.cuh",
+            f"{gpu.architecture}::MxProduct",
+            "",
+            config
+            | tile.config
+            | {
+                "Format": format.cpp_name,
+                "Out": TYPE_NAMES[self.out.spec.dtype],
+                "kTokens": tile.tokens,
+                "kTerms": terms,
+                "kFast": is_fast,
+                "kGated": call.swiglu is not None,
+                "kAligned": self.columns % 4 == 0,
+                "kSharedBytes": tile.shared_bytes,
+            },
+            parameter,
+            min(most, tile.resident * gpu.multiprocessors),
+            tile.threads,
+            tile.shared_bytes,
+            resident=tile.resident,
+        )
+
+    def tensor_maps(self, tile: tiles.Tile, tokens: Placed, strides: list[int]) -> list[Field]:
+        expert_stride, row_stride, _ = self.weights.strides
+        stage_bytes = 128 * int(tile.config["kChunks"]) // OF_DTYPE[self.call.w.dtype].per_byte
+        weights = TensorMap(
+            self.weights.slot,
+            1,
+            (*self.weights.spec.shape[::-1], 1),
+            (row_stride, expert_stride, 0),
+            (min(stage_bytes, 128), min(tile.rows, 128), 1, 1),
+        )
+        terms, rows, depth = tokens.spec.shape
+        sizes = (depth * tokens.spec.dtype.itemsize, rows, terms, 1)
+        boxes = ((128, count * tile.granule, 1, 1) for count in (1, 4))
+        return [weights, *(TensorMap(tokens.slot, 1, sizes, (*strides[::-1], 0), b) for b in boxes)]
