@@ -82,24 +82,57 @@ class ThreadWeights {
 // undoes that and applies the scale, if the scale's byte is below 128. Larger ones are rare, and
 // take two.
 template <class Format, int Rows, int Chunks, int Fragments>
-class WidenedWeights : ThreadWeights<Format, Rows, Chunks, Fragments> {
-  using Base = ThreadWeights<Format, Rows, Chunks, Fragments>;
-  static constexpr int kCount = 2 * Fragments, kExponentBits = Format::kExponentBits;
+class WeightsInBf16 : protected ThreadWeights<Format, Rows, Chunks, Fragments> {
+ public:
+  EXT_DEVICE WeightsInBf16(int tile_row, int warp_row)
+      : ThreadWeights<Format, Rows, Chunks, Fragments>(tile_row, warp_row) {}
+
+  // For a whole warp: 1, or NaN if the row has held anything that is not finite.
+  EXT_DEVICE float row_factor(int j) const {
+    const u32 lanes = __ballot_sync(kAllLanes, marks_[j] & kTopBit * 0x10001);
+    return lanes >> (threadIdx.x & 28) & 15 ? not_a_number() : 1;
+  }
+
+ protected:
+  using Tile = WeightTile<Format, Rows, Chunks>;
+  static constexpr int kExponentBits = Format::kExponentBits;
   static constexpr u32 kOffset = 128 - (1 << (kExponentBits - 1));
   static constexpr u32 kTopBit = 128 << kExponentBits;  // just above the element's exponent
   static constexpr u32 kMask = (0x8000 + kTopBit - (kTopBit >> (Format::kBits - 1))) * 0x10001;
-  // Adding this carries into kTopBit from the codes that are not finite.
-  static constexpr u32 kProbe = (kExponentBits == 4 ? 0x10 : 0x80) * 0x10001;
+
+  // From two elements of row j, each at the top of a byte that is extended by its sign.
+  EXT_DEVICE u32 placed(int j, u32 extended) {
+    const u32 bits = extended << kExponentBits & kMask;
+    // Only the codes that are not finite carry into kTopBit.
+    if (Format::kBits == 8) marks_[j] |= bits + (kExponentBits == 4 ? 0x00100010 : 0x00800080);
+    return bits;
+  }
+
+  EXT_DEVICE u32 second_factor(int j, u32 scale) {
+    if (scale == kNanScale) marks_[j] |= kTopBit;
+    return max(scale, 127u) * 0x00800080;
+  }
+
+ private:
+  u32 marks_[2 * Fragments] = {};
+};
+
+// With K in its own order, for tokens that an MMA reads from shared memory.
+template <class Format, int Rows, int Chunks, int Fragments>
+class WidenedWeights : public WeightsInBf16<Format, Rows, Chunks, Fragments> {
+  using Base = WeightsInBf16<Format, Rows, Chunks, Fragments>;
 
  public:
-  EXT_DEVICE WidenedWeights(int tile_row, int warp_row) : Base(tile_row, warp_row) {}
+  using Base::Base;
 
   // The padding of the scales may hold anything.
   EXT_DEVICE void start_chunk(const ScaleTiles<Rows, Chunks>& tiles, int chunk, int blocks_left) {
-    const u32 exists = __funnelshift_lc(~0u, 0, 8 * min(blocks_left, 4));
+    const u32 exists = blocks_left > 3 ? ~0u : ~(~0u << 8 * max(blocks_left, 0));
     u32 any = 0;
 #pragma unroll
-    for (int j = 0; j < kCount; ++j) any |= scales_[j] = this->scale_word(tiles, j, chunk) & exists;
+    for (int j = 0; j < 2 * Fragments; ++j) {
+      any |= scales_[j] = this->scale_word(tiles, j, chunk) & exists;
+    }
     has_large_ = __any_sync(kAllLanes, any & 0x80808080);
   }
 
@@ -107,7 +140,7 @@ class WidenedWeights : ThreadWeights<Format, Rows, Chunks, Fragments> {
   EXT_DEVICE void convert(u32 (&operand)[4][4], const typename Base::Tile& tile, int chunk,
                           int half, int fragment) {
     const u32 lane = threadIdx.x % 4;
-    // Two bytes, each extended by its sign: for 4 bits, one byte of a word and of its shifted copy.
+    // For 4 bits, this takes one byte of a word and the same one of its shifted copy.
     const u32 selector = Format::kBits == 4 ? 0xc480 + 0x1111 * lane : 0x9180 + 0x2222 * lane;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
@@ -117,42 +150,28 @@ class WidenedWeights : ThreadWeights<Format, Rows, Chunks, Fragments> {
 #pragma unroll
       for (int pair = 0; pair < 8; ++pair) {
         constexpr int kPerPiece = 16 / Format::kBits;
-        const int i = pair % kPerPiece;
+        const int i = pair % kPerPiece, block = 2 * half + pair / 4;
         if (i == 0) this->load(words, tile, j, chunk, (8 * half + pair) / kPerPiece);
         const u32 extended = Format::kBits == 4 ? permute(words[i] << 4, words[i], selector)
                                                 : permute(words[2 * i], words[2 * i + 1], selector);
-        const u32 bits = extended << kExponentBits & kMask;
-        if constexpr (Format::kBits == 8) marks_[j] |= bits + kProbe;
-        const u32 factor = (both_halves(capped, 2 * half + pair / 4) + kOffset * 0x10001) << 7;
-        operand[pair / 2][pair % 2 * 2 + r] = multiply_halves<bf16>(bits, factor);
+        const u32 factor = (permute(capped, 0, 0x4040 + 0x101 * block) + Base::kOffset * 0x10001)
+                           << 7;
+        operand[pair / 2][pair % 2 * 2 + r] =
+            multiply_halves<bf16>(this->placed(j, extended), factor);
       }
     }
     if (!has_large_) return;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int r = i % 2, block = i / 2, j = 2 * fragment + r;
-      const u32 scale = max(scales_[j] >> 8 * (2 * half + block) & 255, 127u);
-      if (scale == kNanScale) marks_[j] |= kTopBit;
-#pragma unroll
-      for (int pair = 4 * block; pair < 4 * block + 4; ++pair) {
-        u32& both = operand[pair / 2][pair % 2 * 2 + r];
-        both = multiply_halves<bf16>(both, scale * 0x00800080);
-      }
+    for (int i = 0; i < 16; ++i) {
+      const int r = i % 2, pair = i / 2, j = 2 * fragment + r;
+      const u32 factor = this->second_factor(j, scales_[j] >> 8 * (2 * half + pair / 4) & 255);
+      u32& both = operand[pair / 2][pair % 2 * 2 + r];
+      both = multiply_halves<bf16>(both, factor);
     }
   }
 
-  // For a whole warp: 1, or NaN if the row has held anything that is not finite.
-  EXT_DEVICE float row_factor(int j) const {
-    const u32 lanes = __ballot_sync(kAllLanes, marks_[j] & kTopBit * 0x10001);
-    return lanes >> (threadIdx.x & 28) & 15 ? not_a_number() : 1;
-  }
-
  private:
-  static EXT_DEVICE u32 both_halves(u32 bytes, int i) {
-    return permute(bytes, 0, 0x4040 + 0x101 * i);
-  }
-
-  u32 scales_[kCount], marks_[kCount] = {};
+  u32 scales_[2 * Fragments];
   bool has_large_;
 };
 

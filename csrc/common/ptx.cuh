@@ -127,6 +127,13 @@ EXT_DEVICE u32 permute(u32 low, u32 high, u32 selectors) {
   return bytes;
 }
 
+// The compiler would fold this into the masks around it, which takes more instructions.
+EXT_DEVICE u32 select_bits(u32 mask, u32 where_set, u32 elsewhere) {
+  u32 bits;
+  asm("lop3.b32 %0, %1, %2, %3, 0xca;" : "=r"(bits) : "r"(mask), "r"(where_set), "r"(elsewhere));
+  return bits;
+}
+
 // Subnormals are kept. Ampere has no bf16 multiplication, so that one adds minus zero.
 template <class Element>
 EXT_DEVICE u32 multiply_halves(u32 a, u32 b) {

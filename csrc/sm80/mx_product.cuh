@@ -1,11 +1,12 @@
 // The ragged product with MX weights, on mma.sync.
 //
 // A tile is 128 rows of one expert's weights, by up to kTokens of its tokens. Each of the four
-// warps widens 32 rows to bf16 in registers (mx_weights.cuh). A stage holds one chunk, and comes by
+// warps widens 32 rows to bf16 in registers (mx_chunk.cuh). A stage holds one chunk, and comes by
 // cp.async. Blocks are persistent; several share a multiprocessor, and hide each other's pauses.
 #pragma once
 
 #include "common/mx_results.cuh"
+#include "sm80/mx_chunk.cuh"
 #include "sm80/tile.cuh"
 
 namespace ext::sm80 {
@@ -82,7 +83,7 @@ struct MxProduct {
         const int term = i % kTerms, down = i / kTerms * 8;
         if (token + down >= tile.rows) break;
         const u32 panel = shared_address(&shared.tokens[stage][term][across / 8]);
-        copy_16_bytes(panel + (token + down) * 128 + (across % 8 ^ token) * 16,
+        copy_16_bytes(panel + (token + down) * 128 + (across % 8 ^ token ^ across / 8 * 2) * 16,
                       source + term * params.term_stride + down * params.token_stride,
                       8 * across < depth_left ? 16 : 0);
       }
@@ -94,7 +95,7 @@ struct MxProduct {
     const Problem& problem = params.problem;
 #pragma unroll 1
     for (int chunk = 0; chunk < kStages - 1; ++chunk) load(params, shared, tile, chunk, chunk);
-    mx::WidenedWeights<Format, kRows, 1, kFragments> weights(tile.column, warp_row());
+    MxChunk<Format, kRows, 1, kFragments> weights(tile.column, warp_row());
     float sums[kFragments][kTokens / 2] = {};
 #pragma unroll 1
     for (u32 chunk = 0; 128 * chunk < problem.depth; ++chunk) {
@@ -102,43 +103,21 @@ struct MxProduct {
       await_copies<kStages - 2>();
       __syncthreads();
       load(params, shared, tile, ahead, ahead % kStages);
-      weights.start_chunk(shared.scales[stage], 0, problem.depth / 32 - 4 * chunk);
+      weights.convert(shared.weights[stage], shared.scales[stage], 0,
+                      problem.depth / 32 - 4 * chunk);
+      const u32 tokens =
+          shared_address(shared.tokens[stage]) + weights.token_offset(sizeof(Panel), true);
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        u32 operands[kFragments][4][4];
+      for (int token = 0; token < kTokens; token += 8) {
+        if (token && token >= tile.rows) break;
 #pragma unroll
-        for (int f = 0; f < kFragments; ++f) {
-          weights.convert(operands[f], shared.weights[stage], 0, half, f);
-        }
-#pragma unroll
-        for (int token = 0; token < kTokens; token += 8) {
-          if (token && token >= tile.rows) break;
-#pragma unroll
-          for (int term = 0; term < kTerms; ++term) {
-            multiply_eight(sums, token, operands, shared.tokens[stage][term][half]);
-          }
+        for (int term = 0; term < kTerms; ++term) {
+          weights.multiply(sums, token, tokens + 2 * term * sizeof(Panel));
         }
       }
     }
     __syncthreads();  // before the next tile's loads
     problem.store(tile, warp_row(), sums, [&](int j) { return weights.row_factor(j); });
-  }
-
-  static EXT_DEVICE void multiply_eight(float (&sums)[kFragments][kTokens / 2], int token,
-                                        const u32 (&operands)[kFragments][4][4],
-                                        const Panel& panel) {
-    const u32 lane = threadIdx.x % 32;
-    const u32 row = shared_address(&panel) + lane % 8 * 128 + (lane / 8 ^ lane % 8) * 16;
-#pragma unroll
-    for (int step = 0; step < 4; step += 2) {
-      u32 right[4];
-      load_matrices<false>(right, (row ^ 32 * step) + token * 128);
-#pragma unroll
-      for (int i = 0; i < 2 * kFragments; ++i) {
-        sm80::multiply<bf16>(sums[i % 2] + token / 2, operands[i % 2][step + i / 2],
-                             right[i / 2 * 2], right[i / 2 * 2 + 1]);
-      }
-    }
   }
 };
 

@@ -18,6 +18,7 @@
 #pragma once
 
 #include "common/mx_results.cuh"
+#include "sm80/mx_chunk.cuh"
 #include "sm90/tile.cuh"
 
 namespace ext::sm90 {
@@ -132,7 +133,7 @@ struct MxProduct {
 #pragma unroll
       for (int i = 0; i < kPanels * kTerms; ++i) {
         const int panel = i / kTerms;
-        if (panel && panel * kPanelDepth >= depth_left) break;
+        if (panel && (Config::kFew ? panel / 2 * 2 : panel) * kPanelDepth >= depth_left) break;
         tma_load(shared.tokens[stage * kPanels * kTerms + i].address(0, down),
                  takes_more ? params.more_tokens : params.few_tokens, full,
                  128 * (chunk * kPanels / kChunks + panel), tile.row + down, i % kTerms, 0);
@@ -182,6 +183,8 @@ struct MxProduct {
       }
       if constexpr (Config::kFast) {
         multiply_folded<N>(tile);
+      } else if constexpr (Config::kFew) {
+        multiply_few<N>(tile);
       } else {
         multiply_widened<N>(tile);
       }
@@ -191,6 +194,32 @@ struct MxProduct {
       const u32 first = shared.stage_ring.stage(n) * kPanels * kTerms;
       return Panel::descriptor(shared.tokens, first + panel * kTerms + term) +
              Panel::offset(0, 16 * step);
+    }
+
+    template <int N>
+    EXT_DEVICE void multiply_few(const RaggedTile& tile) {
+      sm80::MxChunk<Format, kRows, kChunks, kFragments> weights(tile.column, warp_row);
+      float sums[kFragments][N / 2] = {};
+      const u32 offset = weights.token_offset(kTerms * sizeof(Panel), false);
+      int blocks_left = problem.depth / 32;
+#pragma unroll 1
+      do {
+        const u32 stage = shared.stage_ring.stage(n);
+        shared.stage_ring.wait_full(n);
+#pragma unroll
+        for (int chunk = 0; chunk < kChunks; ++chunk) {
+          if (chunk && blocks_left <= 4 * chunk) break;
+          weights.convert(shared.weights[stage], shared.scales[stage], chunk,
+                          blocks_left - 4 * chunk);
+#pragma unroll
+          for (int i = 0; i < N / 8 * kTerms; ++i) {
+            const Panel& first = shared.tokens[(stage * kPanels + 2 * chunk) * kTerms + i % kTerms];
+            weights.multiply(sums, i / kTerms * 8, shared_address(&first) + offset);
+          }
+        }
+        shared.stage_ring.empty(n++).arrive_as_warp();
+      } while ((blocks_left -= 4 * kChunks) > 0);
+      problem.store(RaggedTile(tile), warp_row, sums, [&](int j) { return weights.row_factor(j); });
     }
 
     // A unit is 64 of K for one fragment. With kLag, each is converted while the one before runs.
@@ -207,7 +236,10 @@ struct MxProduct {
         shared.stage_ring.wait_full(n);
 #pragma unroll
         for (int panel = 0; panel < kPanels; ++panel) {
-          if (panel && blocks_left <= 2 * panel) break;
+          if (panel && blocks_left <= 2 * panel) {
+            if (kLag) wgmma_wait<0>();
+            break;
+          }
           if (panel % 2 == 0) {
             weights.start_chunk(shared.scales[stage], panel / 2, blocks_left - 2 * panel);
           }

@@ -45,6 +45,7 @@ def hopper_tile(
     lag: int = 0,
     resident: int = 1,
     is_claimed: bool = True,
+    few: bool = False,
 ) -> Tile:
     rows, token_bytes = 64 * groups * fragments, 1 if work.fast else 2 * work.terms
     stage = chunks * (
@@ -59,6 +60,7 @@ def hopper_tile(
         "kGranule": granule,
         "kChunks": chunks,
         "kStages": stages,
+        "kFew": few,
         "kLag": lag,
         "kLoaderRegisters": registers[0],
         "kConsumerRegisters": registers[1],
@@ -80,6 +82,15 @@ def choose(gpu: Gpu, work: Work) -> Tile:
         return portable_tile(gpu, work, *((16, 4) if is_few else (64 // work.terms, 2)))
     if is_few:
         return hopper_tile(
-            gpu, work, 1, 1, 16, 8, work.per_byte, resident=4 // work.terms, is_claimed=False
+            gpu,
+            work,
+            1,
+            1,
+            16,
+            8,
+            work.per_byte,
+            resident=4 // work.terms,
+            is_claimed=False,
+            few=True,
         )
     return hopper_tile(gpu, work, 2, 2, 128 // work.terms, 16, lag=not work.fast)
