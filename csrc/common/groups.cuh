@@ -11,6 +11,14 @@ struct Groups {
   const i32* offsets;
   i64 stride;
   int count, rows;
+
+  // For a whole warp. `marks` has a byte for each group, and is padded with zeros to whole words.
+  EXT_DEVICE bool is_any_marked(const u8* marks) const {
+    u32 any = 0;
+    for (int i = threadIdx.x % 32; 4 * i < count; i += 32)
+      any |= reinterpret_cast<const u32*>(marks)[i];
+    return __any_sync(kAllLanes, any);
+  }
 };
 
 struct Group {

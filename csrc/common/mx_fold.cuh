@@ -7,6 +7,7 @@
 
 #include "common/fragment.cuh"
 #include "common/mx_rows.cuh"
+#include "common/predicated.cuh"
 
 namespace ext::mx {
 
@@ -35,7 +36,7 @@ EXT_DEVICE bool would_damage(u32 top, u32 bottom) {
 template <class Config>
 struct Fold {
   using Weights = typename Config::Format;
-  static constexpr int kThreads = 256, kPieces = 4;
+  static constexpr int kThreads = 256, kPieces = 4, kScaleWords = 8;
 
   struct Params {
     RowsProblem tokens;
@@ -113,13 +114,19 @@ struct Fold {
     if (expert >= params.tokens.groups.count) return;
     const u8* scales = params.weight_scales + swizzled(padded, 0, params.weight_tiles);
     u32 top = 0, bottom = kNanScale;
-#pragma unroll 8
-    for (u32 block = 0; block < blocks; block += 4) {
-      const u32 four = __ldg(reinterpret_cast<const u32*>(scales + 128 * block));
+#pragma unroll 1
+    for (u32 start = 0; start < blocks; start += 4 * kScaleWords) {
+      u32 words[kScaleWords];
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        if (block + i < blocks)
-          top = max(top, u32(u8(four >> 8 * i))), bottom = min(bottom, u32(u8(four >> 8 * i)));
+      for (int i = 0; i < kScaleWords; ++i) {
+        const u32 tile = min(start / 4 + i, (blocks - 1) / 4);
+        words[i] = load_if(true, reinterpret_cast<const u32*>(scales + 512 * tile), 0);
+      }
+#pragma unroll
+      for (int i = 0; i < 4 * kScaleWords; ++i) {
+        const u32 scale = u8(words[i / 4] >> i % 4 * 8);
+        top = start + i < blocks ? max(top, scale) : top;
+        bottom = start + i < blocks ? min(bottom, scale) : bottom;
       }
     }
     params.weight_tops[padded] = top;

@@ -51,19 +51,18 @@ struct E2M1 {
   static constexpr u32 kTopFraction = 0x400000;
   using Eight = u32;
 
-  // Adding 2^22 times the value's power of two rounds it, and leaves a count of steps at the
-  // bottom.
+  // Adding 2^22 times a value's power of two rounds it. Times 2^-126, it then has its code's bits.
   static EXT_DEVICE Eight encode(const float (&values)[8]) {
-    Eight codes = 0;
+    u32 sizes = 0, signs = 0;
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
+    for (int i = 7; i >= 0; --i) {
       const float size = fminf(fabsf(values[i]), 6);
-      const u32 power = max(__float_as_uint(size) & 0x7f800000, 127u << 23);
-      const u32 steps = __float_as_uint(size + __uint_as_float(power + (22 << 23)));
-      const u32 code = (steps + (power >> 22) - 254) & 7 | __float_as_uint(values[i]) >> 28 & 8;
-      codes |= code << 4 * i;
+      const float power = __uint_as_float(__float_as_uint(fmaxf(size, 1)) & 0x7f800000);
+      const float rounded = fmaf(power, -0x1p22f, fmaf(power, 0x1p22f, size));
+      sizes = __funnelshift_l(__float_as_uint(rounded * 0x1p-126f) << 6, sizes, 4);
+      signs = __funnelshift_l(__float_as_uint(values[i]), signs, 4);
     }
-    return codes;
+    return sizes | signs & 0x88888888;
   }
 
   static EXT_DEVICE void decode(Eight codes, float (&values)[8]) {
@@ -101,10 +100,10 @@ EXT_DEVICE void decode(typename Format::Eight codes, u32 scale, float (&values)[
 }
 
 EXT_DEVICE u32 largest_magnitude(const float (&values)[8]) {
-  u32 largest = 0;
+  float largest = fabsf(values[0]);
 #pragma unroll
-  for (int i = 0; i < 8; ++i) largest = max(largest, __float_as_uint(values[i]) << 1);
-  return largest >> 1;
+  for (int i = 1; i < 8; ++i) largest = max_or_nan(largest, fabsf(values[i]));
+  return __float_as_uint(largest) & 0x7fffffff;
 }
 
 // Four e4m3 values over 2^shift, rounded. The factor comes from folding_factor(shift).

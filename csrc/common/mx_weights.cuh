@@ -5,7 +5,9 @@
 // 2 x Fragments neighbouring rows. Which of them is its row j differs from quad to quad, by
 // twist(), so that loads meet no bank conflicts.
 //
-// A chunk is 128 of K: what one word of a row's scales covers.
+// A chunk is 128 of K: what one word of a row's scales covers. Lane i of a quad takes the whole of
+// its block i, which needs one scale and few instructions. That permutes K within a chunk, and the
+// tokens have to follow (mx_token_order.cuh).
 #pragma once
 
 #include "common/mx_formats.cuh"
@@ -59,7 +61,7 @@ class ThreadWeights {
   EXT_DEVICE ThreadWeights(int tile_row, int warp_row) {
     const u32 row = warp_row + Quad::first() + Quad::twist();
     data_ = Tile::place(row, 0);
-    scales_ = swizzled(tile_row % 128 + row, 0, Chunks);
+    scales_ = swizzled(tile_row % 128 + row, threadIdx.x % 4, Chunks);
   }
 
   EXT_DEVICE void load(u32 (&words)[4], const Tile& tile, int j, int chunk, u32 piece) const {
@@ -69,8 +71,9 @@ class ThreadWeights {
     load_shared(words, moved + start / Tile::kRowBytes * sizeof(tile.bytes[0]));
   }
 
-  EXT_DEVICE u32 scale_word(const ScaleTiles<Rows, Chunks>& tiles, int j, int chunk) const {
-    return load_shared(((shared_address(&tiles) + scales_) ^ 16 * j) + 512 * chunk);
+  // Of this lane's block.
+  EXT_DEVICE u32 own_scale(const ScaleTiles<Rows, Chunks>& tiles, int j, int chunk) const {
+    return load_shared_byte(((shared_address(&tiles) + scales_) ^ 16 * j) + 512 * chunk);
   }
 
  private:
@@ -82,100 +85,85 @@ class ThreadWeights {
 // undoes that and applies the scale, if the scale's byte is below 128. Larger ones are rare, and
 // take two.
 template <class Format, int Rows, int Chunks, int Fragments>
-class WeightsInBf16 : protected ThreadWeights<Format, Rows, Chunks, Fragments> {
- public:
-  EXT_DEVICE WeightsInBf16(int tile_row, int warp_row)
-      : ThreadWeights<Format, Rows, Chunks, Fragments>(tile_row, warp_row) {}
-
-  // For a whole warp: 1, or NaN if the row has held anything that is not finite.
-  EXT_DEVICE float row_factor(int j) const {
-    const u32 lanes = __ballot_sync(kAllLanes, marks_[j] & kTopBit * 0x10001);
-    return lanes >> (threadIdx.x & 28) & 15 ? not_a_number() : 1;
-  }
-
- protected:
-  using Tile = WeightTile<Format, Rows, Chunks>;
-  static constexpr int kExponentBits = Format::kExponentBits;
+class WidenedWeights : ThreadWeights<Format, Rows, Chunks, Fragments> {
+  using Base = ThreadWeights<Format, Rows, Chunks, Fragments>;
+  static constexpr int kCount = 2 * Fragments, kExponentBits = Format::kExponentBits;
   static constexpr u32 kOffset = 128 - (1 << (kExponentBits - 1));
   static constexpr u32 kTopBit = 128 << kExponentBits;  // just above the element's exponent
   static constexpr u32 kMask = (0x8000 + kTopBit - (kTopBit >> (Format::kBits - 1))) * 0x10001;
 
-  // From two elements of row j, each at the top of a byte that is extended by its sign.
-  EXT_DEVICE u32 placed(int j, u32 extended) {
-    const u32 bits = extended << kExponentBits & kMask;
-    // Only the codes that are not finite carry into kTopBit.
-    if (Format::kBits == 8) marks_[j] |= bits + (kExponentBits == 4 ? 0x00100010 : 0x00800080);
-    return bits;
-  }
-
-  EXT_DEVICE u32 second_factor(int j, u32 scale) {
-    if (scale == kNanScale) marks_[j] |= kTopBit;
-    return max(scale, 127u) * 0x00800080;
-  }
-
- private:
-  u32 marks_[2 * Fragments] = {};
-};
-
-// With K in its own order, for tokens that an MMA reads from shared memory.
-template <class Format, int Rows, int Chunks, int Fragments>
-class WidenedWeights : public WeightsInBf16<Format, Rows, Chunks, Fragments> {
-  using Base = WeightsInBf16<Format, Rows, Chunks, Fragments>;
-
  public:
-  using Base::Base;
+  using Operand = u32[4][4];  // four steps of an MMA: half a chunk of one fragment
+
+  EXT_DEVICE WidenedWeights(int tile_row, int warp_row) : Base(tile_row, warp_row) {}
 
   // The padding of the scales may hold anything.
   EXT_DEVICE void start_chunk(const ScaleTiles<Rows, Chunks>& tiles, int chunk, int blocks_left) {
-    const u32 exists = blocks_left > 3 ? ~0u : ~(~0u << 8 * max(blocks_left, 0));
+    const int lane = threadIdx.x % 4;
     u32 any = 0;
 #pragma unroll
-    for (int j = 0; j < 2 * Fragments; ++j) {
-      any |= scales_[j] = this->scale_word(tiles, j, chunk) & exists;
+    for (int j = 0; j < kCount; ++j) {
+      any |= scales_[j] = lane < blocks_left ? this->own_scale(tiles, j, chunk) : 0;
     }
-    has_large_ = __any_sync(kAllLanes, any & 0x80808080);
+    has_large_ = __any_sync(kAllLanes, any > 127);
   }
 
-  // For 64 of K, which is four steps of an MMA.
-  EXT_DEVICE void convert(u32 (&operand)[4][4], const typename Base::Tile& tile, int chunk,
-                          int half, int fragment) {
+  // If has_large(), enlarge() has to follow.
+  EXT_DEVICE void convert(Operand& operand, const typename Base::Tile& tile, int chunk, int half,
+                          int fragment) {
     const u32 lane = threadIdx.x % 4;
-    // For 4 bits, this takes one byte of a word and the same one of its shifted copy.
-    const u32 selector = Format::kBits == 4 ? 0xc480 + 0x1111 * lane : 0x9180 + 0x2222 * lane;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const int j = 2 * fragment + r;
-      const u32 large = permute(scales_[j], 0, 0xba98), capped = (scales_[j] | large) & 0x7f7f7f7f;
+      const u32 factor = (min(scales_[j], 127u) + kOffset) * 0x00800080;
       u32 words[4];
+      this->load(words, tile, j, chunk, Format::kBits == 8 ? 2 * lane + half : lane);
 #pragma unroll
       for (int pair = 0; pair < 8; ++pair) {
-        constexpr int kPerPiece = 16 / Format::kBits;
-        const int i = pair % kPerPiece, block = 2 * half + pair / 4;
-        if (i == 0) this->load(words, tile, j, chunk, (8 * half + pair) / kPerPiece);
-        const u32 extended = Format::kBits == 4 ? permute(words[i] << 4, words[i], selector)
-                                                : permute(words[2 * i], words[2 * i + 1], selector);
-        const u32 factor = (permute(capped, 0, 0x4040 + 0x101 * block) + Base::kOffset * 0x10001)
-                           << 7;
-        operand[pair / 2][pair % 2 * 2 + r] =
-            multiply_halves<bf16>(this->placed(j, extended), factor);
+        const u32 bits = Format::kBits == 8 ? from_bytes(j, words[pair / 2], pair % 2)
+                                            : from_nibbles(words[2 * half + pair / 4], pair % 4);
+        operand[pair / 2][pair % 2 * 2 + r] = multiply_halves<bf16>(bits & kMask, factor);
       }
-    }
-    if (!has_large_) return;
-#pragma unroll
-    for (int i = 0; i < 16; ++i) {
-      const int r = i % 2, pair = i / 2, j = 2 * fragment + r;
-      const u32 factor = this->second_factor(j, scales_[j] >> 8 * (2 * half + pair / 4) & 255);
-      u32& both = operand[pair / 2][pair % 2 * 2 + r];
-      both = multiply_halves<bf16>(both, factor);
     }
   }
 
+  EXT_DEVICE bool has_large() const { return has_large_; }
+
+  EXT_DEVICE void enlarge(Operand& operand, int fragment) {
+#pragma unroll
+    for (int i = 0; i < 16; ++i) {
+      const int j = 2 * fragment + i % 2;
+      if (scales_[j] == kNanScale) marks_[j] |= 0x80;
+      operand[i / 4][i % 4] =
+          multiply_halves<bf16>(operand[i / 4][i % 4], max(scales_[j], 127u) * 0x00800080);
+    }
+  }
+
+  // For a whole warp: 1, or NaN if the row has held anything that is not finite.
+  EXT_DEVICE float row_factor(int j) const {
+    const u32 lanes = __ballot_sync(kAllLanes, marks_[j] & 0x80808080);
+    return lanes >> (threadIdx.x & 28) & 15 ? not_a_number() : 1;
+  }
+
  private:
-  u32 scales_[2 * Fragments];
+  EXT_DEVICE u32 from_bytes(int j, u32 word, int pair) {
+    // Only the codes that are not finite carry into a byte's top bit.
+    if (pair == 0)
+      marks_[j] |= (word & 0x7f7f7f7f) + (kExponentBits == 4 ? 0x01010101 : 0x04040404);
+    return permute(word, 0, 0x9180 + 0x2222 * pair) << kExponentBits;
+  }
+
+  // One selection moves the signs of two pairs away from their other bits.
+  static EXT_DEVICE u32 from_nibbles(u32 word, int pair) {
+    const u32 signs = pair < 2 ? word << 8 : word, sizes = pair < 2 ? word << 2 : word >> 6;
+    return select_bits(0x88008800, signs, sizes) << (pair % 2 ? 0 : 4);
+  }
+
+  u32 scales_[kCount], marks_[kCount] = {};
   bool has_large_;
 };
 
-// The fast route (mx_fold.cuh). Lane i of a quad takes block i of a chunk, as e4m3.
+// The fast route (mx_fold.cuh). Elements become e4m3, relative to their row's top scale.
 template <class Format, int Rows, int Chunks, int Fragments>
 class FoldedWeights : ThreadWeights<Format, Rows, Chunks, Fragments> {
   using Base = ThreadWeights<Format, Rows, Chunks, Fragments>;
@@ -195,7 +183,7 @@ class FoldedWeights : ThreadWeights<Format, Rows, Chunks, Fragments> {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const int j = 2 * fragment + r;
-      const u32 shift = top(j) - permute(this->scale_word(tiles, j, chunk), 0, 0x4440 + lane);
+      const u32 shift = top(j) - this->own_scale(tiles, j, chunk);
       u32 words[4];
       if constexpr (Format::kBits == 8) {
         const u32 factor = folding_factor(shift);

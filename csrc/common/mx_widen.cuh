@@ -1,10 +1,13 @@
 // Turns rows into what 16-bit tensor cores can multiply with MX weights, or dequantises them.
 #pragma once
 
+#include "common/fragment.cuh"
 #include "common/mx_rows.cuh"
+#include "common/mx_token_order.cuh"
 
 namespace ext::mx {
 
+// With Config::kReorders, rows are padded to whole chunks, in the order for Config::Weights.
 template <class Config>
 struct Dequantize {
   using Element = typename Config::Element;
@@ -22,14 +25,11 @@ struct Dequantize {
 
   static EXT_DEVICE void run(const Params& params) {
     const int lane = threadIdx.x % 32, pieces = 4 * params.problem.blocks;
-    if (params.routes) {
-      bool is_needed = false;
-      for (int i = lane; i < params.problem.groups.count; i += 32) is_needed |= params.routes[i];
-      if (!__any_sync(kAllLanes, is_needed)) return;
-    }
+    if (params.routes && !params.problem.groups.is_any_marked(params.routes)) return;
     Rows<Config::kLayout> rows(params.problem);
     rows.for_each_item(blockIdx.x, gridDim.x, [&](int index, int segment) {
-      const int first = segment * 32 * kPieces + lane;
+      const int place = segment * 32 * kPieces + lane;
+      const int first = Config::kReorders ? place / 16 * 16 + lane % 4 * 4 + lane / 4 % 4 : place;
       const auto* data = reinterpret_cast<const Eight*>(params.data + index * params.row_stride);
       Eight codes[kPieces];
       u32 scales[kPieces];
@@ -40,12 +40,25 @@ struct Dequantize {
 #pragma unroll
       for (int i = 0; i < kPieces; ++i)
         scales[i] = rows.scale(params.scales, row, first / 4 + 8 * i);
-      Element* out = params.out + 8 * (i64(index) * pieces + first);
+      const int width = Config::kReorders ? ceil_div(pieces, 16) * 16 : pieces;
+      Element* out = params.out + 8 * (i64(index) * width + place);
 #pragma unroll
       for (int i = 0; i < kPieces; ++i) {
         float values[8];
         decode<typename Config::Format>(codes[i], scales[i], values);
-        if (first + 32 * i < pieces) EightOf<Element>::store(out + 256 * i, values);
+        if constexpr (Config::kReorders) {
+          u32 piece[4], words[4];
+#pragma unroll
+          for (int j = 0; j < 4; ++j) {
+            piece[j] = first + 32 * i < pieces ? bf16::pack(values[2 * j], values[2 * j + 1]) : 0;
+          }
+#pragma unroll
+          for (int j = 0; j < 4; ++j) words[j] = token_pair<typename Config::Weights>(piece, j);
+          transpose_quad(words, lane % 4);
+          store_16_bytes_if(place + 32 * i < width, out + 256 * i, words);
+        } else if (place + 32 * i < width) {
+          EightOf<Element>::store(out + 256 * i, values);
+        }
       }
     });
   }

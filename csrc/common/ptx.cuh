@@ -56,6 +56,12 @@ EXT_DEVICE float fast_reciprocal(float x) {
   return y;
 }
 
+EXT_DEVICE float max_or_nan(float a, float b) {
+  float largest;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(largest) : "f"(a), "f"(b));
+  return largest;
+}
+
 // The relative error is at most 2^-11.
 EXT_DEVICE float fast_tanh(float x) {
   float y;
@@ -236,10 +242,16 @@ EXT_DEVICE void load_shared(u32 (&words)[4], u32 address) {
                : "r"(address));
 }
 
-EXT_DEVICE u32 load_shared(u32 address) {
-  u32 word;
-  asm volatile("ld.shared.b32 %0, [%1];" : "=r"(word) : "r"(address));
-  return word;
+EXT_DEVICE u32 load_shared_byte(u32 address) {
+  u32 byte;
+  asm volatile("ld.shared.u8 %0, [%1];" : "=r"(byte) : "r"(address));
+  return byte;
+}
+
+EXT_DEVICE void store_shared(u32 address, const u32 (&words)[4]) {
+  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(words[0]),
+               "r"(words[1]), "r"(words[2]), "r"(words[3])
+               : "memory");
 }
 
 EXT_DEVICE void prefetch_to_l2(const void* source) {

@@ -19,6 +19,9 @@ struct RaggedOrder {
   u32* counter;      // null for tiles to be dealt out in turn
   const u8* routes;  // if not null, only the groups whose byte equals `route` are taken
   int route;
+
+  // A quick way out for the route that is rarely taken.
+  EXT_DEVICE bool is_needed() const { return !routes || groups.is_any_marked(routes); }
 };
 
 // For a whole warp. A group's rows are shared evenly among its tiles, in multiples of Granule.

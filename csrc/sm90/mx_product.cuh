@@ -35,7 +35,7 @@ struct MxProduct {
   static constexpr int kTerms = Config::kTerms;  // the tokens are a sum of so many matrices
   static constexpr int kPanelDepth = Config::kFast ? 128 : 64,
                        kPanels = 128 * kChunks / kPanelDepth;
-  static constexpr int kLag = Config::kLag;
+  static constexpr int kLag = Config::kLag, kOrderers = Config::kReorders ? 3 : 0;
 
   using Weights = mx::WeightTile<Format, kRows, kChunks>;
   using Scales = mx::ScaleTiles<kRows, kChunks>;
@@ -56,22 +56,26 @@ struct MxProduct {
     RaggedTile tiles[2];
     Ring<2> tile_ring;
     Ring<kStages> stage_ring;
+    Barrier ordered[kStages];
   };
   static_assert(sizeof(Shared) <= Config::kSharedBytes, "the launch has too little shared memory");
 
   static EXT_DEVICE void run(const Params& params) {
     Shared& shared = dynamic_shared<Shared>();
     const int warp = warp_index();
+    if (!Config::kFast && !params.problem.order.is_needed()) return;
     if (warp == kWarps && elect_one()) {
       prefetch_tensor_map(params.weights);
       prefetch_tensor_map(params.few_tokens);
-      shared.tile_ring.init(kWarps), shared.stage_ring.init(kWarps);
+      shared.tile_ring.init(kWarps + kOrderers), shared.stage_ring.init(kWarps);
+      for (int i = 0; i < kStages * Config::kReorders; ++i) shared.ordered[i].init(kOrderers);
       fence_barrier_init();
     }
     __syncthreads();
     if (warp >= kWarps) {
       if constexpr (Config::kConsumerRegisters > 0) shrink_registers<Config::kLoaderRegisters>();
       if (warp == kWarps) load(params, shared);
+      if (Config::kReorders && warp > kWarps) reorder(params.problem, shared, warp - kWarps - 1);
     } else {
       if constexpr (Config::kConsumerRegisters > 0) grow_registers<Config::kConsumerRegisters>();
       Consumer{params.problem, shared, 16 * kFragments * warp}.run();
@@ -108,6 +112,8 @@ struct MxProduct {
     const u32 stage = shared.stage_ring.stage(n);
     Barrier& full = shared.stage_ring.full(n);
     const int depth_left = problem.depth - 128 * chunk;
+    const int panels_left = Config::kReorders ? ceil_div(depth_left, 64)
+                                              : ceil_div(depth_left, 128) * kPanels / kChunks;
     const int chunks = min(ceil_div(depth_left, 128), kChunks);
     u32 bytes = 0;
 #pragma unroll
@@ -133,7 +139,7 @@ struct MxProduct {
 #pragma unroll
       for (int i = 0; i < kPanels * kTerms; ++i) {
         const int panel = i / kTerms;
-        if (panel && (Config::kFew ? panel / 2 * 2 : panel) * kPanelDepth >= depth_left) break;
+        if (panel && panel >= panels_left) break;
         tma_load(shared.tokens[stage * kPanels * kTerms + i].address(0, down),
                  takes_more ? params.more_tokens : params.few_tokens, full,
                  128 * (chunk * kPanels / kChunks + panel), tile.row + down, i % kTerms, 0);
@@ -142,6 +148,29 @@ struct MxProduct {
       down += rows;
     }
     full.arrive_expecting(bytes);
+  }
+
+  static EXT_DEVICE void reorder(const Problem& problem, Shared& shared, int warp) {
+    for (u32 tiles = 0, n = 0;; ++tiles) {
+      shared.tile_ring.wait_full(tiles);
+      const int rows = shared.tiles[tiles % 2].rows,
+                steps = steps_of(problem, shared.tiles[tiles % 2]);
+      if (!rows) return;
+      shared.tile_ring.empty(tiles).arrive_as_warp();
+#pragma unroll 1
+      for (int step = 0; step < steps; ++step, ++n) {
+        const u32 stage = shared.stage_ring.stage(n);
+        shared.stage_ring.wait_full(n);
+#pragma unroll 1
+        for (int i = warp; i / kTerms * 8 < rows; i += kOrderers) {
+          const Panel& first = shared.tokens[stage * kPanels * kTerms + i % kTerms];
+          mx::reorder_tokens<Format>(first.address(0, i / kTerms * 8), kTerms * sizeof(Panel),
+                                     128 * step + 64 < problem.depth);
+        }
+        fence_async_proxy();
+        shared.ordered[stage].arrive_as_warp();
+      }
+    }
   }
 
   struct Consumer {
@@ -167,11 +196,19 @@ struct MxProduct {
       }
     }
 
+    EXT_DEVICE void await_stage() {
+      if constexpr (Config::kReorders) {
+        shared.ordered[n % kStages].wait(n / kStages & 1);
+      } else {
+        shared.stage_ring.wait_full(n);
+      }
+    }
+
     EXT_DEVICE void pass_over(const RaggedTile& tile) {
       problem.store_zeros(tile, warp_row);
 #pragma unroll 1
       for (const u32 end = n + __shfl_sync(kAllLanes, steps_of(problem, tile), 0); n != end; ++n) {
-        shared.stage_ring.wait_full(n);
+        await_stage();
         shared.stage_ring.empty(n).arrive_as_warp();
       }
     }
@@ -190,10 +227,9 @@ struct MxProduct {
       }
     }
 
-    EXT_DEVICE u32 tokens(int panel, int term, int step) const {
-      const u32 first = shared.stage_ring.stage(n) * kPanels * kTerms;
-      return Panel::descriptor(shared.tokens, first + panel * kTerms + term) +
-             Panel::offset(0, 16 * step);
+    // From a stage's first panel, in a descriptor's units.
+    static EXT_DEVICE constexpr u32 offset(int panel, int term, int step) {
+      return (panel * kTerms + term) * sizeof(Panel) / 16 + Panel::offset(0, 16 * step);
     }
 
     template <int N>
@@ -222,10 +258,12 @@ struct MxProduct {
       problem.store(RaggedTile(tile), warp_row, sums, [&](int j) { return weights.row_factor(j); });
     }
 
-    // A unit is 64 of K for one fragment. With kLag, each is converted while the one before runs.
+    // A unit is half a chunk of one fragment. With kLag, each is converted while the one before
+    // runs.
     template <int N>
     EXT_DEVICE void multiply_widened(const RaggedTile& tile) {
-      mx::WidenedWeights<Format, kRows, kChunks, kFragments> weights(tile.column, warp_row);
+      static_assert(kChunks == 1);
+      mx::WidenedWeights<Format, kRows, 1, kFragments> weights(tile.column, warp_row);
       float sums[kFragments][N / 2] = {};
       u32 operands[1 + kLag][4][4];
       pin(sums);
@@ -233,45 +271,33 @@ struct MxProduct {
 #pragma unroll 1
       do {
         const u32 stage = shared.stage_ring.stage(n);
-        shared.stage_ring.wait_full(n);
+        const u32 tokens = Panel::descriptor(shared.tokens, stage * kPanels * kTerms);
+        await_stage();
+        weights.start_chunk(shared.scales[stage], 0, blocks_left);
 #pragma unroll
-        for (int panel = 0; panel < kPanels; ++panel) {
-          if (panel && blocks_left <= 2 * panel) {
-            if (kLag) wgmma_wait<0>();
-            break;
-          }
-          if (panel % 2 == 0) {
-            weights.start_chunk(shared.scales[stage], panel / 2, blocks_left - 2 * panel);
-          }
+        for (int unit = 0; unit < 2 * kFragments; ++unit) {
+          const int f = unit / 2, half = unit % 2;
+          auto& operand = operands[unit % (1 + kLag)];
+          weights.convert(operand, shared.weights[stage], 0, half, f);
+          if (weights.has_large()) weights.enlarge(operand, f);
+          pin(operand);
+          wgmma_fence();
 #pragma unroll
-          for (int f = 0; f < kFragments; ++f) {
-            auto& operand = operands[(panel * kFragments + f) % (1 + kLag)];
-            weights.convert(operand, shared.weights[stage], panel / 2, panel % 2, f);
-            pin(operand);
-            wgmma_fence();
-#pragma unroll
-            for (int i = 0; i < 4 * kTerms; ++i) {
-              Wgmma<N>::template issue<bf16, false>(sums[f], operand[i % 4],
-                                                    tokens(panel, i / 4, i % 4), true);
-            }
-            wgmma_commit();
-            wgmma_wait<kLag>();
-            if (kLag && panel + f == 0) {
-              shared.stage_ring.empty(n - 1).arrive_as_warp(blocks_left != problem.depth / 32);
-            }
+          for (int i = 0; i < 4 * kTerms; ++i) {
+            Wgmma<N>::template issue<bf16, false>(sums[f], operand[i % 4],
+                                                  tokens + offset(half, i / 4, i % 4), true);
           }
+          wgmma_commit();
+          if (kLag && unit == 0) continue;
+          unit + 1 < 2 * kFragments ? wgmma_wait<kLag>() : wgmma_wait<0>();
         }
-        if (!kLag) shared.stage_ring.empty(n).arrive_as_warp();
-        ++n;
-      } while ((blocks_left -= 4 * kChunks) > 0);
-      if (kLag) wgmma_wait<0>();
+        shared.stage_ring.empty(n++).arrive_as_warp();
+      } while ((blocks_left -= 4) > 0);
       pin(sums);
-      if (kLag) shared.stage_ring.empty(n - 1).arrive_as_warp();
       problem.store(RaggedTile(tile), warp_row, sums, [&](int j) { return weights.row_factor(j); });
     }
 
-    // A unit is a chunk for one fragment. While one warpgroup converts and adds, another
-    // multiplies.
+    // A unit is a chunk of one fragment. While one warpgroup converts and adds, another multiplies.
     template <int N>
     EXT_DEVICE void multiply_folded(const RaggedTile& tile) {
       const mx::FoldedWeights<Format, kRows, kChunks, kFragments> weights(
@@ -281,34 +307,32 @@ struct MxProduct {
 #pragma unroll 1
       do {
         const u32 stage = shared.stage_ring.stage(n);
-        shared.stage_ring.wait_full(n);
+        const u32 tokens = Panel::descriptor(shared.tokens, stage * kPanels);
+        await_stage();
 #pragma unroll
-        for (int chunk = 0; chunk < kChunks; ++chunk) {
-          if (chunk && depth_left <= 128 * chunk) break;
+        for (int f = 0; f < kFragments; ++f) {
           u32 operands[1 + kLag][4][4];
 #pragma unroll
-          for (int f = 0; f < kFragments; ++f) {
-            const auto convert = [&](int fragment) {
-              auto& operand = operands[fragment % (1 + kLag)];
-              weights.convert(operand, shared.weights[stage], shared.scales[stage], chunk,
-                              fragment);
-              pin(operand);
-            };
-            if (!kLag || f == 0) convert(f);
-            pin(partial);
+          for (int chunk = 0; chunk < kChunks; ++chunk) {
+            if (chunk && depth_left <= 128 * chunk) {
+              wgmma_wait<0>();
+              break;
+            }
+            auto& operand = operands[chunk % (1 + kLag)];
+            weights.convert(operand, shared.weights[stage], shared.scales[stage], chunk, f);
+            pin(operand);
             wgmma_fence();
 #pragma unroll
             for (int i = 0; i < 4; ++i) {
-              Wgmma<N>::template issue<e4m3, false>(partial, operands[f % (1 + kLag)][i],
-                                                    tokens(chunk, 0, i), i > 0);
+              Wgmma<N>::template issue<e4m3, false>(partial, operand[i],
+                                                    tokens + offset(chunk, 0, i), chunk + i > 0);
             }
             wgmma_commit();
-            if (kLag && f + 1 < kFragments) convert(f + 1);
-            wgmma_wait<0>();
-            pin(partial);
-#pragma unroll
-            for (int i = 0; i < N / 2; ++i) sums[f][i] += partial[i];
+            if (!kLag || chunk + 1 == kChunks) wgmma_wait<0>();
           }
+          pin(partial);
+#pragma unroll
+          for (int i = 0; i < N / 2; ++i) sums[f][i] += partial[i];
         }
         shared.stage_ring.empty(n++).arrive_as_warp();
       } while ((depth_left -= 128 * kChunks) > 0);

@@ -51,10 +51,11 @@ class _Planner(PlanBuilder):
         if folded:
             self.multiply(folded.tokens, folded, is_fast=True)
         if call.x_scale:
-            widened = self.workspace([self.rows, self.depth], torch.bfloat16)
-            rows_plan.launch_dequantize(
-                self, self.walk(), tokens, widened, folded and folded.routes
-            )
+            reorders = call.w_scale and self.tile(is_fast=False).config.get("kFew") is False
+            width = ceil_div(self.depth, 128) * 128 if reorders else self.depth
+            widened = self.workspace([self.rows, width], torch.bfloat16)
+            routes, weights = folded and folded.routes, OF_DTYPE[call.w.dtype] if reorders else None
+            rows_plan.launch_dequantize(self, self.walk(), tokens, widened, routes, weights)
             tokens = widened
         if call.w_scale:
             self.multiply(self.split() if call.x.dtype == torch.float16 else tokens, folded)
@@ -68,6 +69,12 @@ class _Planner(PlanBuilder):
         fits = formats in ((e4m3, e4m3), (e4m3, FORMATS["mxfp4"]))
         pays = self.rows >= _LEAST_FAST_TOKENS * self.experts
         return call.fast and fits and pays and self.gpu.architecture == "sm90"
+
+    def tile(self, is_fast: bool) -> tiles.Tile:
+        call, terms = self.call, 2 if self.call.x.dtype == torch.float16 else 1
+        per_byte, is_ordered = OF_DTYPE[call.w.dtype].per_byte, call.x_scale is not None
+        work = tiles.Work(self.rows / self.experts, per_byte, terms, is_ordered, is_fast)
+        return tiles.choose(self.gpu, work)
 
     def walk(self) -> rows_plan.Walk:
         return rows_plan.Walk(
@@ -92,7 +99,7 @@ class _Planner(PlanBuilder):
             self.workspace([self.rows, ceil_div(self.depth, 128) * 128], torch.uint8),
             self.workspace([self.rows], torch.float32),
             self.workspace([weight_rows], torch.uint8),
-            self.workspace([self.experts + 1], torch.uint8, zeroed=True),
+            self.workspace([self.experts + 4], torch.uint8, zeroed=True),
         )
         field, token_blocks = self.walk().field(self.gpu, self.depth // BLOCK)
         weight_blocks = ceil_div(weight_rows, 256)
@@ -115,8 +122,7 @@ class _Planner(PlanBuilder):
     def multiply(self, tokens: Placed, folded: _Folded | None, is_fast: bool = False) -> None:
         gpu, call, tokens = self.gpu, self.call, strided.as_stack(tokens)
         format, terms = OF_DTYPE[call.w.dtype], tokens.spec.shape[0]
-        mean = self.rows / self.experts
-        tile = tiles.choose(gpu, tiles.Work(mean, format.per_byte, terms, is_fast))
+        mean, tile = self.rows / self.experts, self.tile(is_fast)
         order, most = grouped_plan.tile_order(
             self,
             self.rows,

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from torchext.mx import problem
-from torchext.mx.formats import BLOCK, FORMATS, OF_DTYPE, padded_rows
+from torchext.mx.formats import BLOCK, FORMATS, OF_DTYPE, Format, padded_rows
 from torchext.runtime import strided
 from torchext.runtime.device import Gpu
 from torchext.runtime.launch import NULL, Field, Plan, i32, i64
@@ -62,9 +62,10 @@ class Walk(NamedTuple):
             *i32(matrix_rows, blocks, self.tiles, segments, items),
             *i64(math.prod(self.scales.spec.shape) if self.scales else 0),
         )
-        # Blocks that stay have to look through the offsets only once.
-        most = _RESIDENT * gpu.multiprocessors if self.offs else items
-        return field, min(ceil_div(items, _THREADS // 32), most)
+        # Each warp looks through the offsets once, so the more there are, the more items it takes.
+        blocks = ceil_div(items, _THREADS // 32)
+        repeats = ceil_div(self.offs.spec.shape[0], 16) if self.offs else 1
+        return field, min(blocks, max(blocks // repeats, _RESIDENT * gpu.multiprocessors))
 
 
 def launch_rows(
@@ -132,12 +133,21 @@ def swizzle(gpu: Gpu, scale: Spec, offs: Spec | None) -> Plan:
 
 
 def launch_dequantize(
-    builder: PlanBuilder, walk: Walk, data: Placed, out: Placed, routes: Placed | None = None
+    builder: PlanBuilder,
+    walk: Walk,
+    data: Placed,
+    out: Placed,
+    routes: Placed | None = None,
+    order_for: Format | None = None,
 ) -> None:
     field, blocks = walk.field(builder.gpu, 64)
+    if routes:  # it will most likely have nothing to do
+        blocks = min(blocks, _RESIDENT * builder.gpu.multiprocessors)
     config: Config = {
         "Element": TYPE_NAMES[out.spec.dtype],
         "Format": OF_DTYPE[data.spec.dtype].cpp_name,
+        "Weights": order_for.cpp_name if order_for else "void",
+        "kReorders": order_for is not None,
         "kLayout": walk.layout,
     }
     others = map(pointer, (walk.scales, out, routes))

@@ -13,6 +13,7 @@ class Work(NamedTuple):
     mean_tokens: float
     per_byte: int  # of the weights' format
     terms: int  # the matrices whose sum the tokens are
+    is_ordered: bool  # an earlier kernel can put the tokens in the order of mx_token_order.cuh
     fast: bool
 
 
@@ -30,8 +31,8 @@ class Tile(NamedTuple):
 def _stages(gpu: Gpu, stage: int, resident: int) -> tuple[int, int]:
     """With the bytes of shared memory. Each block also costs 1 KB for the system."""
     room = (gpu.shared_bytes + 1024) // resident // 1024 * 1024 - 1024
-    stages = min((room - 256) // stage, 8)
-    return stages, ceil_div(stages * stage + 256, 1024) * 1024
+    stages = min((room - 384) // stage, 8)
+    return stages, ceil_div(stages * stage + 384, 1024) * 1024
 
 
 def hopper_tile(
@@ -61,6 +62,7 @@ def hopper_tile(
         "kChunks": chunks,
         "kStages": stages,
         "kFew": few,
+        "kReorders": not (few or work.is_ordered),
         "kLag": lag,
         "kLoaderRegisters": registers[0],
         "kConsumerRegisters": registers[1],
@@ -93,4 +95,6 @@ def choose(gpu: Gpu, work: Work) -> Tile:
             is_claimed=False,
             few=True,
         )
-    return hopper_tile(gpu, work, 2, 2, 128 // work.terms, 16, lag=not work.fast)
+    if work.fast:
+        return hopper_tile(gpu, work, 2, 2, 128, 16)
+    return hopper_tile(gpu, work, 4, 1, 128 // work.terms, 16)
