@@ -25,6 +25,7 @@ benchmark: .venv/installed
 	$(BIN)/python benchmarks/attention.py
 	$(BIN)/python benchmarks/attention_training.py
 	$(BIN)/python benchmarks/integer.py
+	$(BIN)/python benchmarks/mx.py
 
 .venv/installed: pyproject.toml setup.py $(wildcard csrc/launcher/*)
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

@@ -11,6 +11,7 @@ import torch
 from tests.sim import simulate
 from torchext.attention import reference, reference_backward
 from torchext.integer import reference as integer_reference
+from torchext.mx import reference as mx_reference
 from torchext.runtime import device as devices
 from torchext.runtime import driver
 
@@ -113,6 +114,8 @@ def op_runs():
             (reference_backward, "differentiate_into"),
             (integer_reference, "dot"),
             (integer_reference, "quantize"),
+            (mx_reference, "quantize"),
+            (mx_reference, "ragged_matmul"),
             (driver, "run"),
         ):
             patch.setattr(module, name, counting(getattr(module, name)))

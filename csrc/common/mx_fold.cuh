@@ -113,7 +113,8 @@ struct Fold {
     const u32 expert = padded / height, row = padded % height;
     if (expert >= params.tokens.groups.count) return;
     const u8* scales = params.weight_scales + swizzled(padded, 0, params.weight_tiles);
-    u32 top = 0, bottom = kNanScale;
+    const u32 last_word = 0x3210 & 0xffff >> 4 * (-blocks % 4);
+    u32 top = 0, bottom = ~0u;
 #pragma unroll 1
     for (u32 start = 0; start < blocks; start += 4 * kScaleWords) {
       u32 words[kScaleWords];
@@ -123,12 +124,14 @@ struct Fold {
         words[i] = load_if(true, reinterpret_cast<const u32*>(scales + 512 * tile), 0);
       }
 #pragma unroll
-      for (int i = 0; i < 4 * kScaleWords; ++i) {
-        const u32 scale = u8(words[i / 4] >> i % 4 * 8);
-        top = start + i < blocks ? max(top, scale) : top;
-        bottom = start + i < blocks ? min(bottom, scale) : bottom;
+      for (int i = 0; i < kScaleWords; ++i) {
+        // Padding is replaced by copies of a real scale. Then only the top bytes count.
+        const u32 four = permute(words[i], 0, start + 4 * i + 4 < blocks ? 0x3210 : last_word);
+        top = max(max(max(top, four), four << 8), max(four << 16, four << 24));
+        bottom = min(min(min(bottom, four), four << 8), min(four << 16, four << 24));
       }
     }
+    top >>= 24, bottom >>= 24;
     params.weight_tops[padded] = top;
     if (row >= params.columns || !would_damage<Weights>(top, bottom)) return;
     const u8* data = params.weights + expert * params.expert_stride + row * params.weight_stride;

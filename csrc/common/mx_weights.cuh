@@ -179,31 +179,28 @@ class FoldedWeights : ThreadWeights<Format, Rows, Chunks, Fragments> {
 
   EXT_DEVICE void convert(u32 (&operand)[4][4], const typename Base::Tile& tile,
                           const ScaleTiles<Rows, Chunks>& tiles, int chunk, int fragment) const {
-    const u32 lane = threadIdx.x % 4;
+    u32 shifts[2];
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const int j = 2 * fragment + r;
-      const u32 shift = top(j) - this->own_scale(tiles, j, chunk);
+      shifts[r] = top(j) - this->own_scale(tiles, j, chunk);
+      const u32 low = 0x6c686000 - min(shifts[r], 11u) * 0x08080800;
+      const u32 high = 0x7c787470 - min(shifts[r], 11u) * 0x08080808;
       u32 words[4];
-      if constexpr (Format::kBits == 8) {
-        const u32 factor = folding_factor(shift);
 #pragma unroll
-        for (int w = 0; w < 8; ++w) {
-          if (w % 4 == 0) this->load(words, tile, j, chunk, 2 * lane + w / 4);
-          operand[w / 2][w % 2 * 2 + r] = fold(words[w % 4], factor);
+      for (int w = 0; w < 8; ++w) {
+        if (w % (32 / Format::kBits) == 0) {
+          this->load(words, tile, j, chunk, threadIdx.x % 4 * Format::kBits / 4 + w / 4);
         }
-      } else {
-        // A table of the eight magnitudes, times 64 and over 2^shift.
-        const u32 low = 0x6c686000 - min(shift, 11u) * 0x08080800;
-        const u32 high = 0x7c787470 - min(shift, 11u) * 0x08080808;
-        this->load(words, tile, j, chunk, lane);
+        operand[w / 2][w % 2 * 2 + r] =
+            Format::kBits == 8 ? words[w % 4] : look_up(low, high, words[w / 2], w % 2);
+      }
+    }
+    // Weights that mx_fold has prepared need nothing more.
+    if (Format::kBits == 8 && __any_sync(kAllLanes, shifts[0] | shifts[1])) {
 #pragma unroll
-        for (int w = 0; w < 8; ++w) {
-          const u32 codes = words[w / 2];
-          const u32 sizes = permute(low, high, (codes & 0x77777777) >> w % 2 * 16);
-          const u32 signs = permute(codes << 4, codes, w % 2 ? 0x7362 : 0x5140);
-          operand[w / 2][w % 2 * 2 + r] = sizes | signs & 0x80808080;
-        }
+      for (int i = 0; i < 16; ++i) {
+        operand[i / 4][i % 4] = fold(operand[i / 4][i % 4], folding_factor(shifts[i % 2]));
       }
     }
   }
@@ -213,6 +210,12 @@ class FoldedWeights : ThreadWeights<Format, Rows, Chunks, Fragments> {
   }
 
  private:
+  // Four of a word's e2m1 codes. The table has their eight magnitudes, times 64 and over 2^shift.
+  static EXT_DEVICE u32 look_up(u32 low, u32 high, u32 codes, int half) {
+    const u32 sizes = permute(low, high, (codes & 0x77777777) >> 16 * half);
+    return sizes | permute(codes << 4, codes, half ? 0x7362 : 0x5140) & 0x80808080;
+  }
+
   EXT_DEVICE u32 top(int j) const { return tops_ >> 8 * j & 255; }
 
   u32 tops_;

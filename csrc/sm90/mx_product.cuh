@@ -46,7 +46,6 @@ struct MxProduct {
   struct Params {
     TensorMap weights, few_tokens, more_tokens;
     Problem problem;
-    int weights_leave_l2_first;
   };
 
   struct Shared {
@@ -125,7 +124,7 @@ struct MxProduct {
         if (panel && panel * kChunks >= chunks * Weights::kPanels) break;
         tma_load(shared_address(shared.weights[stage].bytes[panel]) + down * Weights::kRowBytes,
                  params.weights, full, chunk * Weights::kChunkBytes + 128 * panel, row,
-                 tile.group.index, 0, CachePolicy(params.weights_leave_l2_first));
+                 tile.group.index, 0);
         bytes += kBoxRows * Weights::kRowBytes;
       }
       bulk_load(shared.scales[stage].bytes[down / 128], problem.scales_of(tile, row, chunk),

@@ -3,13 +3,16 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from unittest import mock
 
 import torch
 
 from tests.attention.accuracy import deterministic, random_qkv
 from tests.integer.accuracy import random_integers, random_layer
+from tests.mx import accuracy as mx
 from torchext.attention.mods.recorder import Arguments
 from torchext.attention.request import Request
+from torchext.mx import tiles
 
 ops = torch.ops.ext
 
@@ -142,6 +145,40 @@ def quantizing():
     return [functools.partial(ops.i8_quantize, torch.randn(3, 2048) * torch.arange(2048))]
 
 
+def _in_one_width(*args):
+    """Each width of a tile has a copy of the same loop. One is enough, and is soon compiled."""
+    tile = tiles.hopper_tile
+
+    def narrowed(gpu, work, groups, fragments, tokens, granule, *more, **options):
+        return tile(gpu, work, groups, fragments, 2 * granule, 2 * granule, *more, **options)
+
+    with mock.patch.object(tiles, "hopper_tile", narrowed):
+        return ops.ragged_matmul(*args)
+
+
+def _ragged(sizes, x_kind, w_kind, fast=False):
+    """One call has long tiles, and the other many short ones. Some warps have no columns."""
+    shapes = (sizes, 8, 2304), (3 * sizes, 264, 32)
+    layers = (mx.random_layer("cpu", *shape, x_kind, w_kind, bias=True) for shape in shapes)
+    return _listed(_in_one_width, *((*each.arguments(), None, fast) for each in layers))
+
+
+def ragged_with_few_tokens():
+    return _ragged([3, 5, 9, 1, 2, 2], torch.bfloat16, "mxfp4")
+
+
+def ragged_with_reordering():
+    return _ragged([9, 12, 16], torch.bfloat16, "mxfp4")
+
+
+def ragged_folded():
+    return _ragged([30, 32, 20], "mxfp8", "mxfp8", fast=True)
+
+
+def ragged_in_bf16():
+    return _ragged([70, 9, 70], torch.bfloat16, torch.bfloat16)
+
+
 @dataclass
 class Target:
     architecture: str
@@ -181,4 +218,10 @@ TARGETS = [
     Target("sm80", "ext_integer_product_sm80", product_of_limbs),
     Target("sm80", "ext_split_limbs", product_of_limbs),
     Target("sm80", "ext_quantize_rows", quantizing),
+    Target("sm90", "ext_mx_product_sm90", ragged_with_few_tokens, _INIT, multiprocessors=1),
+    Target("sm90", "ext_mx_product_sm90", ragged_with_reordering, _INIT, multiprocessors=1),
+    Target("sm90", "ext_mx_fast_product_sm90", ragged_folded, _INIT, multiprocessors=1),
+    Target("sm90", "ext_grouped_product_sm90", ragged_in_bf16, _INIT, multiprocessors=1),
+    Target("sm80", "ext_mx_product_sm80", ragged_with_few_tokens, multiprocessors=1),
+    Target("sm80", "ext_grouped_product_sm80", ragged_in_bf16, multiprocessors=1),
 ]

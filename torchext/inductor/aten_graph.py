@@ -35,14 +35,16 @@ class Replacement:
         self.node, self.graph = node, node.graph
 
     def call(self, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
-        with self.graph.inserting_before(self.node):
-            added = self.graph.call_function(op, args, kwargs)
-        added.meta = {key: self.node.meta[key] for key in _INHERITED_META if key in self.node.meta}
+        """If the op refuses its arguments, nothing is added."""
         fake_args: Any = fx.map_arg(args, value)
         fake_kwargs: Any = fx.map_arg(kwargs, value)
         with value(self.node).fake_mode, enable_python_dispatcher():
-            added.meta["val"] = op(*fake_args, **fake_kwargs)
-        added.meta["eager_input_vals"] = fake_args, fake_kwargs  # the strides that Inductor keeps
+            result = op(*fake_args, **fake_kwargs)
+        with self.graph.inserting_before(self.node):
+            added = self.graph.call_function(op, args, kwargs)
+        added.meta = {key: self.node.meta[key] for key in _INHERITED_META if key in self.node.meta}
+        # The second has the strides that Inductor keeps.
+        added.meta |= {"val": result, "eager_input_vals": (fake_args, fake_kwargs)}
         return added
 
     def finish(self, result: fx.Node) -> None:

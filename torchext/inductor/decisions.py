@@ -1,6 +1,7 @@
 """What every family of patterns does to decline a node, and to report its choice."""
 
 import logging
+from typing import Any
 
 import torch
 from torch import fx
@@ -24,6 +25,11 @@ def require_gpu(device: torch.device, settings: Settings) -> devices.Gpu | None:
     if gpu and gpu.limitation:
         raise Declined(gpu.limitation)
     return gpu
+
+
+def hint(size: Any) -> int:
+    """The size in the example, without a guard: this only decides speed."""
+    return size if isinstance(size, int) else size.node.hint or 2**20
 
 
 def _describe(node: fx.Node) -> str:

@@ -9,6 +9,7 @@ from torch import fx
 from torch._inductor import custom_graph_pass
 
 import torchext
+from torchext.inductor.grouped import swap_grouped_products
 from torchext.inductor.integer import swap_integer_products
 from torchext.inductor.settings import Settings
 
@@ -34,6 +35,7 @@ class PostGradPass(_ToldOfInference or custom_graph_pass.CustomGraphPass):  # ty
         for each in self.users:
             each(graph, **(context if context and isinstance(each, _ToldOfInference) else {}))
         swap_integer_products(graph, self.settings)
+        swap_grouped_products(graph, self.settings)
 
     def uuid(self) -> Any:
         """None turns the caches off, as a user's pass that has no uuid would."""

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from torchext.mx import op
+from torchext.mx.folding import mx_fold
 from torchext.mx.formats import FORMATS
 from torchext.runtime.checks import check_choice
 
@@ -80,11 +81,18 @@ class MXExperts(nn.Module):
                 f"MXExperts: gate_up is {list(gate_up.shape)} and down is {list(down.shape)}, but "
                 "they must be [E, 2 * I, H] and [E, H, I]"
             )
-        data, scales = (each.view(torch.uint8) for each in op.mx_quantize(gate_up, format))
+
+        def quantized(weights: Tensor) -> tuple[Tensor, Tensor]:
+            data, scales = op.mx_quantize(weights, format)
+            if fast and format == "mxfp8":
+                data, scales = mx_fold(data, scales)
+            return data.view(torch.uint8), scales.view(torch.uint8)
+
+        data, scales = quantized(gate_up)
         if not interleaved:
             data, scales = _interleaved(data), _interleaved(scales)
             gate_up_bias = None if gate_up_bias is None else _interleaved(gate_up_bias)
-        down_data, down_scales = op.mx_quantize(down, format)
+        down_data, down_scales = quantized(down)
         first = _Projection(format, data, scales, gate_up_bias)
         return cls(first, _Projection(format, down_data, down_scales, down_bias), swiglu, fast)
 

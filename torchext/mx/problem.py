@@ -61,14 +61,12 @@ def scale_tiles(op: str, name: str, scale: Spec, plain: Sequence[int], is_ragged
     check_choice(op, name, scale.dtype, SCALE_TYPES)
     *stack, rows, blocks = plain
     least, count = ceil_div(blocks, 4), math.prod(scale.shape)
+    width = 4 * scale.shape[2] if len(scale.shape) == 5 else math.prod(scale.shape[-1:])
     for tiles in (least, least + least % 2):
-        if not is_ragged:
-            fits = count == math.prod(stack) * padded_rows(rows) * 4 * tiles
-        elif len(scale.shape) == 5:
-            fits = scale.shape[2] == tiles and count >= rows * 4 * tiles
-        else:
-            is_as_wide = len(scale.shape) == 1 or scale.shape[-1] == 4 * tiles
-            fits = is_as_wide and count >= rows * 4 * tiles
+        # Ragged scales may have any number of rows. Those of one group are also dense ones.
+        is_as_wide = is_ragged and (len(scale.shape) == 1 or width == 4 * tiles)
+        fits = is_as_wide and count >= rows * 4 * tiles
+        fits = fits or count == math.prod(stack) * padded_rows(rows) * 4 * tiles
         if fits:
             return tiles
     wanted = f"[{rows} + 128 * E, {4 * least}]" if is_ragged else list(swizzled_shape((*plain,)))

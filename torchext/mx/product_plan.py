@@ -1,6 +1,5 @@
 """Plans `ragged_matmul`, for operands that the kernels can read in place."""
 
-import math
 from typing import NamedTuple
 
 import torch
@@ -11,7 +10,7 @@ from torchext.mx.problem import Ragged, ragged_result
 from torchext.runtime import strided
 from torchext.runtime.device import Gpu
 from torchext.runtime.launch import Field, Plan, TensorMap, f32, i32, i64
-from torchext.runtime.planning import MOST_EVICTED_FIRST, TYPE_NAMES, Placed, PlanBuilder, pointer
+from torchext.runtime.planning import TYPE_NAMES, Placed, PlanBuilder, pointer
 from torchext.runtime.specs import ceil_div
 
 _LEAST_FAST_TOKENS = (
@@ -51,7 +50,7 @@ class _Planner(PlanBuilder):
         if folded:
             self.multiply(folded.tokens, folded, is_fast=True)
         if call.x_scale:
-            reorders = call.w_scale and self.tile(is_fast=False).config.get("kFew") is False
+            reorders = call.w_scale and self.tile(is_fast=False).needs_order
             width = ceil_div(self.depth, 128) * 128 if reorders else self.depth
             widened = self.workspace([self.rows, width], torch.bfloat16)
             routes, weights = folded and folded.routes, OF_DTYPE[call.w.dtype] if reorders else None
@@ -122,13 +121,13 @@ class _Planner(PlanBuilder):
     def multiply(self, tokens: Placed, folded: _Folded | None, is_fast: bool = False) -> None:
         gpu, call, tokens = self.gpu, self.call, strided.as_stack(tokens)
         format, terms = OF_DTYPE[call.w.dtype], tokens.spec.shape[0]
-        mean, tile = self.rows / self.experts, self.tile(is_fast)
+        tile = self.tile(is_fast)
         order, most = grouped_plan.tile_order(
             self,
             self.rows,
             ceil_div(self.columns, tile.rows),
             tile.tokens,
-            tile.is_claimed,
+            is_claimed=gpu.architecture == "sm90",
             routes=(folded and folded.routes, not is_fast),
         )
         config, bias = grouped_plan.bias_fields(self.inputs.get("bias"))
@@ -146,10 +145,7 @@ class _Planner(PlanBuilder):
         token_strides = [stride * tokens.spec.dtype.itemsize for stride in tokens.strides[:2]]
         parameter: Field
         if gpu.architecture == "sm90":
-            live_bytes = min(self.experts, self.rows) * math.prod(call.w.shape[1:])
-            leaves_first = 2 * mean <= tile.tokens and live_bytes <= MOST_EVICTED_FIRST
-            maps = self.tensor_maps(tile, tokens, token_strides)
-            parameter = (*maps, problem, *i32(leaves_first))
+            parameter = (*self.tensor_maps(tile, tokens, token_strides), problem)
         else:
             weights = (pointer(self.weights), *i64(*self.weights.strides[:2]))
             parameter = (*weights, pointer(tokens), *i64(*token_strides), problem)

@@ -1,12 +1,15 @@
 """Chooses the tile of a product with MX weights. Only the mean size of a group is known here."""
 
+import functools
 from typing import NamedTuple
 
 from torchext.runtime.device import Gpu
 from torchext.runtime.planning import Config
 from torchext.runtime.specs import ceil_div
 
-FEW_TOKENS = 8  # up to this mean, memory is the limit
+# Mean rows of a group. Memory is the limit up to the first, and arithmetic from the second on.
+FEW_TOKENS, MANY_TOKENS = 8, 192
+_BARRIER_BYTES = 384
 
 
 class Work(NamedTuple):
@@ -25,14 +28,14 @@ class Tile(NamedTuple):
     resident: int  # blocks on a multiprocessor
     shared_bytes: int
     config: Config
-    is_claimed: bool = False  # tiles go to whichever block is free
+    needs_order: bool = False  # wgmma reads the tokens, in the order of mx_token_order.cuh
 
 
 def _stages(gpu: Gpu, stage: int, resident: int) -> tuple[int, int]:
     """With the bytes of shared memory. Each block also costs 1 KB for the system."""
     room = (gpu.shared_bytes + 1024) // resident // 1024 * 1024 - 1024
-    stages = min((room - 384) // stage, 8)
-    return stages, ceil_div(stages * stage + 384, 1024) * 1024
+    stages = min((room - _BARRIER_BYTES) // stage, 8)
+    return stages, ceil_div(stages * stage + _BARRIER_BYTES, 1024) * 1024
 
 
 def hopper_tile(
@@ -44,17 +47,15 @@ def hopper_tile(
     granule: int,
     chunks: int = 1,
     lag: int = 0,
-    resident: int = 1,
-    is_claimed: bool = True,
-    few: bool = False,
 ) -> Tile:
+    few = groups == 1
+    resident = 4 // work.terms if few else 1
     rows, token_bytes = 64 * groups * fragments, 1 if work.fast else 2 * work.terms
     stage = chunks * (
         128 * (rows // work.per_byte + tokens * token_bytes) + 512 * ceil_div(rows, 128)
     )
     stages, size = _stages(gpu, stage, resident)
-    moves = groups > 1 and resident == 1 and tokens > 32
-    registers = {2: (40, 232), 4: (32, 112)}[groups] if moves else (0, 0)
+    registers = {1: (0, 0), 2: (40, 232), 4: (32, 112)}[groups]
     config: Config = {
         "kGroups": groups,
         "kFragments": fragments,
@@ -67,8 +68,8 @@ def hopper_tile(
         "kLoaderRegisters": registers[0],
         "kConsumerRegisters": registers[1],
     }
-    threads = 128 * groups + (128 if moves else 32)
-    return Tile(rows, tokens, granule, threads, resident, size, config, is_claimed)
+    threads = 128 * groups + (32 if few else 128)
+    return Tile(rows, tokens, granule, threads, resident, size, config, needs_order=not few)
 
 
 def portable_tile(gpu: Gpu, work: Work, tokens: int, resident: int) -> Tile:
@@ -79,22 +80,18 @@ def portable_tile(gpu: Gpu, work: Work, tokens: int, resident: int) -> Tile:
 
 
 def choose(gpu: Gpu, work: Work) -> Tile:
-    is_few = work.mean_tokens <= FEW_TOKENS
+    is_few, is_many = work.mean_tokens <= FEW_TOKENS, work.mean_tokens >= MANY_TOKENS
     if gpu.architecture != "sm90":
         return portable_tile(gpu, work, *((16, 4) if is_few else (64 // work.terms, 2)))
+    tile = functools.partial(hopper_tile, gpu, work)
     if is_few:
-        return hopper_tile(
-            gpu,
-            work,
-            1,
-            1,
-            16,
-            8,
-            work.per_byte,
-            resident=4 // work.terms,
-            is_claimed=False,
-            few=True,
-        )
+        return tile(1, 1, 16, 8, chunks=work.per_byte)
+    # More tokens in a tile mean fewer conversions for each. More warps hide them better.
+    if work.fast and work.per_byte == 2:
+        return tile(2, 1, 160, 32, 2, lag=1) if is_many else tile(2, 2, 112, 16, 2, lag=1)
     if work.fast:
-        return hopper_tile(gpu, work, 2, 2, 128, 16)
-    return hopper_tile(gpu, work, 4, 1, 128 // work.terms, 16)
+        return tile(2, 1, 192, 32) if is_many else tile(2, 2, 128, 16)
+    if is_many and work.is_ordered:
+        return tile(2, 1, 192, 32, lag=1)
+    tokens = 128 // work.terms
+    return tile(2, 2, tokens, 16, lag=1) if is_many else tile(4, 1, tokens, 16)

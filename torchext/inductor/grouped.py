@@ -1,0 +1,99 @@
+"""Swaps grouped and MX-scaled products for `ext::ragged_matmul` and `ragged_outer`."""
+
+from typing import Any
+
+import torch
+from torch import fx
+
+from torchext.inductor.aten_graph import Replacement, aten, value
+from torchext.inductor.decisions import Declined, hint, report_refusal, report_swap, require_gpu
+from torchext.inductor.settings import Settings
+from torchext.mx import op
+from torchext.mx.formats import SCALE
+
+_SCALED = ("_scaled_mm", "_scaled_mm_v2", "_scaled_grouped_mm", "_scaled_grouped_mm_v2")
+_BLOCKS_OF_32, _SWIZZLED = (
+    3,
+    1,
+)  # PyTorch's ScalingType.BlockWise1x32 and SwizzleType.SWIZZLE_32_4_4
+# On Hopper, the mean rows of a group up to which our bf16 kernel is ahead of PyTorch's.
+_MOST_ROWS = 512
+
+
+def _arguments(node: fx.Node) -> dict[str, Any]:
+    """By name. Some of the scaled ops take their scales in lists, which MX fills with one."""
+    schema = node.target._schema.arguments  # type: ignore[union-attr]
+    found = dict(zip((argument.name for argument in schema), node.args, strict=False)) | node.kwargs
+    return {n: v[0] if isinstance(v, list | tuple) and len(v) == 1 else v for n, v in found.items()}
+
+
+def _has_mx_scales(arguments: dict[str, Any]) -> bool:
+    scales = (value(arguments[name]) for name in ("scale_a", "scale_b"))
+    return all(getattr(scale, "dtype", None) == SCALE for scale in scales)
+
+
+def _check_options(arguments: dict[str, Any]) -> None:
+    for side in "ab":
+        recipe = arguments.get(f"recipe_{side}", _BLOCKS_OF_32)
+        if (recipe, arguments.get(f"swizzle_{side}", _SWIZZLED)) != (_BLOCKS_OF_32, _SWIZZLED):
+            raise Declined("its scales are not for blocks of 32 in the 128 x 4 swizzle")
+    for name in ("scale_result", "contraction_dim"):
+        if arguments.get(name):
+            raise Declined(f"it has a {name}")
+
+
+def _check_speed(node: fx.Node, arguments: dict[str, Any], settings: Settings) -> None:
+    gpu = require_gpu(value(node).device, settings)
+    if not gpu or settings.force:
+        return
+    if gpu.capability[0] in (10, 11):
+        raise Declined("PyTorch uses this GPU's own instructions, and our kernels do not")
+    if gpu.capability[0] == 9 and "scale_a" not in arguments and arguments.get("offs"):
+        a, b = value(arguments["self"]), value(arguments["mat2"])
+        rows = hint(a.shape[0] if b.dim() == 3 else b.shape[0])
+        if rows > _MOST_ROWS * hint(value(arguments["offs"]).shape[0]):
+            raise Declined(f"PyTorch's kernel is as fast with over {_MOST_ROWS} rows a group")
+
+
+def _swap(node: fx.Node, arguments: dict[str, Any]) -> None:
+    a, b, offs, bias = map(arguments.get, ("self", "mat2", "offs", "bias"))
+    scales = arguments.get("scale_a"), arguments.get("scale_b")
+    ranks, result, replacement = (value(a).dim(), value(b).dim()), value(node), Replacement(node)
+    call, fast = replacement.call, arguments.get("use_fast_accum", False)
+    try:
+        if offs is None and ranks == (2, 2):
+            rows = result.shape[0]
+            rows = rows if isinstance(rows, int) else call(aten.sym_size.int, a, 0)
+            offs = call(aten.full.default, [1], rows, dtype=torch.int32, device=result.device)
+            b, bias = (
+                call(aten.unsqueeze.default, b, 0),
+                bias and call(aten.reshape.default, bias, [1, -1]),
+            )
+            ranks = (2, 3)
+        if ranks == (2, 3):
+            swapped = call(op.ragged_matmul, a, b, offs, *scales, bias, result.dtype, fast)
+        elif ranks == (2, 2) and bias is None:
+            swapped = call(op.ragged_outer, a, b, offs, *scales, result.dtype)
+        else:
+            raise Declined(
+                f"there is no kernel for operands of {ranks[0]} and {ranks[1]} dimensions"
+            )
+    except (TypeError, ValueError) as error:
+        raise Declined(str(error)) from None
+    report_swap(node, swapped.target.name())  # type: ignore[union-attr]
+    replacement.finish(swapped)
+
+
+def swap_grouped_products(graph: fx.Graph, settings: Settings) -> None:
+    for node in list(graph.nodes):
+        name = str(node.target).removeprefix("aten.").removesuffix(".default")
+        if node.op != "call_function" or name not in (*_SCALED, "_grouped_mm"):
+            continue
+        arguments = _arguments(node)
+        try:
+            if name not in _SCALED or _has_mx_scales(arguments):
+                _check_options(arguments)
+                _check_speed(node, arguments, settings)
+                _swap(node, arguments)
+        except Declined as reason:
+            report_refusal(node, reason, settings)
