@@ -46,6 +46,11 @@ class GroupCursor {
     return first_where([&] { return row < end_; });
   }
 
+  EXT_DEVICE const Units& units() const { return units_; }
+
+  // From the first group, once all are passed. The numbering of the units goes on.
+  EXT_DEVICE void start_again(Units units) { units_ = units, base_ = -32, end_ = 0; }
+
  private:
   template <class Holds>
   EXT_DEVICE Group first_where(Holds holds) {

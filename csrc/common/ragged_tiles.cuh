@@ -16,8 +16,9 @@ struct RaggedTile {
 struct RaggedOrder {
   Groups groups;
   int column_tiles, rows_of_each;
-  u32* counter;      // null for tiles to be dealt out in turn
-  const u8* routes;  // if not null, only the groups whose byte equals `route` are taken
+  int most_in_small;  // groups up to this size come last, so that the blocks end close together
+  u32* counter;       // null for tiles to be dealt out in turn
+  const u8* routes;   // if not null, only the groups whose byte equals `route` are taken
   int route;
 
   // A quick way out for the route that is rarely taken.
@@ -30,18 +31,20 @@ class RaggedTiles {
   static constexpr u32 kBand = 2048 / Rows;  // tiles that run down before the order moves across
 
   struct Count {
-    const RaggedOrder& order;
+    const RaggedOrder* order;
+    bool takes_small;
 
     EXT_DEVICE u32 operator()(int group, int size) const {
-      if (order.routes && order.routes[group] != order.route) return 0;
-      if (order.rows_of_each) size = group < order.groups.count ? order.rows_of_each : 0;
-      return ceil_div(size, Rows) * order.column_tiles;
+      if (order->routes && order->routes[group] != order->route) return 0;
+      if (takes_small != (size <= order->most_in_small)) return 0;
+      if (order->rows_of_each) size = group < order->groups.count ? order->rows_of_each : 0;
+      return ceil_div(size, Rows) * order->column_tiles;
     }
   };
 
  public:
   EXT_DEVICE explicit RaggedTiles(const RaggedOrder& order)
-      : order_(order), cursor_(order.groups, {order}) {}
+      : order_(order), cursor_(order.groups, {&order, false}) {}
 
   // Once for each tile. Doing it a little before next() hides its latency.
   EXT_DEVICE void claim() {
@@ -55,7 +58,11 @@ class RaggedTiles {
   // It has no rows when none is left.
   EXT_DEVICE RaggedTile next() {
     const u32 index = __shfl_sync(kAllLanes, index_, 0);
-    const Group group = cursor_.with_unit(index);
+    Group group = cursor_.with_unit(index);
+    if (group.index > order_.groups.count && !cursor_.units().takes_small) {
+      cursor_.start_again({&order_, true});
+      group = cursor_.with_unit(index);
+    }
     if (group.index > order_.groups.count) {
       const bool claimed_last = index >= gridDim.x && index - gridDim.x + 1 == group.first_unit;
       if (order_.counter && claimed_last) *order_.counter = 0;

@@ -287,9 +287,9 @@ struct MxProduct {
                                                   tokens + offset(half, i / 4, i % 4), true);
           }
           wgmma_commit();
-          if (kLag && unit == 0) continue;
-          unit + 1 < 2 * kFragments ? wgmma_wait<kLag>() : wgmma_wait<0>();
+          if (unit >= kLag && unit + 1 < 2 * kFragments) wgmma_wait<kLag>();
         }
+        wgmma_wait<0>();
         shared.stage_ring.empty(n++).arrive_as_warp();
       } while ((blocks_left -= 4) > 0);
       pin(sums);

@@ -196,6 +196,8 @@ _INIT = {
 _CLUSTER_INIT = {("fence_barrier_init();",): "a relaxed cluster barrier orders everything here"}
 _TURNS = _INIT | {("@p bar.sync", "if (!is_second_) await_turn();"): "its guard is false there"}
 _NO_SPARE = {("wgmma_wait<0>();", "plain_step(", "!await_sums"): "that step has waited already"}
+_NEVER_IDLE = {("pass_over(tile);",): "a tile of one warpgroup always has columns for it"}
+_OWN_REGISTERS = {("wgmma_wait<kLag>();",): "it lets ptxas reuse registers that PTX keeps apart"}
 _EQUAL_RINGS = {
     ("shared.v_ring.wait_empty(n);",): "with rings of one depth, v is free as soon as qk is"
 }
@@ -218,8 +220,20 @@ TARGETS = [
     Target("sm80", "ext_integer_product_sm80", product_of_limbs),
     Target("sm80", "ext_split_limbs", product_of_limbs),
     Target("sm80", "ext_quantize_rows", quantizing),
-    Target("sm90", "ext_mx_product_sm90", ragged_with_few_tokens, _INIT, multiprocessors=1),
-    Target("sm90", "ext_mx_product_sm90", ragged_with_reordering, _INIT, multiprocessors=1),
+    Target(
+        "sm90",
+        "ext_mx_product_sm90",
+        ragged_with_few_tokens,
+        _INIT | _NEVER_IDLE,
+        multiprocessors=1,
+    ),
+    Target(
+        "sm90",
+        "ext_mx_product_sm90",
+        ragged_with_reordering,
+        _INIT | _OWN_REGISTERS,
+        multiprocessors=1,
+    ),
     Target("sm90", "ext_mx_fast_product_sm90", ragged_folded, _INIT, multiprocessors=1),
     Target("sm90", "ext_grouped_product_sm90", ragged_in_bf16, _INIT, multiprocessors=1),
     Target("sm80", "ext_mx_product_sm80", ragged_with_few_tokens, multiprocessors=1),

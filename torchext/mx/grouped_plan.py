@@ -28,7 +28,8 @@ def tile_order(
     strided.check_sizes("ragged_matmul", sizes)
     builder.plan.counts |= is_claimed
     counter = Pointer(COUNTER_SLOT) if is_claimed else NULL
-    order = (groups_field(offs, rows), *i32(column_tiles, rows_of_each), counter)
+    most_in_small = rows // groups if is_claimed else 0
+    order = (groups_field(offs, rows), *i32(column_tiles, rows_of_each, most_in_small), counter)
     return (*order, pointer(routes[0]), *i32(routes[1])), down * column_tiles
 
 
