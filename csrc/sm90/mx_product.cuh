@@ -1,18 +1,24 @@
 // The ragged product with MX weights on Hopper.
 //
 // A tile is kRows of one expert's weights, by up to kTokens of its tokens. Consumers convert the
-// weights in registers (mx_weights.cuh), to bf16 on the exact route and to e4m3 on the fast one.
-// The tokens are wgmma's N, and each multiple of kGranule has its own code, so that a short group
-// costs no more than it must. FP8 sums keep only some 13 bits, so the fast route adds them up in
-// fp32 after each chunk.
+// weights in registers (mx_weights.cuh). The tokens are the MMA's N, and each multiple of kGranule
+// has its own code, so that a short group costs no more than it must. There are three loops:
+//   few      bf16 on mma.sync, where memory is the limit
+//   widened  bf16 on wgmma
+//   folded   e4m3 on wgmma. Its sums keep only 13 bits, so they are added up in fp32 after each
+//   stage
 //
 // Roles
-//   consumers  kGroups warpgroups  16 x kFragments rows of weights a warp
-//   loader     the warp after      finds the tiles, and issues every load
+//   consumers  kGroups warpgroups   16 x kFragments rows of weights a warp
+//   loader     the warp after them  finds the tiles, and issues every load
+//   orderers   three more warps     with kReorders, put the tokens in the weights' order of K
 //
-// Ring     full: arrivals; who waits          empty: arrivals; who waits
-//   tile   the loader; consumers              each consumer warp, having read it; the loader
-//   stage  the loader and TMA; consumers      each consumer warp; the loader
+// Barrier      arrivals                            who waits
+//   tile full    the loader                          consumers and orderers
+//   tile empty   each of those warps                 the loader
+//   stage full   the loader and TMA                  the orderers, or else the consumers
+//   ordered      each orderer, after a proxy fence   the consumers
+//   stage empty  each consumer warp                  the loader
 //
 // Shared memory is the struct Shared; mx/tiles.py chooses sizes that fit.
 #pragma once

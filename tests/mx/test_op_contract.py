@@ -115,13 +115,11 @@ def test_export_with_dynamic_rows(device, tmp_path):
             return ops.ragged_matmul(data, w, offs, x_scale, scale)
 
     shapes = [{0: torch.export.Dim("m")}, None]
-    torch.export.save(
-        torch.export.export(Layer(), (x[:5].clone(), offs), dynamic_shapes=shapes),
-        tmp_path / "layer.pt2",
-    )
-    assert torch.equal(
-        torch.export.load(tmp_path / "layer.pt2").module()(x, offs), Layer()(x, offs)
-    )
+    program = torch.export.export(Layer(), (x[:5].clone(), offs), dynamic_shapes=shapes)
+    if torch.__version__ >= "2.14":  # 2.11 cannot store a graph that has e8m0 tensors
+        torch.export.save(program, tmp_path / "layer.pt2")
+        program = torch.export.load(tmp_path / "layer.pt2")
+    assert torch.equal(program.module()(x, offs), Layer()(x, offs))
 
 
 @pytest.mark.gpu

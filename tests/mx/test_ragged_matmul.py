@@ -187,6 +187,10 @@ def test_random_groups(device, seed):
     assert_accurate(layer.run(), layer)
 
 
+def half_normal(*shape, device):
+    return torch.randn(shape, device=device).abs()
+
+
 def route_of_each_group(layer, monkeypatch):
     """The guard's verdicts, from the workspace that holds them: 1 for the exact route."""
     run, buffers = driver.run, []
@@ -199,7 +203,9 @@ def route_of_each_group(layer, monkeypatch):
 @pytest.mark.parametrize("sizes", [SOME, MANY], ids=["some", "many"])
 @pytest.mark.parametrize("format", ["mxfp8", "mxfp4"])
 @pytest.mark.parametrize(
-    ("draw", "k"), [(torch.randn, 1312), (torch.rand, 4096)], ids=["normal", "positive"]
+    ("draw", "k"),
+    [(torch.randn, 1312), (torch.rand, 4096), (half_normal, 4096)],
+    ids=["normal", "uniform", "half-normal"],
 )
 def test_the_fast_route(device, sizes, format, draw, k, monkeypatch):
     layer = random_layer(

@@ -87,8 +87,9 @@ def choose(gpu: Gpu, work: Work) -> Tile:
     if is_few:
         return tile(1, 1, 16, 8, chunks=work.per_byte)
     # More tokens in a tile mean fewer conversions for each. More warps hide them better.
+    # Only e2m1 has so few bits that FP8 sums stay within their bound over two chunks.
     if work.fast and work.per_byte == 2:
-        return tile(2, 1, 160, 32, 2, lag=1) if is_many else tile(2, 2, 112, 16, 2, lag=1)
+        return tile(2, 1, 192, 32, 2) if is_many else tile(2, 2, 112, 16, 2, lag=1)
     if work.fast:
         return tile(2, 1, 192, 32) if is_many else tile(2, 2, 128, 16)
     if is_many and work.is_ordered:
