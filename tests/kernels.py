@@ -3,9 +3,16 @@
 import dataclasses
 import pickle
 
+import torch
 from filelock import FileLock
 
 from torchext.runtime import cache, compiler
+from torchext.runtime.specs import spec
+
+
+def meta(dtype, *shape):
+    """A contiguous tensor to plan for."""
+    return spec(torch.empty(shape, dtype=dtype, device="meta"))
 
 
 def _key(source):

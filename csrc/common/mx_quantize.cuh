@@ -6,12 +6,12 @@
 
 namespace ext::mx {
 
-// A lane takes eight values at a time, so that a quad has a block.
+// A lane takes eight values at a time, so that a quad has a block. A warp takes 128 values of the
+// eight rows whose swizzled scales share a sector of memory: two neighbours, and every 32nd.
 template <class Config>
 struct Quantize {
   using Element = typename Config::Element;
   using Format = typename Config::Format;
-  static constexpr int kPieces = 4;  // of a lane, in a segment
 
   struct Params {
     RowsProblem problem;
@@ -25,19 +25,19 @@ struct Quantize {
   static EXT_DEVICE void run(const Params& params) {
     Rows<Config::kLayout> rows(params.problem);
     const int lane = threadIdx.x % 32, pieces = 4 * params.problem.blocks;
-    rows.for_each_item(blockIdx.x, gridDim.x, [&](u32 padded, int segment) {
-      const Row row = rows.with_padded(padded);
-      const int first = segment * 32 * kPieces + lane;
-      const Element* x = params.x + row.index * params.row_stride + 8 * first;
-      auto* data = params.data + i64(row.index) * pieces + first;
-      EightOf<Element> held[kPieces] = {};
+    rows.for_each_item(blockIdx.x, gridDim.x, [&](u32 octet, int tile) {
+      const Row first = rows.with_padded(octet / 16 * 128 + octet % 16 * 2).below(lane / 16);
+      const int piece = 16 * tile + lane % 16, rows_left = piece < pieces ? first.rows_left : 0;
+      const Element* x = params.x + first.index * params.row_stride + 8 * piece;
+      auto* data = params.data + i64(first.index) * pieces + piece;
+      EightOf<Element> held[4] = {};
 #pragma unroll
-      for (int i = 0; i < kPieces; ++i) {
-        if (row.has_scales && first + 32 * i < pieces) held[i].load(x + 256 * i);
+      for (int i = 0; i < 4; ++i) {
+        if (first.has_scales && 32 * i < rows_left) held[i].load(x + 32 * i * params.row_stride);
       }
-      u32 own_scale = 0;  // lane i of a quad stores that of its piece i
+      u32 own_scale = 0;  // lane i of a quad stores that of its row i
 #pragma unroll
-      for (int i = 0; i < kPieces; ++i) {
+      for (int i = 0; i < 4; ++i) {
         float values[8];
         held[i].unpack(values);
         u32 largest = largest_magnitude(values);
@@ -45,10 +45,10 @@ struct Quantize {
         largest = max(largest, __shfl_xor_sync(kAllLanes, largest, 2));
         const u32 scale = scale_for<Format>(largest, params.rounds_up);
         const auto codes = encode<Format>(values, scale);
-        if (row.index >= 0 && first + 32 * i < pieces) data[32 * i] = codes;
+        if (32 * i < rows_left) data[32ll * i * pieces] = codes;
         if (lane % 4 == i) own_scale = scale;
       }
-      const i64 place = rows.place(row, first / 4 + lane % 4 * 8);
+      const i64 place = rows.place(first.below(lane % 4 * 32), piece / 4);
       if (place >= 0) params.scales[place] = own_scale;
     });
   }
@@ -68,7 +68,7 @@ struct Swizzle {
     rows.for_each_item(blockIdx.x, gridDim.x, [&](u32 padded, int segment) {
       const Row row = rows.with_padded(padded);
       const int block = 32 * segment + threadIdx.x % 32, blocks = params.problem.blocks;
-      const bool exists = row.has_scales && block < blocks;
+      const bool exists = row.has_scales && row.rows_left > 0 && block < blocks;
       const u8 scale = exists ? params.plain[i64(row.index) * blocks + block] : 0;
       if (const i64 place = rows.place(row, block); place >= 0) params.scales[place] = scale;
     });

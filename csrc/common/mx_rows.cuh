@@ -18,26 +18,27 @@ struct RowsProblem {
 };
 
 struct Row {
-  int index;  // in the data, or -1 for padding
+  int index;  // in the data
   u32 padded;
   int group;
   bool has_scales;  // the tail has none
+  int rows_left;    // of its group or matrix, with itself; so not positive in the padding
+
+  EXT_DEVICE Row below(int down) const {
+    return {index + down, padded + down, group, has_scales, rows_left - down};
+  }
 };
 
 // For a whole warp.
 template <int Kind>
 class Rows {
   struct PaddedRows {
-    int tail;
-
-    EXT_DEVICE u32 operator()(int group, int size) const {
-      return group == tail ? size : ceil_div(size, 128) * 128;
-    }
+    EXT_DEVICE u32 operator()(int, int size) const { return ceil_div(size, 128) * 128; }
   };
 
  public:
   EXT_DEVICE explicit Rows(const RowsProblem& problem)
-      : problem_(problem), cursor_(problem.groups, {problem.groups.count}) {}
+      : problem_(problem), cursor_(problem.groups, {}) {}
 
   EXT_DEVICE Row with_index(int index) {
     if (Kind == kPlain) return {index, u32(index), 0, true};
@@ -50,22 +51,23 @@ class Rows {
   }
 
   EXT_DEVICE Row with_padded(u32 padded) {
-    if (Kind == kPlain) return {int(padded), padded, 0, true};
+    if (Kind == kPlain) return {int(padded), padded, 0, true, problem_.groups.rows - int(padded)};
     if (Kind == kStacked) {
       const u32 rows = problem_.matrix_rows, height = ceil_div(rows, 128) * 128;
-      const u32 down = padded % height;
-      return {down < rows ? int(padded / height * rows + down) : -1, padded, 0, down < rows};
+      const int down = padded % height;
+      return {int(padded / height * rows + down), padded, 0, true, int(rows) - down};
     }
     const Group group = cursor_.with_unit(padded);
-    const u32 down = padded - group.first_unit;
-    const bool exists = down < group.size();
-    return {exists ? int(group.start + down) : -1, padded, group.index, exists && is_real(group)};
+    const int down = padded - group.first_unit;
+    return {group.start + down, padded, group.index, is_real(group), group.size() - down};
   }
 
   // Negative if the scales have no such place.
   EXT_DEVICE i64 place(const Row& row, int block) const {
     if (Kind == kPlain)
-      return block < problem_.blocks ? i64(row.index) * problem_.blocks + block : -1;
+      return block < problem_.blocks && row.index < problem_.groups.rows
+                 ? i64(row.index) * problem_.blocks + block
+                 : -1;
     const i64 at = swizzled(row.padded, block, problem_.tiles);
     return block < 4 * problem_.tiles && at < problem_.scale_bytes ? at : -1;
   }

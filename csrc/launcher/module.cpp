@@ -129,13 +129,13 @@ struct Launch {
   }
 };
 
-// A zeroed word that lives as long as the process, outside PyTorch's allocator and graph pools.
-uint64_t allocate_counter(int device, uintptr_t stream) {
+// Zeroed words that live as long as the process, outside PyTorch's allocator and graph pools.
+uint64_t allocate_counters(int device, uintptr_t stream, size_t count) {
   ContextScope scope(primary_context(device));
   RelaxedCaptureScope relaxed;
   CUdeviceptr address;
-  check(driver().cuMemAlloc(&address, sizeof(uint32_t)), "allocate a counter");
-  check(driver().cuMemsetD32Async(address, 0, 1, reinterpret_cast<CUstream>(stream)),
+  check(driver().cuMemAlloc(&address, count * sizeof(uint32_t)), "allocate a counter");
+  check(driver().cuMemsetD32Async(address, 0, count, reinterpret_cast<CUstream>(stream)),
         "clear a counter");
   return address;
 }
@@ -163,7 +163,7 @@ PYBIND11_MODULE(_launcher, module) {
       .def(py::init<Kernel, unsigned, unsigned, std::string, Patches, Patches, Patches,
                     std::vector<TensorMap>>())
       .def("run", &Launch::run);
-  module.def("allocate_counter", &allocate_counter);
+  module.def("allocate_counters", &allocate_counters);
   module.def("is_capturing", &is_capturing);
   module.def("signature", &signature);
 }

@@ -98,16 +98,11 @@ def test_bf16_is_swapped_both_ways_and_stays_bf16(device, op_runs):
 
 
 @pytest.mark.parametrize(
-    ("architecture", "rows", "op"),
-    [
-        ("sm90", 64, "ragged_matmul"),
-        ("sm90", 4096, "_grouped_mm"),
-        ("sm80", 4096, "ragged_matmul"),
-        ("sm100", 64, "_grouped_mm"),
-    ],
+    ("architecture", "op"),
+    [("sm90", "ragged_matmul"), ("sm80", "ragged_matmul"), ("sm100", "_grouped_mm")],
 )
-def test_bf16_is_swapped_only_where_ours_is_faster(architecture, rows, op):
-    inputs = random_layer("cpu", [rows, 0], 32, 64, BF16, BF16).arguments()[:3]
+def test_bf16_is_left_to_pytorch_on_blackwell(architecture, op):
+    inputs = random_layer("cpu", [64, 0], 32, 64, BF16, BF16).arguments()[:3]
     with simulate(architecture):
         assert ops_of(rewritten(lambda *args: torch._grouped_mm(*args), *inputs, options={})) == [
             op

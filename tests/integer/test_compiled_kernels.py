@@ -7,7 +7,7 @@ import torch
 
 from tests import kernels, sass
 from tests.attention.planning import A100, H100, L4
-from tests.integer.test_op_contract import meta
+from tests.kernels import meta
 from torchext.integer import product_plan, quantize_plan, tiles
 from torchext.integer.problem import Product
 

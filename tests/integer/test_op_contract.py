@@ -8,6 +8,7 @@ import torch
 
 from tests.attention.planning import H100
 from tests.integer.accuracy import assert_equal, matmul, ops, random_integers, random_layer
+from tests.kernels import meta
 from torchext.integer import product_plan
 from torchext.integer.problem import Product
 from torchext.runtime.specs import spec
@@ -97,10 +98,6 @@ def test_bad_input_raises_before_any_work(device, message, op_runs):
     with pytest.raises((TypeError, ValueError), match=re.escape(message)):
         BAD_CALLS[message](*random_layer(device, 5, 7, 16)[:4])
     assert not op_runs
-
-
-def meta(dtype, *shape):
-    return spec(torch.empty(shape, dtype=dtype, device="meta"))
 
 
 def test_a_dimension_that_is_too_long_raises():

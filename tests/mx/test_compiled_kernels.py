@@ -7,7 +7,7 @@ import torch
 
 from tests import kernels
 from tests.attention.planning import A100, H100, L4
-from tests.integer.test_op_contract import meta
+from tests.kernels import meta
 from torchext.mx import grouped_plan, product_plan
 from torchext.mx.formats import FORMATS
 from torchext.mx.problem import Ragged

@@ -4,6 +4,7 @@ import torch.nn.functional as F
 
 from tests.mx.accuracy import ops
 from torchext import MXExperts
+from torchext.runtime import driver
 
 E, H, INNER = 4, 96, 64
 
@@ -117,12 +118,15 @@ def test_bad_input():
 
 
 @pytest.mark.gpu
-def test_a_graph_replays_with_other_routing():
+@pytest.mark.parametrize("has_spare_counters", [True, False])
+def test_a_graph_replays_with_other_routing(has_spare_counters, monkeypatch):
     experts, inputs = (
         MXExperts.from_gpt_oss(gpt_oss_tensors("cuda"), fast=True),
         routed("cuda", 200),
     )
     experts(*inputs)
+    if not has_spare_counters:
+        monkeypatch.setitem(driver._spare_counters, 0, [])
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         out = experts(*inputs)
     for most in (1, E, E + 1):

@@ -19,7 +19,7 @@ from torchext.attention.mods.stand_ins import Traced
 from torchext.attention.plans import limits
 from torchext.attention.problem import check
 from torchext.attention.request import Mod, Request
-from torchext.inductor.decisions import Declined, hint, report_refusal, report_swap, require_gpu
+from torchext.inductor.decisions import Declined, report_refusal, report_swap, require_gpu
 from torchext.inductor.rewrite import Rewrite, walk
 from torchext.inductor.settings import Settings
 
@@ -36,6 +36,11 @@ class _GraphArguments(Arguments):
     def __init__(self, rewrite: Rewrite) -> None:
         super().__init__(rewrite.result.device)
         self.compute = rewrite.call  # type: ignore[method-assign]
+
+
+def _hint(size: Any) -> int:
+    """The size in the example, without a guard: this only decides speed."""
+    return size if isinstance(size, int) else size.node.hint or 2**20
 
 
 def _require_kernel(q: Tensor, v: Tensor, settings: Settings) -> None:
@@ -66,9 +71,9 @@ def _attend(
 
 def _laid_out_like(rewrite: Rewrite, out: Tensor, original: Tensor) -> Tensor:
     """Later nodes may view the result, so its dimensions must keep their order in memory."""
-    order = sorted(range(original.ndim), key=lambda dim: -hint(original.stride(dim)))
+    order = sorted(range(original.ndim), key=lambda dim: -_hint(original.stride(dim)))
     if all(
-        statically_known_true(out.stride(dim) == original.stride(dim)) or hint(out.shape[dim]) == 1
+        statically_known_true(out.stride(dim) == original.stride(dim)) or _hint(out.shape[dim]) == 1
         for dim in order
     ):
         return out

@@ -1,7 +1,6 @@
 """What every family of patterns does to decline a node, and to report its choice."""
 
 import logging
-from typing import Any
 
 import torch
 from torch import fx
@@ -17,19 +16,21 @@ class Declined(Exception):
     """Why a node is left as it is."""
 
 
-def require_gpu(device: torch.device, settings: Settings) -> devices.Gpu | None:
-    """None stands for a CPU, where the op's definition will run."""
+def require_gpu(
+    device: torch.device, settings: Settings, has_rival: bool = False
+) -> devices.Gpu | None:
+    """None stands for a CPU, where the op's definition will run.
+
+    `has_rival` says that PyTorch has a kernel for Blackwell's tensor cores.
+    """
     gpu = devices.gpu_of(device)
     if gpu is None and (device.type != "cpu" or not settings.force):
         raise Declined(f"the tensors are on {device}, and the kernels need a GPU")
     if gpu and gpu.limitation:
         raise Declined(gpu.limitation)
+    if gpu and has_rival and gpu.capability[0] in (10, 11) and not settings.force:
+        raise Declined("PyTorch uses this GPU's own instructions, and our kernels do not")
     return gpu
-
-
-def hint(size: Any) -> int:
-    """The size in the example, without a guard: this only decides speed."""
-    return size if isinstance(size, int) else size.node.hint or 2**20
 
 
 def _describe(node: fx.Node) -> str:

@@ -6,7 +6,7 @@ import torch
 from torch import fx
 
 from torchext.inductor.aten_graph import Replacement, aten, value
-from torchext.inductor.decisions import Declined, hint, report_refusal, report_swap, require_gpu
+from torchext.inductor.decisions import Declined, report_refusal, report_swap, require_gpu
 from torchext.inductor.settings import Settings
 from torchext.mx import op
 from torchext.mx.formats import SCALE
@@ -16,8 +16,6 @@ _BLOCKS_OF_32, _SWIZZLED = (
     3,
     1,
 )  # PyTorch's ScalingType.BlockWise1x32 and SwizzleType.SWIZZLE_32_4_4
-# On Hopper, the mean rows of a group up to which our bf16 kernel is ahead of PyTorch's.
-_MOST_ROWS = 512
 
 
 def _arguments(node: fx.Node) -> dict[str, Any]:
@@ -40,19 +38,6 @@ def _check_options(arguments: dict[str, Any]) -> None:
     for name in ("scale_result", "contraction_dim"):
         if arguments.get(name):
             raise Declined(f"it has a {name}")
-
-
-def _check_speed(node: fx.Node, arguments: dict[str, Any], settings: Settings) -> None:
-    gpu = require_gpu(value(node).device, settings)
-    if not gpu or settings.force:
-        return
-    if gpu.capability[0] in (10, 11):
-        raise Declined("PyTorch uses this GPU's own instructions, and our kernels do not")
-    if gpu.capability[0] == 9 and "scale_a" not in arguments and arguments.get("offs"):
-        a, b = value(arguments["self"]), value(arguments["mat2"])
-        rows = hint(a.shape[0] if b.dim() == 3 else b.shape[0])
-        if rows > _MOST_ROWS * hint(value(arguments["offs"]).shape[0]):
-            raise Declined(f"PyTorch's kernel is as fast with over {_MOST_ROWS} rows a group")
 
 
 def _swap(node: fx.Node, arguments: dict[str, Any]) -> None:
@@ -93,7 +78,7 @@ def swap_grouped_products(graph: fx.Graph, settings: Settings) -> None:
         try:
             if name not in _SCALED or _has_mx_scales(arguments):
                 _check_options(arguments)
-                _check_speed(node, arguments, settings)
+                require_gpu(value(node).device, settings, has_rival=True)
                 _swap(node, arguments)
         except Declined as reason:
             report_refusal(node, reason, settings)

@@ -75,10 +75,7 @@ def _swap(node: fx.Node, last: fx.Node, operands: Any, addend: Any = None) -> No
 
 
 def _swap_product(node: fx.Node, settings: Settings) -> None:
-    gpu = require_gpu(value(node).device, settings)
-    has_better = gpu and gpu.capability[0] in (10, 11) and node.target is aten._int_mm.default
-    if has_better and not settings.force:
-        raise Declined("cuBLAS uses this GPU's own int8 instructions, and our kernels do not")
+    require_gpu(value(node).device, settings, has_rival=node.target is aten._int_mm.default)
     if not all(isinstance(value(f), int | torch.SymInt) for f in node.kwargs.values()):
         raise Declined(f"alpha and beta must be integers, but it has {node.kwargs}")
     _swap(node, node, node.args[-2:], *node.args[:-2])

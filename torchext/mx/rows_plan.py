@@ -47,15 +47,15 @@ class Walk(NamedTuple):
 
     def padded_rows(self) -> int:
         if self.layout == PLAIN:
-            return math.prod(self.shape[:-1])
-        groups = self.offs.spec.shape[0] if self.offs else 0
+            return padded_rows(math.prod(self.shape[:-1]))
+        groups = self.offs.spec.shape[0] + 1 if self.offs else 0
         return math.prod(self.shape[:-2]) * padded_rows(self.shape[-2] + 128 * groups)
 
-    def field(self, gpu: Gpu, segment_blocks: int, is_padded: bool = False) -> tuple[Field, int]:
-        """With the number of thread blocks."""
+    def field(self, gpu: Gpu, segment_blocks: int, padded_at_once: int = 0) -> tuple[Field, int]:
+        """With the number of thread blocks. A warp takes one row, or so many padded ones."""
         *_, matrix_rows, blocks = 1, *self.shape
         rows, segments = math.prod(self.shape[:-1]), ceil_div(blocks, segment_blocks)
-        items = segments * (self.padded_rows() if is_padded else rows)
+        items = segments * (self.padded_rows() // padded_at_once if padded_at_once else rows)
         strided.check_sizes("mx", {"the number of rows": max(items, self.padded_rows())})
         field = (
             groups_field(self.offs, rows),
@@ -71,9 +71,10 @@ class Walk(NamedTuple):
 def launch_rows(
     builder: PlanBuilder, name: str, header: str, config: Config, parameter: Field, blocks: int
 ) -> None:
+    resident = 6 if name == "quantize" and config["Element"] != "f32" else _RESIDENT
     kernel, path = f"mx::{name.title().replace('_', '')}", f"common/mx_{header}.cuh"
     builder.launch(
-        f"ext_mx_{name}", path, kernel, "", config, parameter, blocks, _THREADS, resident=_RESIDENT
+        f"ext_mx_{name}", path, kernel, "", config, parameter, blocks, _THREADS, resident=resident
     )
 
 
@@ -96,7 +97,7 @@ def quantize(
     }
     results, rounds_up = (pointer(data), pointer(scales)), rounding == "rceil"
     if (stride := row_stride(x)) is not None or 0 in x.shape:
-        field, blocks = walk.field(gpu, 32, is_padded=True)
+        field, blocks = walk.field(gpu, 4, padded_at_once=8)
         parameter = (field, pointer(source), *i64(stride or 0), *results, *i32(rounds_up))
         launch_rows(builder, "quantize", "quantize", config, parameter, blocks)
         return builder.plan
@@ -126,7 +127,7 @@ def swizzle(gpu: Gpu, scale: Spec, offs: Spec | None) -> Plan:
     builder = PlanBuilder(gpu, {"scale": scale, "offs": offs})
     swizzled = builder.buffer(problem.swizzle_result(scale, offs))
     walk = _swizzled_walk(builder, scale.shape, swizzled)
-    field, blocks = walk.field(gpu, 32, is_padded=True)
+    field, blocks = walk.field(gpu, 32, padded_at_once=1)
     parameter = (field, pointer(builder.inputs["scale"]), pointer(swizzled))
     launch_rows(builder, "swizzle", "quantize", {"kLayout": walk.layout}, parameter, blocks)
     return builder.plan

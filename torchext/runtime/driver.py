@@ -1,5 +1,6 @@
 """Readies launches on a real GPU."""
 
+import collections
 import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -70,19 +71,31 @@ def empty(
 signature = functools.partial(_launcher.signature, vars(torch.Tensor)["__dlpack_c_exchange_api__"])
 
 
-_stream_counter = functools.cache(_launcher.allocate_counter)
+_COUNTERS_OF_A_STREAM = 4096
+_spare_counters: dict[int, list[int]] = collections.defaultdict(list)  # by device
+
+
+@functools.cache
+def _stream_counter(device: int, stream: int) -> int:
+    first = _launcher.allocate_counters(device, stream, _COUNTERS_OF_A_STREAM)
+    _spare_counters[device] += range(first + 4, first + 4 * _COUNTERS_OF_A_STREAM, 4)
+    return first
 
 
 def work_counter(device: int, stream: int) -> tuple[int, torch.Tensor | None]:
     """The address of a zeroed word, which the kernel must leave zeroed, and its owner if any.
 
     Launches on one stream never overlap, so they share a word and need no clearing. A graph can
-    be replayed on any stream, so a captured launch gets a word of its own.
+    be replayed on any stream, so a captured launch gets a word of its own: a spare one for good,
+    or else one that the graph has to clear on each replay.
     """
-    if _launcher.is_capturing(stream):
+    if not _launcher.is_capturing(stream):
+        return _stream_counter(device, stream), None
+    try:
+        return _spare_counters[device].pop(), None
+    except IndexError:
         owner = torch.zeros(1, dtype=torch.int32, device=device)
         return owner.data_ptr(), owner
-    return _stream_counter(device, stream), None
 
 
 class ReadyPlan(NamedTuple):
