@@ -14,7 +14,7 @@
 #pragma once
 
 #include "common/grouped_results.cuh"
-#include "sm90/tile.cuh"
+#include "sm90/ragged_feed.cuh"
 
 namespace ext::sm90 {
 
@@ -57,8 +57,7 @@ struct GroupedProduct {
   struct Shared {
     typename Left::Stage left[2 * kStages];
     typename Right::Stage right[kStages];
-    RaggedTile tiles[2];
-    Ring<2> tile_ring;
+    TileRing tile_ring;
     Ring<kStages> stage_ring;
   };
   static_assert(sizeof(Shared) <= Config::kSharedBytes, "the launch has too little shared memory");
@@ -83,45 +82,41 @@ struct GroupedProduct {
   }
 
   static EXT_DEVICE void load(const Params& params, Shared& shared) {
+    feed(
+        RaggedTiles<kRows, 64, kColumns>(params.problem.order), shared.tile_ring, shared.stage_ring,
+        [&](const RaggedTile& tile) { return steps_of(params.problem, tile); },
+        [&](const RaggedTile& tile, int step, u32 n) {
+          load_stage(params, shared, tile, step, n);
+        });
+  }
+
+  static EXT_DEVICE int steps_of(const Problem& problem, const RaggedTile& tile) {
+    return ceil_div(problem.depth_of(tile), 64);
+  }
+
+  static EXT_DEVICE void load_stage(const Params& params, Shared& shared, const RaggedTile& tile,
+                                    int step, u32 n) {
     const Problem& problem = params.problem;
-    RaggedTiles<kRows, 64, kColumns> order(problem.order);
-    for (u32 tiles = 0, n = 0;; ++tiles) {
-      const RaggedTile tile = order.next();
-      shared.tile_ring.wait_empty(tiles);
-      if (elect_one()) shared.tiles[tiles % 2] = tile;
-      shared.tile_ring.full(tiles).arrive_as_warp();
-      if (!tile.rows) return;
-      const int steps = ceil_div(problem.depth_of(tile), 64);
-      const int first_k = kRaggedDepth ? problem.order.groups.rows - tile.group.size() : 0;
-      if (steps < 2) order.claim();
-#pragma unroll 1
-      for (int step = 0; step < steps; ++step, ++n) {
-        if (step == steps - 2) order.claim();
-        shared.stage_ring.wait_empty(n);
-        if (!elect_one()) continue;
-        const u32 stage = shared.stage_ring.stage(n), k = first_k + 64 * step;
-        Barrier& full = shared.stage_ring.full(n);
-        u32 bytes = Right::load(shared.right[stage], params.right, full, tile.column,
-                                problem.columns - tile.column, k,
-                                kRaggedDepth ? tile.group.end : tile.group.index);
+    const int k = 64 * step + (kRaggedDepth ? problem.order.groups.rows - tile.group.size() : 0);
+    const u32 stage = shared.stage_ring.stage(n);
+    Barrier& full = shared.stage_ring.full(n);
+    u32 bytes = Right::load(shared.right[stage], params.right, full, tile.column,
+                            problem.columns - tile.column, k,
+                            kRaggedDepth ? tile.group.end : tile.group.index);
 #pragma unroll
-        for (int half = 0; half < 2; ++half) {
-          bytes +=
-              Left::load(shared.left[2 * stage + half], params.left, full, tile.row + 64 * half,
-                         tile.rows - 64 * half, k, kRaggedDepth ? tile.group.end : 0);
-        }
-        full.arrive_expecting(bytes);
-      }
+    for (int half = 0; half < 2; ++half) {
+      bytes += Left::load(shared.left[2 * stage + half], params.left, full, tile.row + 64 * half,
+                          tile.rows - 64 * half, k, kRaggedDepth ? tile.group.end : 0);
     }
+    full.arrive_expecting(bytes);
   }
 
   static EXT_DEVICE void consume(const Problem& problem, Shared& shared, int warp) {
     for (u32 tiles = 0, n = 0;; ++tiles) {
-      shared.tile_ring.wait_full(tiles);
-      const RaggedTile& tile = shared.tiles[tiles % 2];
+      const RaggedTile& tile = shared.tile_ring.await(tiles);
       const int rows = __shfl_sync(kAllLanes, tile.rows, 0);
       if (!rows) return;
-      const u32 end = n + __shfl_sync(kAllLanes, ceil_div(problem.depth_of(tile), 64), 0);
+      const u32 end = n + __shfl_sync(kAllLanes, steps_of(problem, tile), 0);
       if (warp / 4 * 64 < rows) {
         Fragment<kColumns> sums = {};
         multiply(shared, sums, warp / 4, n, end);

@@ -25,7 +25,7 @@
 
 #include "common/mx_results.cuh"
 #include "sm80/mx_chunk.cuh"
-#include "sm90/tile.cuh"
+#include "sm90/ragged_feed.cuh"
 
 namespace ext::sm90 {
 
@@ -58,8 +58,7 @@ struct MxProduct {
     Weights weights[kStages];
     Panel tokens[kStages * kPanels * kTerms];
     Scales scales[kStages];
-    RaggedTile tiles[2];
-    Ring<2> tile_ring;
+    TileRing tile_ring;
     Ring<kStages> stage_ring;
     Barrier ordered[kStages];
   };
@@ -92,22 +91,12 @@ struct MxProduct {
   }
 
   static EXT_DEVICE void load(const Params& params, Shared& shared) {
-    RaggedTiles<kTokens, kGranule, kRows> order(params.problem.order);
-    for (u32 tiles = 0, n = 0;; ++tiles) {
-      const RaggedTile tile = order.next();
-      shared.tile_ring.wait_empty(tiles);
-      if (elect_one()) shared.tiles[tiles % 2] = tile;
-      shared.tile_ring.full(tiles).arrive_as_warp();
-      if (!tile.rows) return;
-      const int steps = steps_of(params.problem, tile);
-      if (steps < 2) order.claim();
-#pragma unroll 1
-      for (int step = 0; step < steps; ++step, ++n) {
-        if (step == steps - 2) order.claim();
-        shared.stage_ring.wait_empty(n);
-        if (elect_one()) load_stage(params, shared, tile, step * kChunks, n);
-      }
-    }
+    feed(
+        RaggedTiles<kTokens, kGranule, kRows>(params.problem.order), shared.tile_ring,
+        shared.stage_ring, [&](const RaggedTile& tile) { return steps_of(params.problem, tile); },
+        [&](const RaggedTile& tile, int step, u32 n) {
+          load_stage(params, shared, tile, step * kChunks, n);
+        });
   }
 
   // Boxes that lie wholly outside are left out: TMA is slow to fill them.
@@ -157,9 +146,8 @@ struct MxProduct {
 
   static EXT_DEVICE void reorder(const Problem& problem, Shared& shared, int warp) {
     for (u32 tiles = 0, n = 0;; ++tiles) {
-      shared.tile_ring.wait_full(tiles);
-      const int rows = shared.tiles[tiles % 2].rows,
-                steps = steps_of(problem, shared.tiles[tiles % 2]);
+      const RaggedTile& tile = shared.tile_ring.await(tiles);
+      const int rows = tile.rows, steps = steps_of(problem, tile);
       if (!rows) return;
       shared.tile_ring.empty(tiles).arrive_as_warp();
 #pragma unroll 1
@@ -186,8 +174,7 @@ struct MxProduct {
 
     EXT_DEVICE void run() {
       for (u32 tiles = 0;; ++tiles) {
-        shared.tile_ring.wait_full(tiles);
-        const RaggedTile& tile = shared.tiles[tiles % 2];
+        const RaggedTile& tile = shared.tile_ring.await(tiles);
         const int rows = __shfl_sync(kAllLanes, tile.rows, 0);
         if (!rows) return;
         const int group_row = warp_row / (64 * kFragments) * (64 * kFragments);
