@@ -53,8 +53,8 @@ uint64_t moved(uint64_t address, const char* place) {
   return address + offset;
 }
 
-// A tiled tensor map with zero fill, whose swizzle spans a row of its box. Dimensions run
-// innermost first.
+// A tiled tensor map with zero fill. A row of its box is one line of the 64-byte or the 128-byte
+// swizzle. Dimensions run innermost first.
 struct TensorMap {
   Patch patch;
   int element_bytes;
@@ -67,11 +67,8 @@ struct TensorMap {
     const auto type = element_bytes == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
                       : element_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
                                            : CU_TENSOR_MAP_DATA_TYPE_UINT32;
-    const auto row_bytes = box[0] * element_bytes;
-    const auto swizzle = row_bytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
-                         : row_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
-                         : row_bytes == 32 ? CU_TENSOR_MAP_SWIZZLE_32B
-                                           : CU_TENSOR_MAP_SWIZZLE_NONE;
+    const auto swizzle =
+        box[0] * element_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B;
     address = moved(address, parameter + patch.first);
     check(driver().cuTensorMapEncodeTiled(
               reinterpret_cast<CUtensorMap*>(parameter + patch.first), type, sizes.size(),

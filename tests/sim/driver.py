@@ -42,8 +42,7 @@ class _Ready:
                 address = addresses[slot.slot] + slot.offset
             if isinstance(slot, TensorMap):
                 shape = slot.sizes, slot.byte_strides, slot.box
-                row = slot.box[0] * slot.element_bytes
-                swizzle = row if row in (32, 64, 128) else 0
+                swizzle = 64 if slot.box[0] * slot.element_bytes == 64 else 128
                 value = machine.tensor_map(address, slot.element_bytes, *shape, swizzle)
             elif isinstance(slot, Pointer):
                 value = struct.pack("Q", address)

@@ -37,7 +37,7 @@ class FloatArgument:
 
 @dataclass(frozen=True)
 class TensorMap:
-    """A TMA descriptor whose swizzle spans a row of its box. Dimensions run innermost first."""
+    """A TMA descriptor with swizzled rows of 64 or 128 bytes. Dimensions run innermost first."""
 
     slot: int
     element_bytes: int
