@@ -76,6 +76,17 @@ def test_a_dense_scaled_product(device, product, format):
     )
 
 
+def test_a_dense_scaled_product_with_dynamic_rows():
+    product, w = (
+        compiled(version_one(torch._scaled_mm)),
+        Operand.of(torch.randn(1, 32, 128), "mxfp8"),
+    )
+    for rows in (7, 200, 300):
+        x = Operand.of(torch.randn(rows, 128), "mxfp8")
+        out = product(x.data, w.data[0].T, x.scale.flatten(), w.scale.flatten())
+        assert_accurate(out, Layer(x, w, offsets([rows])))
+
+
 def test_other_scales_are_left():
     a, one = torch.ones(32, 32).to(torch.float8_e4m3fn), torch.ones(())
     assert not any(
@@ -104,9 +115,9 @@ def test_bf16_is_swapped_both_ways_and_stays_bf16(device, op_runs):
 def test_bf16_is_left_to_pytorch_on_blackwell(architecture, op):
     inputs = random_layer("cpu", [64, 0], 32, 64, BF16, BF16).arguments()[:3]
     with simulate(architecture):
-        assert ops_of(rewritten(lambda *args: torch._grouped_mm(*args), *inputs, options={})) == [
-            op
-        ]
+        assert ops_of(
+            rewritten(lambda *args: torch._grouped_mm(*args), *inputs, options={"ext.strict": True})
+        ) == [op]
 
 
 def test_a_stack_by_a_stack_is_declined():

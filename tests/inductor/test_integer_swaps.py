@@ -15,6 +15,7 @@ from tests.integer.accuracy import (
     random_integers,
     random_layer,
 )
+from tests.sim import simulate
 from torchext.inductor import post_grad
 from torchext.inductor.settings import Settings
 
@@ -202,6 +203,18 @@ def test_a_cpu_is_declined():
     assert ops_of(rewritten(torch.bmm, *inputs, options={})) == ["bmm"]
     with pytest.raises(Exception, match=r"declined bmm.* need a GPU"):
         torch.compile(lambda a, b: a @ b, backend="ext", options={"ext.strict": True})(*inputs)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "op"),
+    [("mv", torch.int8, "int_dot"), ("mv", torch.int32, "sum"), ("dot", torch.int8, "sum")],
+)
+def test_products_with_a_vector_are_swapped_only_in_place(name, dtype, op):
+    with simulate("sm90"):
+        module = rewritten(
+            PRODUCTS[name], *product_inputs("cpu", dtype), options={"ext.strict": True}
+        )
+    assert ops_of(module) == [op]
 
 
 class Recorder(CustomGraphPass):

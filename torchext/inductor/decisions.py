@@ -16,6 +16,10 @@ class Declined(Exception):
     """Why a node is left as it is."""
 
 
+class FasterAsItIs(Declined):
+    """Nothing is lost, so `ext.strict` does not raise."""
+
+
 def require_gpu(
     device: torch.device, settings: Settings, has_rival: bool = False
 ) -> devices.Gpu | None:
@@ -29,7 +33,7 @@ def require_gpu(
     if gpu and gpu.limitation:
         raise Declined(gpu.limitation)
     if gpu and has_rival and gpu.capability[0] in (10, 11) and not settings.force:
-        raise Declined("PyTorch uses this GPU's own instructions, and our kernels do not")
+        raise FasterAsItIs("PyTorch uses this GPU's own instructions, and our kernels do not")
     return gpu
 
 
@@ -42,6 +46,6 @@ def report_swap(node: fx.Node, op: str) -> None:
 
 
 def report_refusal(node: fx.Node, reason: Declined, settings: Settings) -> None:
-    if settings.strict:
+    if settings.strict and not isinstance(reason, FasterAsItIs):
         raise RuntimeError(f"ext.strict: declined {_describe(node)}: {reason}") from None
     log.info("declined %s: %s", _describe(node), reason)

@@ -6,7 +6,13 @@ import torch
 from torch import fx
 
 from torchext.inductor.aten_graph import CONVERT, RESHAPES, Replacement, aten, only_user, value
-from torchext.inductor.decisions import Declined, report_refusal, report_swap, require_gpu
+from torchext.inductor.decisions import (
+    Declined,
+    FasterAsItIs,
+    report_refusal,
+    report_swap,
+    require_gpu,
+)
 from torchext.inductor.scaling import Scaling
 from torchext.inductor.settings import Settings
 from torchext.integer import op
@@ -92,7 +98,7 @@ def _swap_vector_product(node: fx.Node, settings: Settings) -> None:
     if last and is_cast and a.dim() in (1, 2) and b.dim() == 1:
         require_gpu(a.device, settings)
         if not settings.force and not (a.dim() == 2 and _are_bytes(terms.args)):
-            raise Declined("Inductor's reduction is exact, and reads each operand only once")
+            raise FasterAsItIs("Inductor's reduction is exact, and reads each operand only once")
         _swap(node, last, terms.args)
 
 

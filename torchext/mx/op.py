@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchext.mx import cuda, layout, problem, reference
+from torchext.mx import cuda, gradients, layout, problem, reference
 from torchext.mx.formats import BLOCK, FORMATS
 from torchext.runtime import device as devices
 from torchext.runtime.dispatch import (
@@ -122,53 +122,11 @@ def _ragged(*args: Any) -> Tensor:
     return reference.ragged_matmul(tensors, _fake_ragged(*args).dtype, swiglu)
 
 
-def gradient_like(
-    w_is_transposed: bool, x: Tensor, d_out: Tensor, offs: Tensor, dtype: torch.dtype
-) -> Tensor:
-    """Of w, in w's own layout, so that nothing has to copy it."""
-    if w_is_transposed:
-        return ragged_outer(d_out.T, x, offs, None, None, dtype).mT
-    return ragged_outer(x.T, d_out, offs, None, None, dtype)
-
-
-class _Ragged(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, keyset: Any, *args: Any) -> Tensor:
-        x, w, offs, x_scale, w_scale = args[:5]
-        if (
-            any(t.requires_grad for t in (x_scale, w_scale) if t is not None)
-            or any(t.requires_grad and t.dtype not in problem.HALVES for t in (x, w))
-            or (x_scale is not None and w.requires_grad)
-        ):
-            raise NotImplementedError(
-                "ext::ragged_matmul has no gradient for MX data, nor for w beside an MX x; "
-                "torchext.mx_grouped_mm trains with 16-bit tensors and quantises them itself"
-            )
-        ctx.save_for_backward(x, w, offs, w_scale)
-        return below_autograd(ragged_matmul, keyset, args)
-
-    @staticmethod
-    def backward(ctx: Any, d_out: Tensor) -> Any:
-        x, w, offs, w_scale = ctx.saved_tensors
-        wanted = ctx.needs_input_grad[1:]
-        gradients: list[Tensor | None] = [None] * len(wanted)
-        d_out = d_out.to(x.dtype if x.dtype in problem.HALVES else torch.bfloat16)
-        if wanted[0]:
-            weights = w.mT if w_scale is None else mx_dequantize(w.mT, w_scale, x.dtype, True)
-            gradients[0] = ragged_matmul(d_out, weights, offs)
-        if wanted[1]:
-            gradients[1] = gradient_like(w.stride(2) != 1, x, d_out, offs, w.dtype)
-        if wanted[5]:
-            ones = d_out.new_ones(len(d_out), 8)[:, :1].T
-            gradients[5] = ragged_outer(ones, d_out, offs, None, None, torch.float32)[:, 0]
-        return None, *gradients
-
-
 def _ragged_autograd(keyset: torch.DispatchKeySet, *args: Any) -> Tensor:
     if is_differentiated(args):
         *tensors, _, fast, swiglu = args = args + _RAGGED_DEFAULTS[len(args) :]
         if swiglu is None:
-            return _Ragged.apply(keyset, *args)
+            return gradients.RaggedMatmul.apply(keyset, *args)
         dtype = problem.ragged_result(problem.Ragged(*specs_of(tensors), *args[6:])).dtype
         return reference.swiglu(ragged_matmul(*tensors, torch.float32, fast), *swiglu).to(dtype)
     if keyset.raw_repr() in PLAIN_CUDA_KEYSETS:
@@ -196,25 +154,9 @@ def _outer(*args: Any) -> Tensor:
     return (cuda if _has_kernels(a) else reference).ragged_outer(a, b, offs, dtype)
 
 
-class _Outer(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, keyset: Any, *args: Any) -> Tensor:
-        if any(scale is not None for scale in args[3:5]):
-            raise NotImplementedError("ext::ragged_outer has no gradients beside MX data")
-        ctx.save_for_backward(*args[:3])
-        return below_autograd(ragged_outer, keyset, args)
-
-    @staticmethod
-    def backward(ctx: Any, d_out: Tensor) -> Any:
-        (a, b, offs), wanted = ctx.saved_tensors, ctx.needs_input_grad[1:]
-        d_a = ragged_matmul(b, d_out.to(b.dtype).mT, offs).T if wanted[0] else None
-        d_b = ragged_matmul(a.T, d_out.to(a.dtype), offs) if wanted[1] else None
-        return None, d_a, d_b, *[None] * (len(wanted) - 2)
-
-
 def _outer_autograd(keyset: torch.DispatchKeySet, *args: Any) -> Tensor:
     if is_differentiated(args):
-        return _Outer.apply(keyset, *args)
+        return gradients.RaggedOuter.apply(keyset, *args)
     return below_autograd(ragged_outer, keyset, args)
 
 

@@ -69,9 +69,14 @@ class Walk(NamedTuple):
 
 
 def launch_rows(
-    builder: PlanBuilder, name: str, header: str, config: Config, parameter: Field, blocks: int
+    builder: PlanBuilder,
+    name: str,
+    header: str,
+    config: Config,
+    parameter: Field,
+    blocks: int,
+    resident: int = _RESIDENT,
 ) -> None:
-    resident = 6 if name == "quantize" and config["Element"] != "f32" else _RESIDENT
     kernel, path = f"mx::{name.title().replace('_', '')}", f"common/mx_{header}.cuh"
     builder.launch(
         f"ext_mx_{name}", path, kernel, "", config, parameter, blocks, _THREADS, resident=resident
@@ -99,7 +104,8 @@ def quantize(
     if (stride := row_stride(x)) is not None or 0 in x.shape:
         field, blocks = walk.field(gpu, 4, padded_at_once=8)
         parameter = (field, pointer(source), *i64(stride or 0), *results, *i32(rounds_up))
-        launch_rows(builder, "quantize", "quantize", config, parameter, blocks)
+        resident = 6 if x.dtype.itemsize == 2 else _RESIDENT
+        launch_rows(builder, "quantize", "quantize", config, parameter, blocks, resident)
         return builder.plan
     source = strided.as_stack(source)
     (matrices, columns, _), tiles = source.spec.shape, ceil_div(plain[-1], 4)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from torchext.mx import op
 from torchext.mx.formats import BLOCK
+from torchext.mx.gradients import gradient_like
 from torchext.mx.problem import HALVES
 
 
@@ -34,7 +35,7 @@ class _GroupedProduct(torch.autograd.Function):
             d_x = _product(d_out, w.mT, offs, ctx.fast)
         if ctx.needs_input_grad[1]:
             rounded = op.mx_round_columns(x, offs), op.mx_round_columns(d_out, offs)
-            d_w = op.gradient_like(w.stride(2) != 1, *rounded, offs, w.dtype)
+            d_w = gradient_like(w.stride(2) != 1, *rounded, offs, w.dtype)
         return d_x, d_w, None, None
 
 
