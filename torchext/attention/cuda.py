@@ -13,7 +13,14 @@ from torchext.attention.plans import backward, forward, limits
 from torchext.attention.problem import FP8, Problem, check, has_heads_inside
 from torchext.runtime import device as devices
 from torchext.runtime import driver
-from torchext.runtime.specs import Spec, has_aligned_rows, spec, spec_with_alignment
+from torchext.runtime.specs import (
+    Spec,
+    empty_like,
+    has_aligned_rows,
+    spec,
+    spec_with_alignment,
+    specs_of,
+)
 
 
 def _checked(call: Call) -> tuple[devices.Gpu, Problem]:
@@ -66,9 +73,9 @@ def _as_promised(found: Sequence[Tensor], promised: Sequence[Spec]) -> list[Tens
     results = []
     for tensor, wanted in zip(found, promised, strict=True):
         if not math.prod(wanted.shape):
-            tensor = outputs.empty(wanted)
+            tensor = empty_like(wanted)
         elif spec(tensor) != wanted:
-            tensor = outputs.empty(wanted).copy_(tensor.sum_to_size(wanted.shape))
+            tensor = empty_like(wanted).copy_(tensor.sum_to_size(wanted.shape))
         results.append(tensor)
     return results
 
@@ -82,7 +89,7 @@ def attend(call: Call, count: int) -> list[Tensor]:
         gpu, problem = _checked(call)
         promised = outputs.of_forward(problem)[:count]
         if _has_no_scores(call):
-            results = list(map(outputs.empty, promised))
+            results = list(map(empty_like, promised))
             reference.attend_to_nothing(call, results)
             return results
         if call.q.dtype == FP8 and not all(map(_has_whole_pieces, call[:3])):
@@ -129,7 +136,7 @@ def _run_backward(call: Call, results: Results, deterministic: bool) -> list[Ten
         pairs = zip((*readable[:3], *readable_results[:4]), (*call[:3], *results[:4]), strict=True)
         if any(copy is not given for copy, given in pairs):
             return _run_backward(readable, readable_results, deterministic)
-        specs = [None if tensor is None else spec_with_alignment(tensor) for tensor in results[:4]]
+        specs = specs_of(results[:4], with_alignment=True)
         plan = backward.plan(
             *_checked(call), limits.has_wide_ints(ints), specs, learned, deterministic
         )
@@ -146,7 +153,7 @@ def differentiate(call: Call, results: Results) -> list[Tensor]:
         )
     promised = _promised_gradients(call, results)
     if _has_no_scores(call):
-        found = [outputs.empty(each).zero_() for each in promised[: 3 + len(results.learned)]]
+        found = [empty_like(each).zero_() for each in promised[: 3 + len(results.learned)]]
         stats = None
     else:
         *found, stats = _run_backward(call, results, deterministic)[: 4 + len(results.learned)]

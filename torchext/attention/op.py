@@ -19,21 +19,21 @@ from torchext.attention.call import (
 )
 from torchext.attention.mods.derivative import learnable_slots
 from torchext.attention.problem import check
-from torchext.runtime import device as devices
 from torchext.runtime.dispatch import (
     PLAIN_CUDA_KEYSETS,
     below_autograd,
+    define,
+    has_kernels,
     is_differentiated,
     register,
 )
+from torchext.runtime.specs import empty_like
 
-_library = torch.library.Library("ext", "FRAGMENT")
-for _schema in (
+define(
     f"flex_attn({ARGUMENTS}) -> (Tensor out, Tensor lse)",
     f"flex_attn_with_max({ARGUMENTS}) -> (Tensor out, Tensor lse, Tensor max_scores)",
     f"flex_attn_backward({BACKWARD_ARGUMENTS}, {ARGUMENTS}) -> Tensor[]",
-):
-    _library.define(_schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
+)
 flex_attn = torch.ops.ext.flex_attn.default
 flex_attn_with_max = torch.ops.ext.flex_attn_with_max.default
 flex_attn_backward = torch.ops.ext.flex_attn_backward.default
@@ -47,11 +47,11 @@ def with_results(count: int) -> Any:
 def allocate(count: int, *args: Any) -> tuple[Tensor, ...]:
     problem = Call(*args).problem()
     check(problem)
-    return tuple(map(outputs.empty, outputs.of_forward(problem)[:count]))
+    return tuple(map(empty_like, outputs.of_forward(problem)[:count]))
 
 
 def _forward(count: int, *args: Any) -> tuple[Tensor, ...]:
-    if devices.gpu_of(args[0].device):
+    if has_kernels(args[0]):
         return tuple(cuda.attend(Call(*args), count))
     results = allocate(count, *args)
     reference.attend_into(Call(*args), results)
@@ -61,12 +61,12 @@ def _forward(count: int, *args: Any) -> tuple[Tensor, ...]:
 def _allocate_gradients(*args: Any) -> list[Tensor]:
     problem = Call(*args[5:]).problem()
     check(problem)
-    return list(map(outputs.empty, outputs.of_backward(problem, Results(*args[:5]))))
+    return list(map(empty_like, outputs.of_backward(problem, Results(*args[:5]))))
 
 
 def _backward(*args: Any) -> list[Tensor]:
     call, results = Call(*args[5:]), Results(*args[:5])
-    if devices.gpu_of(call.q.device):
+    if has_kernels(call.q):
         return cuda.differentiate(call, results)
     gradients = _allocate_gradients(*args)
     reference_backward.differentiate_into(call, results, gradients)
@@ -164,8 +164,7 @@ _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 for _name, _count in (("flex_attn", 2), ("flex_attn_with_max", 3)):
     register(
-        _library,
         _name,
         *(functools.partial(f, _count) for f in (_forward, allocate, _forward_autograd)),
     )
-register(_library, "flex_attn_backward", _backward, _allocate_gradients, _backward_autograd)
+register("flex_attn_backward", _backward, _allocate_gradients, _backward_autograd)

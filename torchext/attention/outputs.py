@@ -1,7 +1,6 @@
 """The shapes, strides and types of what the attention ops return."""
 
 import torch
-from torch import Tensor
 
 from torchext.attention.call import Results
 from torchext.attention.problem import FP8, Problem, has_heads_inside
@@ -56,7 +55,3 @@ def of_backward(problem: Problem, results: Results) -> list[Spec]:
         *(rows_like(tensor, tensor.shape[3]) for tensor in problem[:3]),
         *(contiguous(t.shape, t.dtype, t.device) for t in others if t is not None),
     ]
-
-
-def empty(spec: Spec) -> Tensor:
-    return torch.empty_strided(spec.shape, spec.strides, dtype=spec.dtype, device=spec.device)

@@ -7,10 +7,11 @@ from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
+from torchext.inductor.rewrite import inherited_meta
+
 aten = torch.ops.aten
 CONVERT = torch.ops.prims.convert_element_type.default
 RESHAPES = (aten.reshape.default, aten.view.default, aten._unsafe_view.default)
-_INHERITED_META = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")
 
 
 def value(node: Any) -> Any:
@@ -42,7 +43,7 @@ class Replacement:
             result = op(*fake_args, **fake_kwargs)
         with self.graph.inserting_before(self.node):
             added = self.graph.call_function(op, args, kwargs)
-        added.meta = {key: self.node.meta[key] for key in _INHERITED_META if key in self.node.meta}
+        added.meta = inherited_meta(self.node)
         # The second has the strides that Inductor keeps.
         added.meta |= {"val": result, "eager_input_vals": (fake_args, fake_kwargs)}
         return added

@@ -13,6 +13,11 @@ _DYNAMIC = (Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 _INHERITED_META = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")
 
 
+def inherited_meta(node: fx.Node) -> dict[str, Any]:
+    """What a node passes on to those that replace it."""
+    return {key: node.meta[key] for key in _INHERITED_META if key in node.meta}
+
+
 def walk(
     module: fx.GraphModule, autocast: dict[str, bool]
 ) -> Iterator[tuple[fx.Node, dict[str, bool]]]:
@@ -66,7 +71,7 @@ class Rewrite:
         args, kwargs = tree_map(self.node_of, (tuple(args), dict(kwargs)), is_leaf=self._is_known)
         with self.graph.inserting_before(self.node):
             node = self.graph.create_node(op, target, tuple(args), kwargs)
-        node.meta = {key: self.node.meta[key] for key in _INHERITED_META if key in self.node.meta}
+        node.meta = inherited_meta(self.node)
         node.meta["example_value"] = value
         self._added.append(node)
         # A Python number or a shape is used as it is, since equal ones can be one object.

@@ -9,28 +9,28 @@ from torch import Tensor
 
 from torchext.integer import cuda, reference
 from torchext.integer.problem import Product, product_result, quantize_results
-from torchext.runtime import device as devices
 from torchext.runtime.dispatch import (
     PLAIN_CUDA_KEYSETS,
     below_autograd,
+    defaults_of,
+    define,
+    has_kernels,
     is_differentiated,
     register,
 )
 from torchext.runtime.specs import Spec, empty_like, specs_of
 
-_library = torch.library.Library("ext", "FRAGMENT")
-for _schema in (
+define(
     "i8_dot(Tensor a, Tensor b, Tensor? acc=None) -> Tensor",
     "i8_scaled_dot(Tensor a, Tensor b, Tensor a_scale, Tensor b_scale, Tensor? bias=None, "
     "Tensor? a_zero_point=None, ScalarType? out_dtype=None, Tensor? b_sums=None) -> Tensor",
     "i8_quantize(Tensor x, Tensor? scale=None) -> (Tensor q, Tensor scale)",
     "int_dot(Tensor a, Tensor b, Tensor? acc=None, ScalarType? out_dtype=None) -> Tensor",
-):
-    # Without the second tag, Inductor could hand over an operand in a layout that has to be copied.
-    _library.define(_schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
+)
 i8_dot = torch.ops.ext.i8_dot.default
 i8_scaled_dot = torch.ops.ext.i8_scaled_dot.default
 int_dot = torch.ops.ext.int_dot.default
+_SCALED_DEFAULTS = defaults_of(i8_scaled_dot)
 
 
 def _checked(op: str, out_dtype: torch.dtype | None, tensors: Sequence[Tensor | None]) -> Spec:
@@ -40,7 +40,7 @@ def _checked(op: str, out_dtype: torch.dtype | None, tensors: Sequence[Tensor | 
 def _dot(
     op: str, a: Tensor, b: Tensor, acc: Tensor | None = None, out_dtype: torch.dtype | None = None
 ) -> Tensor:
-    if a.is_cuda or devices.gpu_of(a.device):
+    if has_kernels(a):
         return cuda.multiply(op, out_dtype, [a, b, acc])
     return reference.dot(a, b, acc, _checked(op, out_dtype, [a, b, acc]).dtype)
 
@@ -66,7 +66,7 @@ def _scaled_dot(
     b_sums: Tensor | None = None,
 ) -> Tensor:
     tensors = [a, b, None, a_scale, b_scale, bias, a_zero_point, b_sums]
-    if not (a.is_cuda or devices.gpu_of(a.device)):
+    if not has_kernels(a):
         dtype = _checked("i8_scaled_dot", out_dtype, tensors).dtype
         return reference.scaled_dot(a, b, a_scale, b_scale, bias, a_zero_point, b_sums, dtype)
     if a_zero_point is not None and b_sums is None:
@@ -75,13 +75,8 @@ def _scaled_dot(
     return cuda.multiply("i8_scaled_dot", out_dtype, tensors)
 
 
-def _all_arguments(args: Sequence[Any]) -> list[Any]:
-    """Of i8_scaled_dot. The dispatcher leaves out defaults at the end."""
-    return [*args, *[None] * (8 - len(args))]
-
-
 def _fake_scaled_dot(*args: Any) -> Tensor:
-    a, b, *vectors, out_dtype, b_sums = _all_arguments(args)
+    a, b, *vectors, out_dtype, b_sums = args + _SCALED_DEFAULTS[len(args) :]
     return empty_like(_checked("i8_scaled_dot", out_dtype, [a, b, None, *vectors, b_sums]))
 
 
@@ -108,7 +103,7 @@ class _ScaledDot(torch.autograd.Function):
 
 def _scaled_dot_autograd(keyset: torch.DispatchKeySet, *args: Any) -> Tensor:
     if is_differentiated(args):
-        return _ScaledDot.apply(keyset, *_all_arguments(args))
+        return _ScaledDot.apply(keyset, *args, *_SCALED_DEFAULTS[len(args) :])
     if keyset.raw_repr() in PLAIN_CUDA_KEYSETS:
         return _scaled_dot(*args)
     return below_autograd(i8_scaled_dot, keyset, args)
@@ -119,13 +114,13 @@ def _fake_quantize(x: Tensor, scale: Tensor | None = None) -> tuple[Tensor, ...]
 
 
 def _quantize(x: Tensor, scale: Tensor | None = None) -> tuple[Tensor, ...]:
-    if x.is_cuda or devices.gpu_of(x.device):
+    if has_kernels(x):
         return cuda.quantize(x, scale)
     quantize_results(*specs_of([x, scale]))
     return reference.quantize(x, scale)
 
 
 for _name in ("i8_dot", "int_dot"):
-    register(_library, _name, functools.partial(_dot, _name), functools.partial(_fake_dot, _name))
-register(_library, "i8_scaled_dot", _scaled_dot, _fake_scaled_dot, _scaled_dot_autograd)
-register(_library, "i8_quantize", _quantize, _fake_quantize)
+    register(_name, functools.partial(_dot, _name), functools.partial(_fake_dot, _name))
+register("i8_scaled_dot", _scaled_dot, _fake_scaled_dot, _scaled_dot_autograd)
+register("i8_quantize", _quantize, _fake_quantize)

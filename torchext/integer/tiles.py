@@ -26,6 +26,11 @@ class Work(NamedTuple):
     can_hold: bool  # the result is scaled, has 16 bits, and suits TMA
     vectors: tuple[int, int]  # scales and the like, for each row and for each column
 
+    @property
+    def narrow_width(self) -> int:
+        """Of the tiles for few columns."""
+        return next((n for n in (16, 32) if self.columns <= n), FEW)
+
 
 class Tile(NamedTuple):
     rows: int
@@ -80,11 +85,10 @@ def _hopper_tiles(gpu: Gpu, work: Work) -> Iterator[Tile]:
         if work.rows > 128 and work.columns >= columns:
             yield hopper_tile(gpu, work, 128, columns, sharers=2)
         yield hopper_tile(gpu, work, 128, columns)
-    narrow = next((n for n in (16, 32) if work.columns <= n), 64)
-    yield hopper_tile(gpu, work, 128, narrow)
-    yield hopper_tile(gpu, work, 64, narrow)
+    yield hopper_tile(gpu, work, 128, work.narrow_width)
+    yield hopper_tile(gpu, work, 64, work.narrow_width)
     for parts in () if work.is_wide else (2, 4, 8):
-        tile = hopper_tile(gpu, work, 64, narrow, parts=parts)
+        tile = hopper_tile(gpu, work, 64, work.narrow_width, parts=parts)
         # Larger clusters cannot be placed on every multiprocessor.
         room = gpu.multiprocessors if parts == 2 else gpu.multiprocessors * 3 // 4
         if tile.blocks(work) <= room and work.depth >= parts * _LINE:
@@ -125,8 +129,9 @@ def portable_tile(gpu: Gpu, work: Work, share: tuple[int, int], warps: tuple[int
 def _portable_tiles(gpu: Gpu, work: Work) -> Iterator[Tile]:
     """The largest first."""
     if work.columns <= FEW:
-        narrow = next((n for n in (16, 32) if work.columns <= n), 64)
-        yield from (portable_tile(gpu, work, (16, narrow), (warps, 1)) for warps in (4, 2))
+        yield from (
+            portable_tile(gpu, work, (16, work.narrow_width), (warps, 1)) for warps in (4, 2)
+        )
         return
     # Walking through limbs, or loading `acc`, takes registers too.
     registers = SUM_REGISTERS // (2 if work.has_limbs or work.is_wide or work.has_acc else 1)

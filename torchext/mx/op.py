@@ -7,17 +7,18 @@ from torch import Tensor
 
 from torchext.mx import cuda, gradients, layout, problem, reference
 from torchext.mx.formats import BLOCK, FORMATS
-from torchext.runtime import device as devices
 from torchext.runtime.dispatch import (
     PLAIN_CUDA_KEYSETS,
     below_autograd,
+    defaults_of,
+    define,
+    has_kernels,
     is_differentiated,
     register,
 )
-from torchext.runtime.specs import empty_like, specs_of
+from torchext.runtime.specs import Spec, empty_like, specs_of
 
-_library = torch.library.Library("ext", "FRAGMENT")
-for _schema in (
+define(
     'mx_quantize(Tensor x, str format, str rounding="rceil", bool swizzle=False, '
     "Tensor? offs=None) -> (Tensor data, Tensor scale)",
     "mx_dequantize(Tensor data, Tensor scale, ScalarType dtype, bool swizzled=False) -> Tensor",
@@ -28,18 +29,14 @@ for _schema in (
     "-> Tensor",
     "ragged_outer(Tensor a, Tensor b, Tensor offs, Tensor? a_scale=None, Tensor? b_scale=None, "
     "ScalarType? out_dtype=None) -> Tensor",
-):
-    _library.define(_schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
+)
 mx_quantize = torch.ops.ext.mx_quantize.default
 mx_dequantize = torch.ops.ext.mx_dequantize.default
 swizzle_scales = torch.ops.ext.swizzle_scales.default
 mx_round_columns = torch.ops.ext.mx_round_columns.default
 ragged_matmul = torch.ops.ext.ragged_matmul.default
 ragged_outer = torch.ops.ext.ragged_outer.default
-
-
-def _has_kernels(tensor: Tensor) -> bool:
-    return tensor.is_cuda or devices.gpu_of(tensor.device) is not None
+_RAGGED_DEFAULTS, _OUTER_DEFAULTS = map(defaults_of, (ragged_matmul, ragged_outer))
 
 
 def _fake_quantize(
@@ -61,7 +58,7 @@ def _quantize(
     swizzle: bool = False,
     offs: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
-    if _has_kernels(x):
+    if has_kernels(x):
         return cuda.quantize(x, offs, format, rounding, swizzle)
     _fake_quantize(x, format, rounding, swizzle, offs)
     x = x if offs is None else reference.without_tail(x, offs)
@@ -77,7 +74,7 @@ def _fake_dequantize(
 
 
 def _dequantize(data: Tensor, scale: Tensor, dtype: torch.dtype, swizzled: bool = False) -> Tensor:
-    if _has_kernels(data):
+    if has_kernels(data):
         return cuda.dequantize(data, scale, dtype, swizzled)
     out = _fake_dequantize(data, scale, dtype, swizzled)
     plain = reference.unswizzled(scale, data) if swizzled else scale
@@ -89,7 +86,7 @@ def _fake_swizzle(scale: Tensor, offs: Tensor | None = None) -> Tensor:
 
 
 def _swizzle(scale: Tensor, offs: Tensor | None = None) -> Tensor:
-    if _has_kernels(scale):
+    if has_kernels(scale):
         return cuda.swizzle(scale, offs)
     _fake_swizzle(scale, offs)
     return reference.swizzle(scale, offs)
@@ -100,14 +97,10 @@ def _fake_round(x: Tensor, offs: Tensor) -> Tensor:
 
 
 def _round(x: Tensor, offs: Tensor) -> Tensor:
-    if _has_kernels(x):
+    if has_kernels(x):
         return cuda.round_columns(x, offs)
     _fake_round(x, offs)
     return reference.round_columns(x, offs)
-
-
-# The dispatcher leaves out defaults at the end.
-_RAGGED_DEFAULTS = (*[None] * 7, False, None)
 
 
 def _fake_ragged(*args: Any) -> Tensor:
@@ -117,7 +110,7 @@ def _fake_ragged(*args: Any) -> Tensor:
 
 def _ragged(*args: Any) -> Tensor:
     *tensors, out_dtype, fast, swiglu = args + _RAGGED_DEFAULTS[len(args) :]
-    if _has_kernels(args[0]):
+    if has_kernels(args[0]):
         return cuda.ragged_matmul(tensors, out_dtype, fast, swiglu)
     return reference.ragged_matmul(tensors, _fake_ragged(*args).dtype, swiglu)
 
@@ -134,9 +127,13 @@ def _ragged_autograd(keyset: torch.DispatchKeySet, *args: Any) -> Tensor:
     return below_autograd(ragged_matmul, keyset, args)
 
 
+def _checked_outer(args: tuple[Any, ...]) -> Spec:
+    *tensors, out_dtype = args + _OUTER_DEFAULTS[len(args) :]
+    return problem.outer_result(*specs_of(tensors), out_dtype)  # type: ignore[call-arg]
+
+
 def _fake_outer(*args: Any) -> Tensor:
-    *tensors, out_dtype = args + (None,) * (6 - len(args))
-    return empty_like(problem.outer_result(*specs_of(tensors), out_dtype))  # type: ignore[call-arg]
+    return empty_like(_checked_outer(args))
 
 
 def _widened_by_groups(data: Tensor, scale: Tensor, offs: Tensor) -> Tensor:
@@ -146,12 +143,11 @@ def _widened_by_groups(data: Tensor, scale: Tensor, offs: Tensor) -> Tensor:
 
 
 def _outer(*args: Any) -> Tensor:
-    *tensors, out_dtype = args + (None,) * (6 - len(args))
-    dtype = problem.outer_result(*specs_of(tensors), out_dtype).dtype  # type: ignore[call-arg]
-    a, b, offs, a_scale, b_scale = tensors
+    dtype = _checked_outer(args).dtype
+    a, b, offs, a_scale, b_scale, _ = args + _OUTER_DEFAULTS[len(args) :]
     a = a if a_scale is None else _widened_by_groups(a, a_scale, offs)
     b = b if b_scale is None else _widened_by_groups(b.T, b_scale, offs).T
-    return (cuda if _has_kernels(a) else reference).ragged_outer(a, b, offs, dtype)
+    return (cuda if has_kernels(a) else reference).ragged_outer(a, b, offs, dtype)
 
 
 def _outer_autograd(keyset: torch.DispatchKeySet, *args: Any) -> Tensor:
@@ -160,9 +156,9 @@ def _outer_autograd(keyset: torch.DispatchKeySet, *args: Any) -> Tensor:
     return below_autograd(ragged_outer, keyset, args)
 
 
-register(_library, "mx_quantize", _quantize, _fake_quantize)
-register(_library, "mx_dequantize", _dequantize, _fake_dequantize)
-register(_library, "swizzle_scales", _swizzle, _fake_swizzle)
-register(_library, "mx_round_columns", _round, _fake_round)
-register(_library, "ragged_matmul", _ragged, _fake_ragged, _ragged_autograd)
-register(_library, "ragged_outer", _outer, _fake_outer, _outer_autograd)
+register("mx_quantize", _quantize, _fake_quantize)
+register("mx_dequantize", _dequantize, _fake_dequantize)
+register("swizzle_scales", _swizzle, _fake_swizzle)
+register("mx_round_columns", _round, _fake_round)
+register("ragged_matmul", _ragged, _fake_ragged, _ragged_autograd)
+register("ragged_outer", _outer, _fake_outer, _outer_autograd)

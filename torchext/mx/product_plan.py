@@ -10,12 +10,11 @@ from torchext.mx.problem import Ragged, ragged_result
 from torchext.runtime import strided
 from torchext.runtime.device import Gpu
 from torchext.runtime.launch import Field, Plan, TensorMap, f32, i32, i64
-from torchext.runtime.planning import TYPE_NAMES, Placed, PlanBuilder, pointer
+from torchext.runtime.planning import TYPE_NAMES, Config, Placed, PlanBuilder, pointer
 from torchext.runtime.specs import ceil_div
 
-_LEAST_FAST_TOKENS = (
-    24  # with a smaller mean, the fast route's preparations cost more than it saves
-)
+# Mean rows of a group. With fewer, memory is the limit, and the fast route only adds launches.
+_LEAST_FAST_TOKENS = 24
 
 
 class _Folded(NamedTuple):
@@ -112,10 +111,8 @@ class _Planner(PlanBuilder):
             *map(pointer, (self.inputs["w_scale"], folded.weight_tops, folded.routes)),
             *i32(self.columns, self.call.tiles_of_w(), weight_blocks),
         )
-        config = {"Format": OF_DTYPE[self.call.w.dtype].cpp_name}
-        rows_plan.launch_rows(
-            self, "fold", "fold", {**config}, parameter, token_blocks + weight_blocks
-        )
+        config: Config = {"Format": OF_DTYPE[self.call.w.dtype].cpp_name}
+        rows_plan.launch_rows(self, "fold", "fold", config, parameter, token_blocks + weight_blocks)
         return folded
 
     def multiply(self, tokens: Placed, folded: _Folded | None, is_fast: bool = False) -> None:

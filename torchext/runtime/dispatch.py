@@ -6,6 +6,10 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
+from torchext.runtime import device as devices
+
+_library = torch.library.Library("ext", "FRAGMENT")
+
 _Key = torch._C.DispatchKey
 _PLAIN_CUDA = torch.DispatchKeySet(_Key.CUDA).add(_Key.AutogradCUDA)
 # Nothing lies between autograd and the GPU. A second trip through the dispatcher would be slow.
@@ -22,14 +26,28 @@ def is_differentiated(args: Sequence[Any]) -> bool:
     return backward or forward_ad._current_level >= 0
 
 
-def register(
-    library: torch.library.Library, name: str, run: Any, fake: Any, autograd: Any = None
-) -> None:
+def has_kernels(tensor: torch.Tensor) -> bool:
+    """Whether an op runs its kernels for it, and not its definition."""
+    return tensor.is_cuda or devices.gpu_of(tensor.device) is not None
+
+
+def defaults_of(op: Any) -> tuple[Any, ...]:
+    """For each argument. The dispatcher leaves out those at the end of a call."""
+    return tuple(argument.default_value for argument in op._schema.arguments)
+
+
+def define(*schemas: str) -> None:
+    # Without the second tag, Inductor could hand over an operand in a layout that has to be copied.
+    for schema in schemas:
+        _library.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
+
+
+def register(name: str, run: Any, fake: Any, autograd: Any = None) -> None:
     """Without `autograd`, the op's results are constants."""
-    library.impl(name, run, "CPU")
-    library.impl(name, run, "CUDA")
+    _library.impl(name, run, "CPU")
+    _library.impl(name, run, "CUDA")
     if autograd:
-        library.impl(name, autograd, "Autograd", with_keyset=True)
+        _library.impl(name, autograd, "Autograd", with_keyset=True)
     else:
-        library.impl(name, torch.library.fallthrough_kernel, "Autograd")
-    torch.library.register_fake(f"ext::{name}", fake, lib=library)
+        _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    torch.library.register_fake(f"ext::{name}", fake, lib=_library)

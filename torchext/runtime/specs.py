@@ -43,8 +43,9 @@ def ceil_div(a: int, b: int) -> int:
 
 
 def empty_like(wanted: Spec) -> Tensor:
-    """For a contiguous one."""
-    return torch.empty(wanted.shape, dtype=wanted.dtype, device=wanted.device)
+    return torch.empty_strided(
+        wanted.shape, wanted.strides, dtype=wanted.dtype, device=wanted.device
+    )
 
 
 def specs_of(tensors: Sequence[Tensor | None], with_alignment: bool = False) -> list[Any]:
