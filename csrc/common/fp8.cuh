@@ -48,6 +48,14 @@ EXT_DEVICE u32 fp8_to_halves(u16 codes) {
   return halves;
 }
 
+// Splitting the word here lets the conversion choose its half, which spares a shift.
+EXT_DEVICE void e4m3_to_halves(u32 four, u32& low, u32& high) {
+  asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2; cvt.rn.f16x2.e4m3x2 %0, low;"
+      "  cvt.rn.f16x2.e4m3x2 %1, high; }"
+      : "=r"(low), "=r"(high)
+      : "r"(four));
+}
+
 EXT_DEVICE u32 halves_to_e4m3(u32 low, u32 high) {
   u32 four;
   asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f16x2 low, %1;"

@@ -1,4 +1,5 @@
-// What a grouped product of 16-bit operands is given on every generation, and how it stores.
+// What a grouped product of plain operands is given on every generation, and how it stores. They
+// have 16 bits, or they are folded: e4m3, with a factor for each of the result's rows and columns.
 //
 // It is one of two things (ragged_tiles.cuh):
 //   ragged rows   out[rows of g] = left[rows of g] x right[g] + bias[g]
@@ -9,19 +10,24 @@
 #include "common/fragment.cuh"
 #include "common/predicated.cuh"
 #include "common/ragged_tiles.cuh"
+#include "common/swiglu.cuh"
 
 namespace ext {
 
 template <class Config>
 struct GroupedProblem {
   using Out = typename Config::Out;
-  static constexpr bool kRaggedDepth = Config::kRaggedDepth;
+  static constexpr bool kRaggedDepth = Config::kRaggedDepth,
+                        kFolded = sizeof(typename Config::Element) == 1;
+  static constexpr int kPerOutput = Config::kGated ? 2 : 1;
 
   RaggedOrder order;
   int columns, depth;
   const typename Config::Bias* bias;
   i64 bias_strides[2];
   Out* out;
+  SwiGlu swiglu;
+  const float *row_factors, *column_factors;  // each group's columns are padded to 128
 
   EXT_DEVICE bool is_tail(const RaggedTile& tile) const {
     return tile.group.index == order.groups.count;
@@ -31,47 +37,83 @@ struct GroupedProblem {
     return kRaggedDepth ? tile.group.size() : is_tail(tile) ? 0 : depth;
   }
 
-  // A warp's fragment, at that place in the tile. With Config::kAligned, rows are whole pieces.
+  // Among the rows of all results.
+  EXT_DEVICE i64 first_line(const RaggedTile& tile) const {
+    return i64(tile.group.index) * order.rows_of_each + tile.row;
+  }
+
+  // Applies the factors and the bias to a warp's fragment, at that place in the tile.
+  template <int Columns>
+  EXT_DEVICE void complete(const RaggedTile& tile, int down, int across,
+                           Fragment<Columns>& sums) const {
+    if (is_tail(tile)) return;
+    across += sums.first_column();
+    if constexpr (kFolded) {
+      const auto of_row = [&](int r) {
+        return __ldg(row_factors + first_line(tile) +
+                     min(down + sums.first_row() + 8 * r, tile.rows - 1));
+      };
+      sums.scale_rows({of_row(0), of_row(1)});
+      const u32 first = tile.group.index * ceil_div(columns, 128) * 128 + tile.column + across;
+      const auto* pairs = reinterpret_cast<const float2*>(column_factors + first);
+      sums.for_each([&](float& sum, int, int i) {
+        const float2 pair = __ldg(pairs + i / 2 * 4);
+        sum *= i % 2 ? pair.y : pair.x;
+      });
+    }
+    if constexpr (Config::kBias) {
+      const auto* own = bias + tile.group.index * bias_strides[0];
+      sums.for_each([&](float& sum, int, int i) {
+        const int column = min(tile.column + across + sums.column_offset(i), columns - 1);
+        sum += float(own[column * bias_strides[1]]);
+      });
+    }
+  }
+
+  // With Config::kAligned, rows are whole pieces of 16 bytes.
   template <int Columns>
   EXT_DEVICE void store(const RaggedTile& tile, int down, int across,
                         Fragment<Columns>& sums) const {
-    const int quad_lane = thread_index() % 4, first = tile.column + across;
-    if constexpr (Config::kBias) {
-      if (!is_tail(tile)) {
-        const auto* own = bias + tile.group.index * bias_strides[0];
-        sums.for_each([&](float& sum, int, int i) {
-          const int column = min(first + 2 * quad_lane + sums.column_offset(i), columns - 1);
-          sum += float(own[column * bias_strides[1]]);
-        });
-      }
-    }
+    complete(tile, down, across, sums);
+    const int quad_lane = thread_index() % 4;
+    const int first = (tile.column + across) / kPerOutput, width = columns / kPerOutput;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const int row = down + sums.first_row() + 8 * r;
-      const i64 line = i64(tile.group.index) * order.rows_of_each + tile.row + row;
-      auto* target = reinterpret_cast<Unsigned<sizeof(Out)>*>(out + line * columns + first);
-      const int room = row < tile.rows ? columns - first : 0;
+      const int row = down + sums.first_row() + 8 * r, room = row < tile.rows ? width - first : 0;
+      auto* target =
+          reinterpret_cast<Unsigned<sizeof(Out)>*>(out + (first_line(tile) + row) * width + first);
+      const auto output = [&](int i) {
+        return Config::kGated ? swiglu(sums.at(r, 2 * i), sums.at(r, 2 * i + 1)) : sums.at(r, i);
+      };
       if constexpr (Config::kAligned && sizeof(Out) == 2) {
 #pragma unroll
-        for (int column = 0; column < Columns; column += 32) {
+        for (int column = 0; column < Columns / kPerOutput; column += 32) {
           u32 words[4];
 #pragma unroll
           for (int i = 0; i < 4; ++i) {
-            words[i] =
-                Out::pack(sums.at(r, column / 4 + 2 * i), sums.at(r, column / 4 + 2 * i + 1));
+            words[i] = Out::pack(output(column / 4 + 2 * i), output(column / 4 + 2 * i + 1));
           }
           transpose_quad(words, quad_lane);
+          if (Config::kGated) separate_halves(words);
           store_16_bytes_if(column < room - 8 * quad_lane, target + 8 * quad_lane + column, words);
         }
       } else {
+        const int own = 2 / kPerOutput * quad_lane;
 #pragma unroll
-        for (int i = 0; i < Columns / 4; ++i) {
-          store_if(sums.column_offset(i) < room - 2 * quad_lane,
-                   target + 2 * quad_lane + sums.column_offset(i),
-                   rounded_bits<Out>(sums.at(r, i)));
+        for (int i = 0; i < Columns / 4 / kPerOutput; ++i) {
+          const int column = Config::kGated ? 4 * i : sums.column_offset(i);
+          store_if(column < room - own, target + own + column, rounded_bits<Out>(output(i)));
         }
       }
     }
+  }
+
+  // The four low halves, and then the four high ones.
+  static EXT_DEVICE void separate_halves(u32 (&words)[4]) {
+    const u32 old[] = {words[0], words[1], words[2], words[3]};
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      words[i] = permute(old[i % 2 * 2], old[i % 2 * 2 + 1], i < 2 ? 0x5410 : 0x7632);
   }
 };
 

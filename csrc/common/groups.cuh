@@ -11,13 +11,27 @@ struct Groups {
   const i32* offsets;
   i64 stride;
   int count, rows;
+};
 
-  // For a whole warp. `marks` has a byte for each group, and is padded with zeros to whole words.
-  EXT_DEVICE bool is_any_marked(const u8* marks) const {
-    u32 any = 0;
-    for (int i = threadIdx.x % 32; 4 * i < count; i += 32)
-      any |= reinterpret_cast<const u32*>(marks)[i];
-    return __any_sync(kAllLanes, any);
+// What earlier kernels have found in a group's operands. They start as zeros.
+struct alignas(2) Marks {
+  u8 would_be_damaged;  // by folding
+  u8 has_unfolded_weights;
+};
+
+// The groups that one of several launches takes: those whose marks, under `mask`, are `wanted`.
+struct Route {
+  const u16* marks;  // null for all groups
+  u32 mask, wanted;
+
+  EXT_DEVICE bool takes(int group) const { return !marks || (marks[group] & mask) == wanted; }
+
+  // For a whole warp: a quick way out. The tail is never marked.
+  EXT_DEVICE bool takes_none(const Groups& groups) const {
+    if (!wanted) return false;
+    bool any = false;
+    for (int i = threadIdx.x % 32; i < groups.count; i += 32) any |= takes(i);
+    return !__any_sync(kAllLanes, any);
   }
 };
 
@@ -26,9 +40,16 @@ struct Group {
   u32 first_unit;
 
   EXT_DEVICE int size() const { return end - start; }
+
+  // A multiple of 128, with room for the group before the next one's.
+  EXT_DEVICE int padded_start() const { return (start / 128 + index) * 128; }
 };
 
 EXT_DEVICE constexpr u32 ceil_div(u32 a, u32 b) { return (a + b - 1) / b; }
+
+struct OneUnit {
+  EXT_DEVICE u32 operator()(int, int) const { return 1; }
+};
 
 // Finds groups for a whole warp, 32 at a time, and only forwards. Each group has units(index, size)
 // units, such as tiles, and the units of all groups are numbered in one sequence.

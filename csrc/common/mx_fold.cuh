@@ -1,8 +1,8 @@
 // Prepares the fast route, in which every row of both operands has one scale: its largest, the top.
 //
-// It folds the tokens' rows, finds the weights' tops, and marks for the exact route each group in
-// which a row's scales lie too far apart. Within each 128 bytes, a folded row has word w of block b
-// at place 4 w + b: a thread of the product then holds whole blocks of the weights.
+// It folds the tokens' rows, finds the weights' tops, and marks each group in which a row's scales
+// lie too far apart. Beside e2m1 weights, each 128 bytes of a folded row have word w of block b at
+// place 4 w + b: a thread of the product then holds whole blocks of the weights.
 #pragma once
 
 #include "common/fragment.cuh"
@@ -10,11 +10,6 @@
 #include "common/predicated.cuh"
 
 namespace ext::mx {
-
-// e4m3 then loses at most 2^-10 of a block's largest value, and e2m1 loses nothing.
-template <class Format>
-constexpr u32 kWidestSpread = Format::kBits == 4 ? 11 : 8;
-constexpr u32 kHighestTop = 190;  // keeps the product of two tops finite
 
 // The least scale that matters. Byte 0 is what a block of zeros has.
 template <class Format>
@@ -28,15 +23,11 @@ EXT_DEVICE u32 unless_zeros(u32 scale, const u8* row, int block) {
   return bits & (Format::kBits == 4 ? 0x77777777 : 0x7f7f7f7f) ? 0 : kNanScale;
 }
 
-template <class Format>
-EXT_DEVICE bool would_damage(u32 top, u32 bottom) {
-  return top > kHighestTop || top > bottom + kWidestSpread<Format>;
-}
-
 template <class Config>
 struct Fold {
   using Weights = typename Config::Format;
   static constexpr int kThreads = 256, kPieces = 4, kScaleWords = 8;
+  static constexpr bool kReorders = Weights::kBits == 4;
 
   struct Params {
     RowsProblem tokens;
@@ -48,8 +39,8 @@ struct Fold {
     const u8* weights;
     i64 expert_stride, weight_stride;
     const u8* weight_scales;
-    u8* weight_tops;  // [experts, padded rows]
-    u8* routes;       // zeroed
+    float* weight_factors;  // [experts, padded rows]
+    Marks* marks;
     u32 columns, weight_tiles, weight_blocks;
   };
 
@@ -79,7 +70,7 @@ struct Fold {
       }
     }
     top = __reduce_max_sync(kAllLanes, top);
-    if (would_damage<E4M3>(top, bottom)) params.routes[row.group] = 1;
+    if (would_damage<E4M3>(top, bottom)) params.marks[row.group].would_be_damaged = 1;
     if (lane == 0) params.token_factors[row.index] = scale_value(top);
 
     const int padded_blocks = ceil_div(blocks, 4) * 4;
@@ -89,8 +80,9 @@ struct Fold {
       u32 words[kPieces][4] = {}, scales[kPieces];
 #pragma unroll
       for (int i = 0; i < kPieces; ++i) {
-        const int block = start + 16 * i + lane / 8 * 4 + lane % 4;
-        if (block < blocks) load_16_bytes(words[i], data + 32 * block + lane / 4 % 2 * 16);
+        const int piece = kReorders ? lane / 8 * 8 + lane % 4 * 2 + lane / 4 % 2 : lane;
+        const int block = start + 16 * i + piece / 2;
+        if (block < blocks) load_16_bytes(words[i], data + 32 * block + piece % 2 * 16);
         scales[i] = rows.scale(params.scales, row, block);
       }
 #pragma unroll
@@ -98,7 +90,7 @@ struct Fold {
         const u32 factor = folding_factor(top - scales[i]);
 #pragma unroll
         for (int w = 0; w < 4; ++w) words[i][w] = fold(words[i][w], factor);
-        transpose_quad(words[i], lane % 4);
+        if (kReorders) transpose_quad(words[i], lane % 4);
         const int first = start + 16 * i;
         store_16_bytes_if(first + lane / 2 < padded_blocks, folded + 32 * first, words[i]);
       }
@@ -132,15 +124,19 @@ struct Fold {
       }
     }
     top >>= 24, bottom >>= 24;
-    params.weight_tops[padded] = top;
-    if (row >= params.columns || !would_damage<Weights>(top, bottom)) return;
+    params.weight_factors[padded] = scale_value(top);
+    const bool exists = row < params.columns;
+    if (Config::kMarksUnfolded && __any_sync(kAllLanes, exists && top != bottom)) {
+      params.marks[expert].has_unfolded_weights = 1;
+    }
+    if (!exists || !would_damage<Weights>(top, bottom)) return;
     const u8* data = params.weights + expert * params.expert_stride + row * params.weight_stride;
     bottom = kNanScale;
 #pragma unroll 1
     for (u32 block = 0; block < blocks; ++block) {
       bottom = min(bottom, unless_zeros<Weights>(scales[block / 4 * 512 + block % 4], data, block));
     }
-    if (would_damage<Weights>(top, bottom)) params.routes[expert] = 1;
+    if (would_damage<Weights>(top, bottom)) params.marks[expert].would_be_damaged = 1;
   }
 };
 

@@ -65,6 +65,26 @@ struct E2M1 {
     return sizes | signs & 0x88888888;
   }
 
+  // From pairs of bf16, in half the instructions. A size's code is the least of 2 s, s + 2,
+  // s / 2 + 4 and 7, and adding 128 rounds each to a whole number.
+  static EXT_DEVICE Eight encode(const u32 (&pairs)[4]) {
+    u32 sizes[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      sizes[i] = bounded_line(0x43074307, pairs[i], 0x40004000, 0x43004300);
+      sizes[i] = bounded_line(sizes[i], pairs[i], 0x3f803f80, 0x43024302);
+      sizes[i] = bounded_line(sizes[i], pairs[i], 0x3f003f00, 0x43044304);
+    }
+    u32 fours[2];
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const u32 signs = permute(pairs[2 * i], pairs[2 * i + 1], 0xfdb9);
+      const u32 bytes = permute(sizes[2 * i], sizes[2 * i + 1], 0x6420) | signs & 0x08080808;
+      fours[i] = bytes | bytes >> 4;
+    }
+    return permute(fours[0], fours[1], 0x6420);
+  }
+
   static EXT_DEVICE void decode(Eight codes, float (&values)[8]) {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
@@ -82,9 +102,13 @@ EXT_DEVICE u32 scale_for(u32 largest, bool rounds_up) {
   return exponent == 255 ? kNanScale : max(exponent - Format::kTopExponent + would_clip, 0);
 }
 
+EXT_DEVICE float inverse_value(u32 scale) {
+  return scale == kNanScale ? not_a_number() : __uint_as_float((254 - scale) << 23);
+}
+
 template <class Format>
 EXT_DEVICE typename Format::Eight encode(const float (&values)[8], u32 scale) {
-  const float factor = scale == kNanScale ? not_a_number() : __uint_as_float((254 - scale) << 23);
+  const float factor = inverse_value(scale);
   float scaled[8];
 #pragma unroll
   for (int i = 0; i < 8; ++i) scaled[i] = values[i] * factor;
@@ -106,10 +130,20 @@ EXT_DEVICE u32 largest_magnitude(const float (&values)[8]) {
   return __float_as_uint(largest) & 0x7fffffff;
 }
 
+// Folding gives all blocks of a row its largest scale, the top. Within this spread of scales, e4m3
+// loses at most 2^-10 of a block's largest value, and e2m1 loses nothing.
+template <class Format>
+EXT_DEVICE bool would_damage(u32 top, u32 bottom) {
+  constexpr u32 kWidestSpread = Format::kBits == 4 ? 11 : 8;
+  constexpr u32 kHighestTop = 190;  // keeps the product of two tops finite
+  return top > kHighestTop || top > bottom + kWidestSpread;
+}
+
 // Four e4m3 values over 2^shift, rounded. The factor comes from folding_factor(shift).
 EXT_DEVICE u32 fold(u32 codes, u32 factor) {
-  const u32 low = multiply_halves<f16>(fp8_to_halves<4>(codes), factor);
-  return halves_to_e4m3(low, multiply_halves<f16>(fp8_to_halves<4>(codes >> 16), factor));
+  u32 low, high;
+  e4m3_to_halves(codes, low, high);
+  return halves_to_e4m3(multiply_halves<f16>(low, factor), multiply_halves<f16>(high, factor));
 }
 
 // Only blocks of zeros are shifted by more than 14.

@@ -26,7 +26,8 @@ struct Quantize {
     Rows<Config::kLayout> rows(params.problem);
     const int lane = threadIdx.x % 32, pieces = 4 * params.problem.blocks;
     rows.for_each_item(blockIdx.x, gridDim.x, [&](u32 octet, int tile) {
-      const Row first = rows.with_padded(octet / 16 * 128 + octet % 16 * 2).below(lane / 16);
+      const Row upper = rows.with_padded(octet / 16 * 128 + octet % 16 * 2);
+      const Row first = upper.below(lane / 16);
       const int piece = 16 * tile + lane % 16, rows_left = piece < pieces ? first.rows_left : 0;
       const Element* x = params.x + first.index * params.row_stride + 8 * piece;
       auto* data = params.data + i64(first.index) * pieces + piece;
@@ -38,13 +39,9 @@ struct Quantize {
       u32 own_scale = 0;  // lane i of a quad stores that of its row i
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        float values[8];
-        held[i].unpack(values);
-        u32 largest = largest_magnitude(values);
-        largest = max(largest, __shfl_xor_sync(kAllLanes, largest, 1));
-        largest = max(largest, __shfl_xor_sync(kAllLanes, largest, 2));
-        const u32 scale = scale_for<Format>(largest, params.rounds_up);
-        const auto codes = encode<Format>(values, scale);
+        if (Config::kLayout == kRagged && 32 * i >= upper.rows_left) break;
+        const u32 scale = scale_for<Format>(held[i].largest_in_block(), params.rounds_up);
+        const auto codes = held[i].template encoded<Format>(scale);
         if (32 * i < rows_left) data[32ll * i * pieces] = codes;
         if (lane % 4 == i) own_scale = scale;
       }

@@ -4,20 +4,9 @@
 #include "common/mx_weights.cuh"
 #include "common/predicated.cuh"
 #include "common/ragged_tiles.cuh"
+#include "common/swiglu.cuh"
 
 namespace ext::mx {
-
-// Of neighbouring columns (gate, up), after the bias. Without a limit, it is infinite.
-struct SwiGlu {
-  float alpha, limit, up_offset;
-
-  // The comparisons let NaN through.
-  EXT_DEVICE float operator()(float gate, float up) const {
-    gate = gate > limit ? limit : gate;
-    up = fabsf(up) > limit ? copysignf(limit, up) : up;
-    return gate * fast_reciprocal(1 + fast_exp2(-alpha * kLog2E * gate)) * (up + up_offset);
-  }
-};
 
 template <class Config>
 struct ProductProblem {
@@ -34,8 +23,7 @@ struct ProductProblem {
   i64 bias_strides[2];
   Out* out;
   SwiGlu swiglu;
-  const u8* weight_tops;  // these two on the fast route
-  const float* token_factors;
+  const float *token_factors, *weight_factors;  // on the fast route
 
   EXT_DEVICE bool is_tail(const RaggedTile& tile) const {
     return tile.group.index == order.groups.count;
@@ -74,7 +62,7 @@ struct ProductProblem {
     const int width = columns / kPerOutput, room = width - first / kPerOutput;
     Out* target = out + i64(tile.row + token) * width + first / kPerOutput;
 #pragma unroll
-    for (int i = 0; i < Values / 2; ++i) {
+    for (int i = Values / 2 - 1; i >= 0; --i) {  // upwards, ptxas spills some addresses
       const int down = i / 2 * 8 + i % 2;
       float values[Quad::kCount];
 #pragma unroll

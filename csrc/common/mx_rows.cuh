@@ -118,6 +118,37 @@ struct alignas(16) EightOf {
     }
   }
 
+  // For a whole warp, in which each quad holds a block. As bits, which order NaN above infinity.
+  EXT_DEVICE u32 largest_in_block() const {
+    float values[8];
+    if constexpr (sizeof(Element) == 4) {
+      unpack(values);
+    } else {
+      const auto larger = larger_halves<Element>;
+      const u32 pair = larger(larger(words[0], words[1]), larger(words[2], words[3]));
+      values[0] = Element{u16(larger(pair, pair >> 16))};
+    }
+    u32 largest = sizeof(Element) == 4 ? largest_magnitude(values) : __float_as_uint(values[0]);
+    largest = max(largest, __shfl_xor_sync(kAllLanes, largest, 1));
+    return max(largest, __shfl_xor_sync(kAllLanes, largest, 2));
+  }
+
+  template <class Format>
+  EXT_DEVICE typename Format::Eight encoded(u32 scale) const {
+    if constexpr (Format::kBits == 4 && sizeof(Element) == 2) {
+      if constexpr (Element::kIsBfloat) {
+        const u32 factor = permute(__float_as_uint(inverse_value(scale)), 0, 0x3232);
+        u32 scaled[4];
+#pragma unroll
+        for (int i = 0; i < 4; ++i) scaled[i] = multiply_halves<bf16>(words[i], factor);
+        return Format::encode(scaled);
+      }
+    }
+    float values[8];
+    unpack(values);
+    return encode<Format>(values, scale);
+  }
+
   static EXT_DEVICE void store(Element* target, const float (&v)[8]) {
     if constexpr (sizeof(Element) == 4) {
       reinterpret_cast<float4*>(target)[0] = {v[0], v[1], v[2], v[3]};

@@ -19,11 +19,10 @@ struct QuadRows {
   static_assert(Fragments == 1 || Fragments == 2);
   static constexpr int kCount = 2 * Fragments;
 
-  static EXT_DEVICE u32 first() { return thread_index() % 32 / 4 * kCount; }
+  static EXT_DEVICE u32 first(u32 quad = thread_index() % 32 / 4) { return quad * kCount; }
 
   // The quad's row j is first() + (j ^ twist()).
-  static EXT_DEVICE u32 twist() {
-    const u32 quad = thread_index() % 32 / 4;
+  static EXT_DEVICE u32 twist(u32 quad = thread_index() % 32 / 4) {
     return Fragments == 2 ? quad % 2 ^ quad / 2 : (quad ^ quad / 4) % 2;
   }
 };
@@ -74,6 +73,11 @@ class ThreadWeights {
   // Of this lane's block.
   EXT_DEVICE u32 own_scale(const ScaleTiles<Rows, Chunks>& tiles, int j, int chunk) const {
     return load_shared_byte(((shared_address(&tiles) + scales_) ^ 16 * j) + 512 * chunk);
+  }
+
+  // Of all four blocks.
+  EXT_DEVICE u32 four_scales(const ScaleTiles<Rows, Chunks>& tiles, int j, int chunk) const {
+    return load_shared_word(((shared_address(&tiles) + (scales_ & ~3)) ^ 16 * j) + 512 * chunk);
   }
 
  private:
@@ -161,64 +165,6 @@ class WidenedWeights : ThreadWeights<Format, Rows, Chunks, Fragments> {
 
   u32 scales_[kCount], marks_[kCount] = {};
   bool has_large_;
-};
-
-// The fast route (mx_fold.cuh). Elements become e4m3, relative to their row's top scale.
-template <class Format, int Rows, int Chunks, int Fragments>
-class FoldedWeights : ThreadWeights<Format, Rows, Chunks, Fragments> {
-  using Base = ThreadWeights<Format, Rows, Chunks, Fragments>;
-  using Quad = QuadRows<Fragments>;
-
- public:
-  // `tops` has a byte for each of the expert's rows.
-  EXT_DEVICE FoldedWeights(int tile_row, int warp_row, const u8* tops) : Base(tile_row, warp_row) {
-    const auto* own = tops + tile_row + warp_row + Quad::first();
-    tops_ = permute(*reinterpret_cast<const Unsigned<Quad::kCount>*>(own), 0,
-                    0x3210 ^ 0x1111 * Quad::twist());
-  }
-
-  EXT_DEVICE void convert(u32 (&operand)[4][4], const typename Base::Tile& tile,
-                          const ScaleTiles<Rows, Chunks>& tiles, int chunk, int fragment) const {
-    u32 shifts[2];
-#pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      const int j = 2 * fragment + r;
-      shifts[r] = top(j) - this->own_scale(tiles, j, chunk);
-      const u32 low = 0x6c686000 - min(shifts[r], 11u) * 0x08080800;
-      const u32 high = 0x7c787470 - min(shifts[r], 11u) * 0x08080808;
-      u32 words[4];
-#pragma unroll
-      for (int w = 0; w < 8; ++w) {
-        if (w % (32 / Format::kBits) == 0) {
-          this->load(words, tile, j, chunk, threadIdx.x % 4 * Format::kBits / 4 + w / 4);
-        }
-        operand[w / 2][w % 2 * 2 + r] =
-            Format::kBits == 8 ? words[w % 4] : look_up(low, high, words[w / 2], w % 2);
-      }
-    }
-    // Weights that mx_fold has prepared need nothing more.
-    if (Format::kBits == 8 && __any_sync(kAllLanes, shifts[0] | shifts[1])) {
-#pragma unroll
-      for (int i = 0; i < 16; ++i) {
-        operand[i / 4][i % 4] = fold(operand[i / 4][i % 4], folding_factor(shifts[i % 2]));
-      }
-    }
-  }
-
-  EXT_DEVICE float row_factor(int j) const {
-    return scale_value(top(j)) * (Format::kBits == 4 ? 1.f / 64 : 1.f);
-  }
-
- private:
-  // Four of a word's e2m1 codes. The table has their eight magnitudes, times 64 and over 2^shift.
-  static EXT_DEVICE u32 look_up(u32 low, u32 high, u32 codes, int half) {
-    const u32 sizes = permute(low, high, (codes & 0x77777777) >> 16 * half);
-    return sizes | permute(codes << 4, codes, half ? 0x7362 : 0x5140) & 0x80808080;
-  }
-
-  EXT_DEVICE u32 top(int j) const { return tops_ >> 8 * j & 255; }
-
-  u32 tops_;
 };
 
 }  // namespace ext::mx

@@ -20,12 +20,12 @@ struct Dequantize {
     i64 row_stride;
     const u8* scales;
     Element* out;
-    const u8* routes;  // if not null, only the groups that it marks are taken
+    Route route;
   };
 
   static EXT_DEVICE void run(const Params& params) {
     const int lane = threadIdx.x % 32, pieces = 4 * params.problem.blocks;
-    if (params.routes && !params.problem.groups.is_any_marked(params.routes)) return;
+    if (params.route.takes_none(params.problem.groups)) return;
     Rows<Config::kLayout> rows(params.problem);
     rows.for_each_item(blockIdx.x, gridDim.x, [&](int index, int segment) {
       const int place = segment * 32 * kPieces + lane;
@@ -36,7 +36,7 @@ struct Dequantize {
 #pragma unroll
       for (int i = 0; i < kPieces; ++i) codes[i] = __ldg(data + min(first + 32 * i, pieces - 1));
       const Row row = rows.with_index(index);
-      if (!row.has_scales || (params.routes && !params.routes[row.group])) return;
+      if (!row.has_scales || !params.route.takes(row.group)) return;
 #pragma unroll
       for (int i = 0; i < kPieces; ++i)
         scales[i] = rows.scale(params.scales, row, first / 4 + 8 * i);

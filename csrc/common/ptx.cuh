@@ -154,6 +154,30 @@ EXT_DEVICE u32 multiply_halves(u32 a, u32 b) {
   return product;
 }
 
+// Of each half, the larger magnitude, or NaN.
+template <class Element>
+EXT_DEVICE u32 larger_halves(u32 a, u32 b) {
+  if constexpr (Element::kIsBfloat) {
+    asm("{ .reg .b32 a, b; abs.bf16x2 a, %0; abs.bf16x2 b, %1; max.NaN.bf16x2 %0, a, b; }"
+        : "+r"(a)
+        : "r"(b));
+  } else {
+    asm("{ .reg .b32 a, b; abs.f16x2 a, %0; abs.f16x2 b, %1; max.NaN.f16x2 %0, a, b; }"
+        : "+r"(a)
+        : "r"(b));
+  }
+  return a;
+}
+
+// Of each bf16 half, the lesser of `bound` and |value| x factor + addend. NaN gives the bound.
+EXT_DEVICE u32 bounded_line(u32 bound, u32 values, u32 factor, u32 addend) {
+  asm("{ .reg .b32 line; abs.bf16x2 line, %1; fma.rn.bf16x2 line, line, %2, %3;"
+      "  min.bf16x2 %0, %0, line; }"
+      : "+r"(bound)
+      : "r"(values), "r"(factor), "r"(addend));
+  return bound;
+}
+
 // Blackwell has a three-input maximum and adds pairs of floats in one instruction.
 #if __CUDA_ARCH__ >= 1000
 constexpr bool kHasPackedArithmetic = true;
@@ -246,6 +270,12 @@ EXT_DEVICE u32 load_shared_byte(u32 address) {
   u32 byte;
   asm volatile("ld.shared.u8 %0, [%1];" : "=r"(byte) : "r"(address));
   return byte;
+}
+
+EXT_DEVICE u32 load_shared_word(u32 address) {
+  u32 word;
+  asm volatile("ld.shared.b32 %0, [%1];" : "=r"(word) : "r"(address));
+  return word;
 }
 
 EXT_DEVICE void store_shared(u32 address, const u32 (&words)[4]) {

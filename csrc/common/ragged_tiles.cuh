@@ -18,11 +18,9 @@ struct RaggedOrder {
   int column_tiles, rows_of_each;
   int most_in_small;  // groups up to this size come last, so that the blocks end close together
   u32* counter;       // null for tiles to be dealt out in turn
-  const u8* routes;   // if not null, only the groups whose byte equals `route` are taken
-  int route;
+  Route route;
 
-  // A quick way out for the route that is rarely taken.
-  EXT_DEVICE bool is_needed() const { return !routes || groups.is_any_marked(routes); }
+  EXT_DEVICE bool is_empty() const { return route.takes_none(groups); }
 };
 
 // For a whole warp. A group's rows are shared evenly among its tiles, in multiples of Granule.
@@ -35,7 +33,7 @@ class RaggedTiles {
     bool takes_small;
 
     EXT_DEVICE u32 operator()(int group, int size) const {
-      if (order->routes && order->routes[group] != order->route) return 0;
+      if (!order->route.takes(group)) return 0;
       if (takes_small != (size <= order->most_in_small)) return 0;
       if (order->rows_of_each) size = group < order->groups.count ? order->rows_of_each : 0;
       return ceil_div(size, Rows) * order->column_tiles;

@@ -5,8 +5,7 @@
 // has its own code, so that a short group costs no more than it must. There are three loops:
 //   few      bf16 on mma.sync, where memory is the limit
 //   widened  bf16 on wgmma
-//   folded   e4m3 on wgmma. Its sums keep only 13 bits, so they are added up in fp32 after each
-//   stage
+//   folded   e4m3 on wgmma. Its sums keep only 13 bits, so each stage's are added up in fp32
 //
 // Roles
 //   consumers  kGroups warpgroups   16 x kFragments rows of weights a warp
@@ -25,6 +24,7 @@
 
 #include "common/mx_results.cuh"
 #include "sm80/mx_chunk.cuh"
+#include "sm90/mx_folded_weights.cuh"
 #include "sm90/ragged_feed.cuh"
 
 namespace ext::sm90 {
@@ -67,7 +67,7 @@ struct MxProduct {
   static EXT_DEVICE void run(const Params& params) {
     Shared& shared = dynamic_shared<Shared>();
     const int warp = warp_index();
-    if (!Config::kFast && !params.problem.order.is_needed()) return;
+    if (params.problem.order.is_empty()) return;
     if (warp == kWarps && elect_one()) {
       prefetch_tensor_map(params.weights);
       prefetch_tensor_map(params.few_tokens);
@@ -293,7 +293,7 @@ struct MxProduct {
     template <int N>
     EXT_DEVICE void multiply_folded(const RaggedTile& tile) {
       const mx::FoldedWeights<Format, kRows, kChunks, kFragments> weights(
-          tile.column, warp_row, problem.weight_tops + problem.padded_row(tile, 0));
+          tile.column, warp_row, problem.weight_factors + problem.padded_row(tile, 0));
       float sums[kFragments][N / 2] = {}, partial[N / 2];
       int depth_left = problem.depth;
 #pragma unroll 1

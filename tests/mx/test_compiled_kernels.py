@@ -8,7 +8,7 @@ import torch
 from tests import kernels
 from tests.attention.planning import A100, H100, L4
 from tests.kernels import meta
-from torchext.mx import grouped_plan, product_plan
+from torchext.mx import grouped_plan, product_plan, training_plan
 from torchext.mx.formats import FORMATS
 from torchext.mx.problem import Ragged
 
@@ -61,3 +61,9 @@ def test_the_fast_route(format, mean):
 def test_the_weight_gradient(gpu):
     a, b = meta(BF16, K, 999)._replace(strides=(1, K)), meta(BF16, 999, N)
     assert_compiles_cleanly(grouped_plan.outer(gpu, a, b, meta(torch.int32, E), BF16), gpu)
+
+
+def test_the_products_of_training():
+    x, offs = meta(BF16, 999, K), meta(torch.int32, E)
+    for a, b in ((x, meta(BF16, E, K, N)), (x._replace(shape=(K, 999), strides=(1, K)), x)):
+        assert_compiles_cleanly(training_plan.plan(H100, a, b, offs), H100)

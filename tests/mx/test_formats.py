@@ -161,3 +161,13 @@ def test_folding_gives_a_row_one_scale_unless_that_harms_it(device):
     old, new = (ops.mx_dequantize(*each, torch.float32) for each in (before, after))
     assert torch.equal(old[:, 2], new[:, 2])
     assert ((new - old).view(-1, 32).abs() <= 2**-10 * old.view(-1, 32).abs().amax(1, True)).all()
+
+
+def test_every_bf16_value_rounds_to_mxfp4(device):
+    """bf16 has its own arithmetic for this. Each block's first value fixes its scale at 1."""
+    values = torch.arange(2**16, dtype=torch.int32).short().view(torch.bfloat16)
+    values = values[values.abs() < 8]
+    x = torch.nn.functional.pad(values[: len(values) // 16 * 16].view(-1, 16), (16, 0), value=4)
+    data, scale = ops.mx_quantize(x.to(device), "mxfp4", "floor")
+    assert (scale.view(torch.uint8) == 127).all()
+    assert torch.equal(data.cpu(), reference.quantize(x, FORMATS["mxfp4"], "floor")[0])

@@ -27,6 +27,8 @@ def test_opcheck(device):
         (ops.ragged_matmul, (learned[0], w, offs, None, scale)),
         (ops.ragged_matmul, (*learned[:2], offs, None, None, learned[2])),
         (ops.ragged_outer, (x.T, learned[0], offs)),
+        (ops.mx_quantized_product, (x, dense, offs, True)),
+        (ops.mx_quantized_product, (x.T, x, offs)),
     ):
         torch.library.opcheck(op, args)
     for options in ({}, {"swizzle": True}, {"swizzle": True, "offs": offs}):
@@ -46,6 +48,7 @@ def test_the_released_schemas_still_hold():
         "-> Tensor",
         "ext::swizzle_scales(Tensor scale, Tensor? offs=None) -> Tensor",
         "ext::mx_round_columns(Tensor x, Tensor offs) -> Tensor",
+        "ext::mx_quantized_product(Tensor a, Tensor b, Tensor offs, bool fast=False) -> Tensor",
         "ext::ragged_matmul(Tensor x, Tensor w, Tensor offs, Tensor? x_scale=None, "
         "Tensor? w_scale=None, Tensor? bias=None, ScalarType? out_dtype=None, bool fast=False, "
         "float[]? swiglu=None) -> Tensor",

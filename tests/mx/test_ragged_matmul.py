@@ -160,10 +160,12 @@ def test_scales_with_an_even_number_of_tiles(device):
 
 
 @pytest.mark.parametrize(
-    ("sizes", "w_kind"), [(FEW, "mxfp4"), (MANY, "mxfp4"), (FEW, BF16)], ids=str
+    ("sizes", "w_kind", "n"),
+    [(FEW, "mxfp4", 264), (MANY, "mxfp4", 264), (FEW, BF16, 266), (FEW, BF16, 272)],
+    ids=str,
 )
-def test_swiglu(device, sizes, w_kind):
-    layer = random_layer(device, sizes, 264, 256, BF16, w_kind, tail=1, bias=True)
+def test_swiglu(device, sizes, w_kind, n):
+    layer = random_layer(device, sizes, n, 256, BF16, w_kind, tail=1, bias=True)
     y = layer.exact()
     gate, up = y[:, ::2].clamp(max=2), y[:, 1::2].clamp(-2, 2)
     expected = gate * torch.sigmoid(1.7 * gate) * (up + 1)
@@ -196,7 +198,7 @@ def route_of_each_group(layer, monkeypatch):
     run, buffers = driver.run, []
     monkeypatch.setattr(driver, "run", lambda *args: buffers.extend(run(*args)) or buffers)
     out = layer.run(fast=True, out_dtype=F32)
-    return out, buffers[4][: len(layer.offs)].tolist()
+    return out, (buffers[4][: len(layer.offs)] & 1).tolist()
 
 
 @hopper
@@ -232,15 +234,31 @@ def test_the_guard_sends_outliers_to_the_exact_route(device, format, monkeypatch
     assert_accurate(out.where(exact_rows[:, None], layer.exact().float()), layer)
 
 
+def with_folded_weights(layer, experts):
+    plain = reference.unswizzled(layer.w.scale, layer.w.data)
+    data = layer.w.data.clone()
+    data[experts], plain[experts] = torchext.mx_fold(data[experts], plain[experts])
+    return layer._replace(w=Operand.of_bytes(data, plain))
+
+
 @hopper
-def test_folded_weights_give_the_fast_routes_own_result(device):
-    layer = random_layer(device, SOME, 136, 416, "mxfp8", "mxfp8")
-    folded = torchext.mx_fold(layer.w.data, reference.unswizzled(layer.w.scale, layer.w.data))
-    results = (
-        each.run(fast=True, out_dtype=F32)
-        for each in (layer, layer._replace(w=Operand.of_bytes(*folded)))
-    )
-    assert torch.equal(*results)
+@pytest.mark.parametrize("sizes", [SOME, MANY], ids=["some", "many"])
+def test_folded_weights_give_the_fast_routes_own_result(device, sizes):
+    layer = random_layer(device, sizes, 136, 416, "mxfp8", "mxfp8", tail=2)
+    folded = with_folded_weights(layer, slice(2))
+    assert torch.equal(*(each.run(fast=True, out_dtype=F32) for each in (layer, folded)))
+
+
+@hopper
+@pytest.mark.parametrize("format", ["mxfp8", "mxfp4"])
+def test_the_fast_route_with_a_bias_and_16_bit_results(device, format):
+    layer = random_layer(device, MANY, 392, 416, "mxfp8", format, tail=2, bias=True)
+    layer = with_folded_weights(layer, slice(2)) if format == "mxfp8" else layer
+    plain = layer.run(fast=True)
+    assert_accurate(plain, layer, fast=True)
+    if format == "mxfp8":
+        gated = reference.swiglu(layer.run(fast=True, out_dtype=F32), 1.7, 2, 1).bfloat16()
+        torch.testing.assert_close(layer.run(fast=True, swiglu=[1.7, 2, 1]), gated)
 
 
 def test_the_rule_catches_a_lost_block():

@@ -175,6 +175,22 @@ def ragged_folded():
     return _ragged([30, 32, 20], "mxfp8", "mxfp8", fast=True)
 
 
+def _quantized(sizes, n, k):
+    """The input gradient's form, which folds rows and columns. Warps see unlike magnitudes."""
+    a = torch.randn(sum(sizes), k) * 2 ** torch.linspace(0, 5, k)
+    b = torch.randn(len(sizes), k, n) * 2 ** torch.linspace(0, 5, k)[:, None]
+    return a.bfloat16(), b.bfloat16(), mx.offsets(sizes), True
+
+
+def folding():
+    return _listed(ops.mx_quantized_product, _quantized([96], 32, 1280))
+
+
+def folded_product():
+    calls = _quantized([130, 62], 32, 1280), _quantized([400, 9, 70], 288, 32)
+    return _listed(ops.mx_quantized_product, *calls)
+
+
 def ragged_in_bf16():
     return _ragged([70, 9, 70], torch.bfloat16, torch.bfloat16)
 
@@ -236,6 +252,9 @@ TARGETS = [
     ),
     Target("sm90", "ext_mx_fast_product_sm90", ragged_folded, _INIT, multiprocessors=1),
     Target("sm90", "ext_grouped_product_sm90", ragged_in_bf16, _INIT, multiprocessors=1),
+    Target("sm90", "ext_folded_product_sm90", folded_product, _INIT, multiprocessors=1),
+    Target("sm90", "ext_mx_fold_rows", folding),
+    Target("sm90", "ext_mx_fold_columns", folding),
     Target("sm80", "ext_mx_product_sm80", ragged_with_few_tokens, multiprocessors=1),
     Target("sm80", "ext_grouped_product_sm80", ragged_in_bf16, multiprocessors=1),
 ]

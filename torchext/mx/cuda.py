@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchext.mx import grouped_plan, problem, product_plan, reference, rows_plan
+from torchext.mx import grouped_plan, problem, product_plan, rows_plan, training_plan
 from torchext.runtime import device as devices
 from torchext.runtime import driver
 from torchext.runtime.launch import Plan
@@ -66,6 +66,10 @@ def _aligned(tensor: Tensor, is_transposed: bool = False) -> Tensor:
     return copy.mT if is_transposed else copy
 
 
+def _aligned_either_way(w: Tensor) -> Tensor:
+    return w if has_aligned_rows(spec_with_alignment(w)) else _aligned(w, w.stride(1) == 1)
+
+
 def quantize(x: Tensor, offs: Tensor | None, *settings: Any) -> tuple[Tensor, ...]:
     def readable(x: Tensor, offs: Tensor | None) -> Tensors:
         problem.quantize_results(*specs_of([x, offs]), *settings)
@@ -115,20 +119,14 @@ def ragged_matmul(
         x: Tensor, w: Tensor, offs: Tensor, x_scale: Any, w_scale: Any, bias: Any
     ) -> Tensors:
         checked()
-        if w_scale is not None or not has_aligned_rows(spec_with_alignment(w)):
-            w = _aligned(w, is_transposed=w_scale is not None or w.stride(1) == 1)
+        w = _aligned_either_way(w) if w_scale is None else _aligned(w, is_transposed=True)
         return [_aligned(x), w, offs, _dense(x_scale), _dense(w_scale), bias]
 
-    x, w, offs, _, w_scale, bias = tensors
+    x, w, offs, *_, bias = tensors
     if x.shape[-1:] == (0,):  # TMA has no empty tensors
         dtype, zeros = checked(), x.new_zeros(8, dtype=torch.bfloat16)
         operands = zeros.expand(len(x), 8), zeros.expand(len(w), w.shape[2], 8).mT
         return ragged_matmul([*operands, offs, None, None, bias], dtype, False, swiglu)
-    if swiglu is not None and w_scale is None:  # only the MX kernels have it in their epilogue
-        dtype = checked()
-        return reference.swiglu(ragged_matmul(tensors, torch.float32, fast, None), *swiglu).to(
-            dtype
-        )
     return _run("ragged_matmul", tensors, settings, _plan_ragged, readable)[0]
 
 
@@ -141,3 +139,15 @@ def ragged_outer(a: Tensor, b: Tensor, offs: Tensor, dtype: torch.dtype) -> Tens
     if not len(b):
         return a.new_zeros(len(offs), len(a), b.shape[1], dtype=dtype)
     return _run("ragged_outer", [a, b, offs], (dtype,), grouped_plan.outer, readable)[0]
+
+
+def folded_product(a: Tensor, b: Tensor, offs: Tensor) -> Tensor:
+    """For a call that `training_plan.pays` for."""
+
+    def readable(a: Tensor, b: Tensor, offs: Tensor) -> Tensors:
+        problem.quantized_result(*specs_of([a, b, offs]))
+        if b.dim() == 2:
+            return [_aligned(a, is_transposed=True), _aligned(b), offs]
+        return [_aligned(a), _aligned_either_way(b), offs]
+
+    return _run("mx_quantized_product", [a, b, offs], (), training_plan.plan, readable)[0]

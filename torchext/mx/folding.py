@@ -9,7 +9,7 @@ from torchext.mx.problem import dequantize_result
 from torchext.runtime.checks import check_choice
 from torchext.runtime.specs import spec
 
-# As in csrc/common/mx_fold.cuh.
+# As in csrc/common/mx_formats.cuh.
 _WIDEST_SPREAD, _HIGHEST_TOP = 8, 190
 
 

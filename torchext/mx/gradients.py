@@ -1,5 +1,6 @@
 """The gradients of the ragged products, each of which is another ragged product."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,12 +17,10 @@ def _is_mx(tensor: Tensor | None) -> bool:
 
 
 def gradient_like(
-    w_is_transposed: bool, x: Tensor, d_out: Tensor, offs: Tensor, dtype: torch.dtype
+    w: Tensor, x: Tensor, d_out: Tensor, outer: Callable[[Tensor, Tensor], Tensor]
 ) -> Tensor:
     """Of w, in w's own layout, so that nothing has to copy it."""
-    if w_is_transposed:
-        return _ops.ragged_outer(d_out.T, x, offs, None, None, dtype).mT
-    return _ops.ragged_outer(x.T, d_out, offs, None, None, dtype)
+    return outer(x.T, d_out) if w.stride(2) == 1 else outer(d_out.T, x).mT
 
 
 class RaggedMatmul(torch.autograd.Function):
@@ -47,7 +46,7 @@ class RaggedMatmul(torch.autograd.Function):
             weights = w.mT if w_scale is None else _ops.mx_dequantize(w.mT, w_scale, x.dtype, True)
             gradients[0] = _ops.ragged_matmul(d_out, weights, offs)
         if wanted[1]:
-            gradients[1] = gradient_like(w.stride(2) != 1, x, d_out, offs, w.dtype)
+            gradients[1] = gradient_like(w, x, d_out, lambda a, b: _ops.ragged_outer(a, b, offs))
         if wanted[5]:
             ones = d_out.new_ones(len(d_out), 8)[:, :1].T
             gradients[5] = _ops.ragged_outer(ones, d_out, offs, None, None, torch.float32)[:, 0]

@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchext.mx import cuda, gradients, layout, problem, reference
+from torchext.mx import cuda, gradients, layout, problem, reference, training_plan
 from torchext.mx.formats import BLOCK, FORMATS
+from torchext.runtime import device as devices
 from torchext.runtime.dispatch import (
     PLAIN_CUDA_KEYSETS,
     below_autograd,
@@ -29,6 +30,7 @@ define(
     "-> Tensor",
     "ragged_outer(Tensor a, Tensor b, Tensor offs, Tensor? a_scale=None, Tensor? b_scale=None, "
     "ScalarType? out_dtype=None) -> Tensor",
+    "mx_quantized_product(Tensor a, Tensor b, Tensor offs, bool fast=False) -> Tensor",
 )
 mx_quantize = torch.ops.ext.mx_quantize.default
 mx_dequantize = torch.ops.ext.mx_dequantize.default
@@ -36,6 +38,7 @@ swizzle_scales = torch.ops.ext.swizzle_scales.default
 mx_round_columns = torch.ops.ext.mx_round_columns.default
 ragged_matmul = torch.ops.ext.ragged_matmul.default
 ragged_outer = torch.ops.ext.ragged_outer.default
+mx_quantized_product = torch.ops.ext.mx_quantized_product.default
 _RAGGED_DEFAULTS, _OUTER_DEFAULTS = map(defaults_of, (ragged_matmul, ragged_outer))
 
 
@@ -156,9 +159,26 @@ def _outer_autograd(keyset: torch.DispatchKeySet, *args: Any) -> Tensor:
     return below_autograd(ragged_outer, keyset, args)
 
 
+def _fake_quantized(a: Tensor, b: Tensor, offs: Tensor, fast: bool = False) -> Tensor:
+    return empty_like(problem.quantized_result(*specs_of([a, b, offs])))
+
+
+def _quantized(a: Tensor, b: Tensor, offs: Tensor, fast: bool = False) -> Tensor:
+    if fast and training_plan.pays(devices.gpu_of(a.device), a, b, offs):
+        return cuda.folded_product(a, b, offs)
+    dtype = problem.quantized_result(*specs_of([a, b, offs])).dtype
+    a, b = a.detach(), b.detach()
+    if b.dim() == 2:
+        return _outer(_round(a.T, offs).T, _round(b, offs), offs, None, None, dtype)
+    x, x_scale = _quantize(a, "mxfp8", "rceil", True, offs)
+    w, w_scale = _quantize(b.mT, "mxfp8", "rceil", True)
+    return _ragged(x, w.mT, offs, x_scale, w_scale, None, dtype, fast)
+
+
 register("mx_quantize", _quantize, _fake_quantize)
 register("mx_dequantize", _dequantize, _fake_dequantize)
 register("swizzle_scales", _swizzle, _fake_swizzle)
 register("mx_round_columns", _round, _fake_round)
 register("ragged_matmul", _ragged, _fake_ragged, _ragged_autograd)
 register("ragged_outer", _outer, _fake_outer, _outer_autograd)
+register("mx_quantized_product", _quantized, _fake_quantized)

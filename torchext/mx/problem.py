@@ -238,3 +238,22 @@ def outer_result(
                 raise ValueError(f"ext::{op}: {name}_scale has shape {shapes}")
     check_choice(op, "out_dtype", out_dtype or working, FLOATS)
     return contiguous([groups, a.shape[0], b.shape[1]], out_dtype or working, a.device)
+
+
+def quantized_result(a: Spec, b: Spec, offs: Spec) -> Spec:
+    op = "mx_quantized_product"
+    check_choice(op, "a", a.dtype, HALVES)
+    check_choice(op, "b, to go with a,", b.dtype, [a.dtype])
+    _check_rank(op, "a", a, "M, K")
+    _check_rank(op, "b", b, "K, N" if len(b.shape) < 3 else "E, K, N")
+    check_devices(op, {"a": a, "b": b, "offs": offs})
+    _check_depths(op, {"a": a, "b": b})
+    groups, is_outer = _group_count(op, offs), len(b.shape) == 2
+    if not is_outer and groups != b.shape[0]:
+        raise ValueError(f"ext::{op}: offs has {groups} groups, but b has {b.shape[0]} experts")
+    if a.shape[not is_outer] % BLOCK or b.shape[-1] % BLOCK:
+        raise ValueError(
+            f"ext::{op}: a has shape {list(a.shape)} and b {list(b.shape)}, but the matrices' "
+            f"sizes must be multiples of {BLOCK}, except for the one that offs divides"
+        )
+    return contiguous([groups] * is_outer + [a.shape[0], b.shape[-1]], a.dtype, a.device)

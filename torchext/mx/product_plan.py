@@ -1,29 +1,19 @@
 """Plans `ragged_matmul`, for operands that the kernels can read in place."""
 
-from typing import NamedTuple
-
 import torch
 
 from torchext.mx import grouped_plan, rows_plan, tiles
 from torchext.mx.formats import BLOCK, FORMATS, OF_DTYPE, padded_rows
 from torchext.mx.problem import Ragged, ragged_result
+from torchext.mx.routes import EVERY_GROUP, Folded, Route, factor_fields
 from torchext.runtime import strided
 from torchext.runtime.device import Gpu
-from torchext.runtime.launch import Field, Plan, TensorMap, f32, i32, i64
+from torchext.runtime.launch import Field, Plan, TensorMap, i32, i64
 from torchext.runtime.planning import TYPE_NAMES, Config, Placed, PlanBuilder, pointer
 from torchext.runtime.specs import ceil_div
 
 # Mean rows of a group. With fewer, memory is the limit, and the fast route only adds launches.
 _LEAST_FAST_TOKENS = 24
-
-
-class _Folded(NamedTuple):
-    """What mx_fold.cuh leaves."""
-
-    tokens: Placed
-    token_factors: Placed
-    weight_tops: Placed
-    routes: Placed  # a byte for each group: 1 if it has to take the exact route
 
 
 def plan(gpu: Gpu, call: Ragged) -> Plan:
@@ -45,20 +35,18 @@ class _Planner(PlanBuilder):
             "ragged_matmul", {"E times N": self.experts * padded_rows(self.columns)}
         )
         call, tokens = self.call, self.inputs["x"]
-        folded = self.fold() if self.takes_fast_route() else None
-        if folded:
-            self.multiply(folded.tokens, folded, is_fast=True)
+        route = self.multiply_fast() if self.takes_fast_route() else EVERY_GROUP
         if call.x_scale:
             reorders = call.w_scale and self.tile(is_fast=False).needs_order
             width = ceil_div(self.depth, 128) * 128 if reorders else self.depth
             widened = self.workspace([self.rows, width], torch.bfloat16)
-            routes, weights = folded and folded.routes, OF_DTYPE[call.w.dtype] if reorders else None
-            rows_plan.launch_dequantize(self, self.walk(), tokens, widened, routes, weights)
+            weights = OF_DTYPE[call.w.dtype] if reorders else None
+            rows_plan.launch_dequantize(self, self.walk(), tokens, widened, route, weights)
             tokens = widened
         if call.w_scale:
-            self.multiply(self.split() if call.x.dtype == torch.float16 else tokens, folded)
+            self.multiply(self.split() if call.x.dtype == torch.float16 else tokens, route)
         else:
-            grouped_plan.launch(self, tokens, self.inputs["w"], self.out)
+            grouped_plan.launch(self, tokens, self.inputs["w"], self.out, call.swiglu)
         return self.plan
 
     def takes_fast_route(self) -> bool:
@@ -91,41 +79,53 @@ class _Planner(PlanBuilder):
         rows_plan.launch_rows(self, "split_halves", "widen", {}, parameter, blocks)
         return terms
 
-    def fold(self) -> _Folded:
-        weight_rows, x = self.experts * padded_rows(self.columns), self.inputs["x"]
-        folded = _Folded(
-            self.workspace([self.rows, ceil_div(self.depth, 128) * 128], torch.uint8),
-            self.workspace([self.rows], torch.float32),
-            self.workspace([weight_rows], torch.uint8),
-            self.workspace([self.experts + 4], torch.uint8, zeroed=True),
+    def multiply_fast(self) -> Route:
+        """Returns the groups that are left for the exact route."""
+        call = self.call
+        tokens = self.workspace([self.rows, ceil_div(self.depth, 128) * 128], torch.uint8)
+        folded = Folded.of(self, self.rows, padded_rows(self.columns))
+        # Weights that are folded already can go from shared memory straight to the tensor cores.
+        skips = (
+            call.w.dtype == torch.float8_e4m3fn and self.rows >= tiles.MANY_TOKENS * self.experts
         )
+        self.fold(tokens, folded, skips)
+        if skips:
+            operands = tokens, self.inputs["w"], self.out
+            grouped_plan.launch(self, *operands, call.swiglu, folded.unharmed(), folded)
+        self.multiply(tokens, folded.unharmed(has_unfolded_weights=skips), folded)
+        return folded.damaged()
+
+    def fold(self, tokens: Placed, folded: Folded, marks_unfolded: bool) -> None:
+        weight_rows, x = self.experts * padded_rows(self.columns), self.inputs["x"]
         field, token_blocks = self.walk().field(self.gpu, self.depth // BLOCK)
         weight_blocks = ceil_div(weight_rows, 256)
         parameter = (
             field,
             pointer(x),
             *i64(x.strides[0]),
-            *map(pointer, (self.inputs["x_scale"], folded.tokens, folded.token_factors)),
+            *map(pointer, (self.inputs["x_scale"], tokens, folded.row_factors)),
             pointer(self.weights),
             *i64(*self.weights.strides[:2]),
-            *map(pointer, (self.inputs["w_scale"], folded.weight_tops, folded.routes)),
+            *map(pointer, (self.inputs["w_scale"], folded.column_factors, folded.marks)),
             *i32(self.columns, self.call.tiles_of_w(), weight_blocks),
         )
-        config: Config = {"Format": OF_DTYPE[self.call.w.dtype].cpp_name}
+        config: Config = {
+            "Format": OF_DTYPE[self.call.w.dtype].cpp_name,
+            "kMarksUnfolded": marks_unfolded,
+        }
         rows_plan.launch_rows(self, "fold", "fold", config, parameter, token_blocks + weight_blocks)
-        return folded
 
-    def multiply(self, tokens: Placed, folded: _Folded | None, is_fast: bool = False) -> None:
+    def multiply(self, tokens: Placed, route: Route, folded: Folded | None = None) -> None:
         gpu, call, tokens = self.gpu, self.call, strided.as_stack(tokens)
         format, terms = OF_DTYPE[call.w.dtype], tokens.spec.shape[0]
-        tile = self.tile(is_fast)
+        tile = self.tile(is_fast := folded is not None)
         order, most = grouped_plan.tile_order(
             self,
             self.rows,
             ceil_div(self.columns, tile.rows),
             tile.tokens,
             is_claimed=gpu.architecture == "sm90",
-            routes=(folded and folded.routes, not is_fast),
+            route=route,
         )
         config, bias = grouped_plan.bias_fields(self.inputs.get("bias"))
         problem = (
@@ -135,9 +135,8 @@ class _Planner(PlanBuilder):
             *i32(call.tiles_of_w()),
             *bias,
             pointer(self.out),
-            tuple(map(f32, call.swiglu or (0, 0, 0))),
-            pointer(folded and folded.weight_tops),
-            pointer(folded and folded.token_factors),
+            grouped_plan.swiglu_field(call.swiglu),
+            *factor_fields(folded),
         )
         token_strides = [stride * tokens.spec.dtype.itemsize for stride in tokens.strides[:2]]
         parameter: Field

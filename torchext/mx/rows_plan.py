@@ -7,6 +7,7 @@ import torch
 
 from torchext.mx import problem
 from torchext.mx.formats import BLOCK, FORMATS, OF_DTYPE, Format, padded_rows
+from torchext.mx.routes import EVERY_GROUP, Route
 from torchext.runtime import strided
 from torchext.runtime.device import Gpu
 from torchext.runtime.launch import NULL, Field, Plan, i32, i64
@@ -144,11 +145,11 @@ def launch_dequantize(
     walk: Walk,
     data: Placed,
     out: Placed,
-    routes: Placed | None = None,
+    route: Route = EVERY_GROUP,
     order_for: Format | None = None,
 ) -> None:
     field, blocks = walk.field(builder.gpu, 64)
-    if routes:  # it will most likely have nothing to do
+    if route.marks:  # it will most likely have nothing to do
         blocks = min(blocks, _RESIDENT * builder.gpu.multiprocessors)
     config: Config = {
         "Element": TYPE_NAMES[out.spec.dtype],
@@ -157,8 +158,8 @@ def launch_dequantize(
         "kReorders": order_for is not None,
         "kLayout": walk.layout,
     }
-    others = map(pointer, (walk.scales, out, routes))
-    parameter = (field, pointer(data), *i64(row_stride(data.spec) or 0), *others)
+    others = map(pointer, (walk.scales, out))
+    parameter = (field, pointer(data), *i64(row_stride(data.spec) or 0), *others, route.field())
     launch_rows(builder, "dequantize", "widen", config, parameter, blocks)
 
 

@@ -11,12 +11,6 @@ from torchext.mx.gradients import gradient_like
 from torchext.mx.problem import HALVES
 
 
-def _product(x: Tensor, w: Tensor, offs: Tensor, fast: bool) -> Tensor:
-    x_data, x_scale = op.mx_quantize(x, "mxfp8", "rceil", True, offs)
-    w_data, w_scale = op.mx_quantize(w.mT, "mxfp8", "rceil", True)
-    return op.ragged_matmul(x_data, w_data.mT, offs, x_scale, w_scale, None, x.dtype, fast)
-
-
 class _GroupedProduct(torch.autograd.Function):
     """Each of the three products quantises its operands along the dimension that it sums over."""
 
@@ -24,7 +18,7 @@ class _GroupedProduct(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, w: Tensor, offs: Tensor, fast: bool) -> Tensor:
         ctx.save_for_backward(x, w, offs)
         ctx.fast = fast
-        return _product(x, w, offs, fast)
+        return op.mx_quantized_product(x, w, offs, fast)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
@@ -32,10 +26,11 @@ class _GroupedProduct(torch.autograd.Function):
         x, w, offs = ctx.saved_tensors
         d_x = d_w = None
         if ctx.needs_input_grad[0]:
-            d_x = _product(d_out, w.mT, offs, ctx.fast)
+            d_x = op.mx_quantized_product(d_out, w.mT, offs, ctx.fast)
         if ctx.needs_input_grad[1]:
-            rounded = op.mx_round_columns(x, offs), op.mx_round_columns(d_out, offs)
-            d_w = gradient_like(w.stride(2) != 1, *rounded, offs, w.dtype)
+            d_w = gradient_like(
+                w, x, d_out, lambda a, b: op.mx_quantized_product(a, b, offs, ctx.fast)
+            )
         return d_x, d_w, None, None
 
 
