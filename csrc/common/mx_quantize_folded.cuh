@@ -108,7 +108,7 @@ struct FoldColumns {
   using Element = typename Config::Element;
   using Params = FoldingProblem<Element>;
   static constexpr int kWarps = Config::kWarps, kStride = 32 * kWarps;
-  // A few values can all be small by chance. Shorter blocks count as part of the one before.
+  // A few values can all be small by chance. So a shorter block is not taken as the bottom.
   static constexpr int kShortestBlock = 8;
 
   struct Shared {
