@@ -1,26 +1,12 @@
 """Calibration on PTX that we did not write: Triton's kernels must give eager's results."""
 
-import struct
-
 import pytest
 import torch
 import triton
 import triton.language as tl
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
 
 from tests.attention.accuracy import assert_accurate, causal
-from tests.sim import machine
-from tests.sim.driver import COMPLETIONS
-
-TYPES = {
-    torch.bfloat16: "bf16",
-    torch.float16: "fp16",
-    torch.float32: "fp32",
-    torch.float8_e4m3fn: "fp8e4nv",
-    torch.int8: "i8",
-    torch.int32: "i32",
-}
+from tests.sim.triton_runner import results
 
 
 @triton.jit
@@ -69,51 +55,6 @@ def attention(q, k, v, out, DIM: tl.constexpr, TMA: tl.constexpr):
         sums = tl.dot(weights.to(values.dtype), values, sums * factors[:, None])
         largest, total = larger, total * factors + tl.sum(weights, 1)
     tl.store(out + rows[:, None] * DIM + tl.arange(0, DIM), sums / total[:, None])
-
-
-def _type(argument):
-    if isinstance(argument, tuple):
-        return f"tensordesc<{TYPES[argument[0].dtype]}{list(argument[1])}>"
-    return "i32" if isinstance(argument, int) else f"*{TYPES[argument.dtype]}"
-
-
-def _descriptor(tensor, layout):
-    """A tensor map, then the shape and strides."""
-    size = tensor.element_size()
-    shape = tensor.shape[::-1], [tensor.stride(0) * size], layout["block_size"][::-1]
-    encoded = machine.tensor_map(
-        tensor.data_ptr(), size, *shape, [0, 32, 64, 128][layout["swizzle"]]
-    )
-    sizes = [struct.pack("i", n) for n in tensor.shape]
-    return [encoded, *sizes, *(struct.pack("q", n) for n in tensor.stride())]
-
-
-def results(function, capability, grid, arguments, out, **constants):
-    """Runs it under each kind of completion. (tensor, block) stands for a tensor descriptor."""
-    signature = dict(zip(function.arg_names, map(_type, arguments), strict=False))
-    aligned = {
-        (i,): [["tt.divisibility", 16]] for i, t in enumerate(signature.values()) if "*" in t
-    }
-    source = ASTSource(
-        function, signature | dict.fromkeys(constants, "constexpr"), constants, aligned
-    )
-    kernel = triton.compile(source, GPUTarget("cuda", capability, 32), {"num_stages": 3})
-    layouts, parameters, regions = iter(kernel.metadata.tensordesc_meta or ()), [], []
-    for argument in arguments:
-        if isinstance(argument, int):
-            parameters.append(struct.pack("i", argument))
-            continue
-        tensor = argument[0] if isinstance(argument, tuple) else argument
-        regions.append(machine.region(tensor, writable=tensor is out))
-        address = [struct.pack("Q", tensor.data_ptr())]
-        parameters += address if tensor is argument else _descriptor(tensor, next(layouts))
-    parameters += [bytes(8)] * 2  # no scratch memory
-    for seed, completion in enumerate(COMPLETIONS):
-        out.untyped_storage().fill_(0xFF)
-        sizes = grid, 32 * kernel.metadata.num_warps, kernel.metadata.shared
-        schedule = machine.Schedule(seed, completion, starved=(seed,))
-        machine.run(kernel.asm["ptx"], kernel.name, *sizes, parameters, regions, schedule)
-        yield kernel.asm["ptx"]
 
 
 def whole_number_product(dtype, rows, columns, depth):

@@ -16,15 +16,17 @@ bool may_overlap(const Access& earlier, const Access& later) {
 }
 
 [[noreturn, gnu::noinline]] void report(const char* kind, const char* problem,
-                                        const Access& earlier, const Access& later, u32 address) {
-  fail(kind, writes(later) ? "writes" : "reads", " shared address ", address, ", which warp ",
+                                        const Access& earlier, const Access& later,
+                                        const char* name, u32 address) {
+  fail(kind, writes(later) ? "writes" : "reads", " ", name, " ", address, ", which warp ",
        earlier.warp, writes(earlier) ? " writes" : " reads", " at <line ", earlier.line, ">",
        problem);
 }
 
-void check(const Access& earlier, const Access& later, const Clock& clock, u32 address) {
+void check(const Access& earlier, const Access& later, const Clock& clock, const char* name,
+           u32 address) {
   const auto refuse = [&](const char* kind, const char* problem) {
-    report(kind, problem, earlier, later, address);
+    report(kind, problem, earlier, later, name, address);
   };
   if (!clock.has_seen(earlier.event)) {
     if (earlier.route == Route::kDirect) refuse("race", ", with no barrier between them");
@@ -58,7 +60,7 @@ void SharedHistory::record(u32 address, u32 size, const Access& access, const Cl
         for (Entry& entry : *entries) {
           if (!(entry.bytes & bytes)) continue;
           const bool ordered = !may_overlap(entry.access, access);
-          if (ordered) check(entry.access, access, clock, address);
+          if (ordered) check(entry.access, access, clock, name_, address);
           // Whatever conflicts with a superseded access conflicts with this one too.
           const bool repeats = entry.access.event.agent == access.event.agent;
           if (ordered ? access.use != Use::kAtomic : repeats) entry.bytes &= ~bytes;
@@ -69,7 +71,7 @@ void SharedHistory::record(u32 address, u32 size, const Access& access, const Cl
       continue;
     }
     for (const Entry& entry : piece.writes) {
-      if (entry.bytes & bytes) check(entry.access, access, clock, address);
+      if (entry.bytes & bytes) check(entry.access, access, clock, name_, address);
     }
     const auto repeated = std::ranges::find_if(piece.reads, [&](const Entry& entry) {
       return entry.access.event.agent == access.event.agent && entry.bytes == bytes;

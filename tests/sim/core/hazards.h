@@ -50,7 +50,9 @@ struct Access {
 
 class SharedHistory {
  public:
-  explicit SharedHistory(u32 bytes) : pieces_((bytes + 15) / 16) {}
+  // `name` stands before an address in a report.
+  explicit SharedHistory(u32 bytes, const char* name = "shared address")
+      : name_(name), pieces_((bytes + 15) / 16) {}
 
   // Throws if the access conflicts with an earlier one. `clock` is that of the issuing warp.
   void record(u32 address, u32 size, const Access& access, const Clock& clock);
@@ -66,6 +68,7 @@ class SharedHistory {
     std::vector<Entry> reads, writes;
   };
 
+  const char* name_;
   std::vector<Piece> pieces_;
 };
 

@@ -18,7 +18,7 @@ void Task::finish() {
 std::shared_ptr<Task> Machine::defer(const Warp& warp, std::function<void()> effect) {
   const std::string origin = text(warp.name(), " started at <line ", warp.line, ">");
   const auto task = std::make_shared<Task>(std::move(effect), origin);
-  if (schedule_.completion == Completion::kImmediate) {
+  if (schedule.completion == Completion::kImmediate) {
     task->finish();
   } else {
     tasks_.push_back(task);
@@ -39,7 +39,7 @@ void Machine::admit_clusters() {
     return std::ranges::none_of(cluster->blocks, &Block::running_warps);
   });
   const u32 blocks = launch.grid[0] * launch.grid[1] * launch.grid[2];
-  const u32 room = std::max(schedule_.resident_blocks / launch.cluster_size, 1u);
+  const u32 room = std::max(schedule.resident_blocks / launch.cluster_size, 1u);
   while (next_block_ < blocks && clusters_.size() < room) {
     Cluster& cluster = *clusters_.emplace_back(new Cluster{*this});
     for (u32 rank = 0; rank < launch.cluster_size; ++rank) {
@@ -57,7 +57,7 @@ Warp* Machine::pick_warp(bool starved) {
   const size_t first = random_() % warps_.size();
   for (size_t i = 0; i < warps_.size(); ++i) {
     Warp* warp = warps_[(first + i) % warps_.size()];
-    const bool is_starved = schedule_.starved_warps >> warp->index & 1;
+    const bool is_starved = schedule.starved_warps >> warp->index & 1;
     if (is_starved == starved && warp->stuck_at != progress_) return warp;
   }
   return nullptr;
@@ -98,7 +98,7 @@ void Machine::report_stall(const char* kind) const {
 
 u64 Machine::run() {
   for (admit_clusters(); !warps_.empty();) {
-    const bool at_random = schedule_.completion == Completion::kRandom;
+    const bool at_random = schedule.completion == Completion::kRandom;
     if (at_random && random_() % 16 == 0) finish_a_task();
     Warp* warp = pick_warp(false);
     if (!warp && at_random && finish_a_task()) continue;
@@ -107,7 +107,7 @@ u64 Machine::run() {
     } else if (!finish_a_task()) {
       report_stall("deadlock");
     }
-    if (instructions_ > schedule_.most_instructions) report_stall("endless loop");
+    if (instructions_ > schedule.most_instructions) report_stall("endless loop");
   }
   while (finish_a_task()) continue;
   return instructions_;

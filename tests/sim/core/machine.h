@@ -113,7 +113,8 @@ struct Warp {
   // These check the bounds, and that `address` is a multiple of `alignment`.
   u8* memory(Space space, u64 address, u32 size, Use use, int lane, const void* stored = nullptr);
   u8* global(u64 address, u64 size, u32 alignment, Use use);
-  u8* shared(u32 address, u32 size, u32 alignment, Use use, Route route, Event end);
+  u8* shared(u32 address, u32 size, u32 alignment, Use use, Route route, Event end,
+             const Clock* known = nullptr);  // if less than `clock`
   Block& owner_of(u32 shared_address);
 };
 
@@ -169,12 +170,13 @@ struct Schedule {
   u32 starved_warps;  // a bit for each warp of a block: it runs only when no other can
   u32 resident_blocks;
   u64 most_instructions;
+  bool needs_tensor_fences;  // PTX asks for tcgen05.fence, but Triton does without
 };
 
 class Machine {
  public:
   Machine(const Program& program, Launch launch, Schedule schedule)
-      : program(program), launch(std::move(launch)), schedule_(schedule), random_(schedule.seed) {}
+      : program(program), launch(std::move(launch)), schedule(schedule), random_(schedule.seed) {}
 
   // Returns the number of warp instructions.
   u64 run();
@@ -182,6 +184,7 @@ class Machine {
 
   const Program& program;
   Launch launch;
+  const Schedule schedule;
 
  private:
   void admit_clusters();
@@ -190,7 +193,6 @@ class Machine {
   void run_warp(Warp& warp);
   [[noreturn]] void report_stall(const char* kind) const;
 
-  const Schedule schedule_;
   std::mt19937_64 random_;
   std::vector<std::unique_ptr<Cluster>> clusters_;
   std::vector<Warp*> warps_;

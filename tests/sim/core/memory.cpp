@@ -27,12 +27,13 @@ Block& Warp::owner_of(u32 shared_address) {
   return owner;
 }
 
-u8* Warp::shared(u32 address, u32 size, u32 alignment, Use use, Route route, Event end) {
+u8* Warp::shared(u32 address, u32 size, u32 alignment, Use use, Route route, Event end,
+                 const Clock* known) {
   Block& owner = owner_of(address);
   address = within_block(address);
   check_alignment(address, alignment);
   check_bounds("shared", address, size, kFirstSharedAddress, owner.shared_memory.size());
-  owner.history.record(address, size, {end, line, u16(index), use, route}, clock);
+  owner.history.record(address, size, {end, line, u16(index), use, route}, known ? *known : clock);
   return &owner.shared_memory[address];
 }
 

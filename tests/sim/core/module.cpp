@@ -2,6 +2,7 @@
 #include <pybind11/stl.h>
 
 #include "core/machine.h"
+#include "core/rule.h"
 #include "core/tensor_map.h"
 
 namespace py = pybind11;
@@ -44,10 +45,12 @@ PYBIND11_MODULE(_simulator, module) {
   py::class_<Region>(module, "Region").def(py::init<u64, u64, bool>());
   py::class_<Launch>(module, "Launch")
       .def(py::init<std::array<u32, 3>, u32, u32, u32, std::string, std::vector<Region>>());
-  py::class_<Schedule>(module, "Schedule").def(py::init<u64, Completion, u32, u32, u64>());
+  py::class_<Schedule>(module, "Schedule").def(py::init<u64, Completion, u32, u32, u64, bool>());
   module.def("run", [](const Program& program, const Launch& launch, const Schedule& schedule) {
     return Machine(program, launch, schedule).run();
   });
+  py::class_<Rule>(module, "Rule").def_readwrite("is_broken", &Rule::is_broken);
+  module.def("rules", &Rule::all, py::return_value_policy::reference);
   module.def("encode_tensor_map", [](u64 address, u32 element_bytes, std::vector<i64> sizes,
                                      std::vector<i64> strides, std::vector<i64> box,
                                      u32 swizzle_bytes) {

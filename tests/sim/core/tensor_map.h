@@ -12,13 +12,14 @@ struct TensorMap {
 
   u64 signature, address;
   u32 rank, element_bytes, swizzle_bytes;  // 0 for no swizzle
+  u32 pads_nibbles;  // each 16 take 16 bytes in shared memory, and count as elements of one byte
   u32 box[5];
   u32 last[5];  // the size less one
   u64 byte_strides[5];
 };
 static_assert(sizeof(TensorMap) <= 128);
 
-// Throws for whatever cuTensorMapEncodeTiled refuses.
+// Throws for whatever cuTensorMapEncodeTiled refuses. Elements of 0 bytes are padded nibbles.
 std::string encode_tensor_map(u64 address, u32 element_bytes, const std::vector<i64>& sizes,
                               const std::vector<i64>& byte_strides, const std::vector<i64>& box,
                               u32 swizzle_bytes);

@@ -108,9 +108,14 @@ Mbarrier& Mbarrier::at(Warp& warp, u32 address) {
 }
 
 void Mbarrier::arrive(Warp& warp, i64 count) {
+  arrive(warp.clock, count);
+  warp.tick();
+}
+
+void Mbarrier::arrive(const Clock& known, i64 count) {
   if (count > missing_) fail("barrier misuse", "more arrivals than the mbarrier expects");
   missing_ -= count;
-  warp.release(arrivals_);
+  arrivals_.join(known);
   end_phase_if_complete();
 }
 

@@ -13,6 +13,7 @@ class Mbarrier {
   Mbarrier(u32 agent, i64 arrivals) : agent_(agent), expected_(arrivals), missing_(arrivals) {}
 
   void arrive(Warp& warp, i64 count);
+  void arrive(const Clock& known, i64 count);
   void expect_bytes(i64 bytes) { bytes_ += bytes; }
   bool try_wait(Warp& warp, u32 parity) const;
 

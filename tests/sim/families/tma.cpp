@@ -1,11 +1,15 @@
 // Bulk copies between global and shared memory, with a tensor map or without.
 #include "core/decoder.h"
 #include "core/groups.h"
+#include "core/rule.h"
 #include "core/tensor_map.h"
 #include "families/mbarrier.h"
 
 namespace sim {
 namespace {
+
+Rule kNibbleBytes{"TMA: the bytes that its barrier counts for 16 padded nibbles", 8, 16};
+Rule kNibblePlace{"TMA: where 16 nibbles start in their 16 bytes", 0, 8};
 
 struct BulkGroups : Groups {
   void check_finished() const override { refuse_unawaited("unfinished read"); }
@@ -21,6 +25,7 @@ struct Piece {
 struct Transfer {
   std::vector<Piece> pieces;
   u32 alignment = 16, swizzle_bytes = 0;
+  bool pads_nibbles = false;
 
   u32 size() const { return 16 * pieces.size(); }
   u32 place(u32 start, const Piece& piece) const {
@@ -63,7 +68,10 @@ Transfer tensor_transfer(Warp& warp, const Address& address, int lane, Use use) 
   }
   const i64 first = start[0] * map.element_bytes, end = (map.last[0] + 1ll) * map.element_bytes;
   if (first % 16) fail("misaligned", "the box starts at byte ", first, " of its rows");
-  Transfer transfer = {{}, 128, map.swizzle_bytes};
+  if (map.pads_nibbles && (first % 128 || use != Use::kRead)) {
+    fail("bad tensor map", "padded nibbles are only loaded, and from multiples of 128");
+  }
+  Transfer transfer = {{}, 128, map.swizzle_bytes, bool(map.pads_nibbles)};
   for (i64 row = 0; row < rows; ++row) {
     u64 row_address = map.address;
     bool inside = true;
@@ -73,8 +81,10 @@ Transfer tensor_transfer(Warp& warp, const Address& address, int lane, Use use) 
       row_address += index * map.byte_strides[dim];
     }
     for (i64 at = first; at < first + row_bytes; at += 16) {
-      const u32 bytes = inside && at >= 0 ? std::clamp<i64>(end - at, 0, 16) : 0;
-      u8* data = bytes ? warp.global(row_address + at, bytes, 16, use) : nullptr;
+      const u32 bytes =
+          inside && at >= 0 ? std::clamp<i64>(end - at, 0, 16) >> map.pads_nibbles : 0;
+      u8* data =
+          bytes ? warp.global(row_address + (at >> map.pads_nibbles), bytes, 8, use) : nullptr;
       transfer.pieces.push_back({transfer.size(), data, bytes});
     }
   }
@@ -100,9 +110,12 @@ void load_into(Warp& warp, u32 target, u32 barrier_address, const Transfer& tran
   auto task = warp.machine().defer(warp, [=, &barrier] {
     for (const Piece& piece : transfer.pieces) {
       u8* place = shared + transfer.place(target, piece);
-      std::fill(std::copy_n(piece.global, piece.bytes, place), place + 16, 0);
+      std::fill_n(place, 16, 0);
+      if (transfer.pads_nibbles) std::fill_n(place + 8, 8, kPoison), place += kNibblePlace;
+      std::copy_n(piece.global, piece.bytes, place);
     }
-    barrier.complete_bytes(end, transfer.size());
+    barrier.complete_bytes(end,
+                           transfer.pieces.size() * (transfer.pads_nibbles ? kNibbleBytes : 16));
   });
   warp.owner_of(target).states.get<IncomingCopies>().add(std::move(task), warp.line);
 }

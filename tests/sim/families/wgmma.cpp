@@ -4,8 +4,8 @@
 #include <cstdio>
 
 #include "core/groups.h"
-#include "core/tensor_map.h"
 #include "families/product.h"
+#include "families/shared_matrix.h"
 
 namespace sim {
 namespace {
@@ -17,42 +17,19 @@ struct ProductGroups : Groups {
   bool is_fenced = false;
 };
 
-class Descriptor {
- public:
-  explicit Descriptor(u64 bits)
-      : start_(field(bits, 0)),
-        leading_(field(bits, 16)),
-        stride_(field(bits, 32)),
-        width_(bits >> 62 ? 256 >> (bits >> 62) : 0) {
-    if (bits & ~0xc0003fff3fff3fff) {
-      fail("bad descriptor", "it has a reserved bit, or a base offset, which is not modelled");
-    }
+SharedMatrix described(u64 bits) {
+  if (bits & ~0xc0003fff3fff3fff) {
+    fail("bad descriptor", "it has a reserved bit, or a base offset, which is not modelled");
   }
-
-  // Of 16 bytes: those from `byte` on in a row of M or N, with K contiguous.
-  u32 along_k(int row, int byte) const {
-    const u32 within = width_ ? row % 8 * width_ + byte : row % 8 * 16 + byte / 16 * leading_;
-    return swizzled(start_ + row / 8 * stride_ + within, width_);
-  }
-
-  // Of 16 bytes: those from `byte` on for one k, with M or N contiguous.
-  u32 across_k(int k, int byte) const {
-    if (!width_) return start_ + byte / 16 * stride_ + k / 8 * leading_ + k % 8 * 16;
-    const u32 within = k % 8 * width_ + byte % width_;
-    return swizzled(start_ + byte / width_ * leading_ + k / 8 * stride_ + within, width_);
-  }
-
- private:
-  static u32 field(u64 bits, int first) { return (bits >> first & 0x3fff) << 4; }
-
-  const u32 start_, leading_, stride_, width_;
-};
+  const auto field = SharedMatrix::field;
+  return {field(bits, 0), field(bits, 16), field(bits, 32), bits >> 62 ? 256u >> (bits >> 62) : 0};
+}
 
 // Calls put(row, k, value) for `count` rows of M or N, numbered from zero.
 template <class Put>
 void read_operand(Warp& warp, Reg descriptor, bool transposed, int first, int count,
                   const Type& type, const float* values, Event end, Put put) {
-  const Descriptor layout(uniform(warp, kAllLanes, descriptor, 64));
+  const SharedMatrix layout = described(uniform(warp, kAllLanes, descriptor, 64));
   const auto piece = [&](u32 address) {
     return warp.shared(address, 16, 16, Use::kRead, Route::kAsyncProxy, end);
   };
