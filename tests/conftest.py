@@ -9,16 +9,26 @@ import pytest
 import torch
 
 from tests.sim import simulate
+from tests.sim.driver import COMPLETIONS
 from torchext.attention import reference, reference_backward
 from torchext.integer import reference as integer_reference
 from torchext.mx import reference as mx_reference
 from torchext.runtime import device as devices
 from torchext.runtime import driver
 
-HAS_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
-PLACES = ("definition", "sm90", "sm80")
+_CAPABILITY = torch.cuda.is_available() and torch.cuda.get_device_capability()
+NATIVE = {(9, 0): "sm90", (10, 0): "sm100", (10, 3): "sm103"}.get(_CAPABILITY)
+HAS_HOPPER = NATIVE == "sm90"
+BLACKWELLS = ("sm100", "sm103")
+PLACES = ("definition", "sm90", "sm80", *BLACKWELLS)
 ARCHITECTURES = [pytest.param(name, marks=pytest.mark.kernel) for name in PLACES[1:]]
+BLACKWELL_SHARE = 12  # the simulator takes one case in so many for each
 SEED = int(os.environ.get("TORCHEXT_TEST_SEED", "0"))
+
+
+def pytest_addoption(parser):
+    parser.addoption("--every-case", action="store_true", help="simulate all cases, not a share")
+    parser.addoption("--completion", choices=COMPLETIONS, help="for every simulated launch")
 
 
 def pytest_configure(config):
@@ -31,21 +41,28 @@ def pytest_configure(config):
         torch.set_num_threads(1)
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     seen = collections.Counter()
+
+    def is_next(key, place, share):
+        seen[key, place] += 1
+        return (seen[key, place] + PLACES.index(place) + SEED) % share == 0
 
     def applies(item):
         parameters = getattr(getattr(item, "callspec", None), "params", {})
         place = parameters.get("device") or parameters.get("kernel_device")
-        only, sampled = map(item.get_closest_marker, ("only_on", "sampled"))
-        if only and place in PLACES and place not in only.args:
-            return False
-        if HAS_HOPPER or not sampled or place not in sampled.kwargs:
+        if place not in PLACES:
             return True
-        seen[item.function, place] += 1
-        return (seen[item.function, place] + PLACES.index(place) + SEED) % sampled.kwargs[
-            place
-        ] == 0
+        only, sampled = map(item.get_closest_marker, ("only_on", "sampled"))
+        is_blackwell = place in BLACKWELLS
+        follows = "sm90" if is_blackwell and not item.get_closest_marker("hopper_only") else place
+        if only and follows not in only.args:
+            return False
+        if NATIVE or config.getoption("every_case"):
+            return not NATIVE or place in ("definition", "sm80", NATIVE)
+        if sampled and not is_next(item.function, place, sampled.kwargs.get(follows, 1)):
+            return False
+        return not is_blackwell or is_next(item.module, place, BLACKWELL_SHARE)
 
     # Those tests compile in full, and the simulator then finds their PTX.
     items[:] = sorted(
@@ -67,7 +84,7 @@ def fresh_state():
 @contextlib.contextmanager
 def _running_kernels(request):
     seed = zlib.crc32(request.node.nodeid.encode()) + SEED
-    if HAS_HOPPER:
+    if NATIVE:
         gpu = dataclasses.replace(devices.describe(0), portable=request.param == "sm80")
         if gpu.portable and seed % 2:  # the tiles of smaller GPUs, which the simulator has too
             gpu = dataclasses.replace(gpu, shared_bytes=99 * 1024)
@@ -76,7 +93,7 @@ def _running_kernels(request):
             patch.setattr(driver, "prepared", {})
             yield "cuda"
     else:
-        with simulate(request.param, seed):
+        with simulate(request.param, seed, request.config.getoption("completion")):
             yield "cpu"
 
 
@@ -134,7 +151,7 @@ def guard_bands(monkeypatch):
         )
         return blocks[-1][band:-band].view(dtype).as_strided(shape, strides)
 
-    if HAS_HOPPER:
+    if NATIVE:
         monkeypatch.setattr(driver, "empty", empty)
     yield
     assert all(block[:band].min() == block[-band:].min() == 255 for block in blocks)

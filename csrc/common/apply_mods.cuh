@@ -58,7 +58,7 @@ struct RowValues {
 };
 
 // A functor as the forward pass applies it. `q` is the thread's first row.
-template <class Mod, int Keys>
+template <class Mod, int Keys, class Scores = Fragment<Keys>>
 class TileMod {
  public:
   template <class Args>
@@ -69,7 +69,9 @@ class TileMod {
   // Starts the loads for the next call of `apply`.
   template <class Args>
   EXT_DEVICE void fetch(const Args& args, int kv_start) {
-    if constexpr (Mod::kStreams) {
+    if constexpr (Mod::kStreams && kHasWholeRow) {
+      fetch_run(args, kv_start, 0);
+    } else if constexpr (Mod::kStreams) {
       const int quad_lane = thread_index() % 4;
 #pragma unroll
       for (int row = 0; row < 2; ++row) {
@@ -87,10 +89,9 @@ class TileMod {
   }
 
   template <class Args>
-  EXT_DEVICE void apply(const Args& args, const StagedColumns<Mod, Keys>& staged,
-                        Fragment<Keys>& scores, int q, int kv_start) {
-    using Scores = Fragment<Keys>;
-    if constexpr (Mod::kStreams) {
+  EXT_DEVICE void apply(const Args& args, const StagedColumns<Mod, Keys>& staged, Scores& scores,
+                        int q, int kv_start) {
+    if constexpr (Mod::kStreams && !kHasWholeRow) {
       // Adds zero, but only once the scores exist: waiting for the loads must not delay a product.
       const int quad_lane = thread_index() % 4 + (__float_as_int(scores.at(0, 0)) & kv_start >> 31);
 #pragma unroll
@@ -106,31 +107,55 @@ class TileMod {
                         position);
     };
     if constexpr (Mod::kRolled) {
-      float in_memory[Scores::kPerRow][2];
+      float in_memory[Scores::kPerRow][Scores::kRows];
       scores.for_each([&](float score, int row, int i) { in_memory[i][row] = score; });
 #pragma unroll 1
       for (int i = 0; i < Scores::kPerRow; ++i) {
         in_memory[i][0] = modified(in_memory[i][0], 0, i);
-        in_memory[i][1] = modified(in_memory[i][1], 1, i);
+        if constexpr (Scores::kRows == 2) in_memory[i][1] = modified(in_memory[i][1], 1, i);
       }
       scores.for_each([&](float& score, int row, int i) { score = in_memory[i][row]; });
     } else {
       scores.for_each([&](float& score, int row, int i) {
         // Keeps ptxas from reading every column first, for which there are too few registers.
         if (Mod::kHasColumns && row == 0 && i % 8 == 0) __syncwarp();
+        if constexpr (Mod::kStreams && kHasWholeRow) {
+          if (i % kRun == 0 && i + kRun < Keys) fetch_run(args, kv_start, i / kRun + 1);
+        }
         score = modified(score, row, i);
       });
     }
   }
 
+  // For a functor that ignores the position.
+  template <class Args>
+  EXT_DEVICE float of_any_position(const Args& args, float score) const {
+    return Mod::apply(args, kept_.head, kept_.rows[0], {}, score, {});
+  }
+
  private:
   static_assert(!(Mod::kStreams && Mod::kRolled), "a loop cannot index registers");
+  static constexpr bool kHasWholeRow = Scores::kRows == 1;
+  static constexpr int kRun = Keys / 4;  // a whole row streams through two buffers of this many
+
+  template <class Args>
+  EXT_DEVICE void fetch_run(const Args& args, int kv_start, int run) {
+    const auto source = Mod::streamed_row(args, kept_.rows[0]);
+    const int last = min(source.size, 1ll << 30) - 8;
+#pragma unroll
+    for (int i = 0; i < kRun / 8; ++i) {
+      load_16_bytes(streamed_[run % 2][i], source.data + min(kv_start + kRun * run + 8 * i, last));
+    }
+    prefetch_to_l2(source.data + min(max(kv_start - Keys + kRun * run, 0), last));
+  }
 
   template <class Args>
   EXT_DEVICE float streamed(const Args& args, int row, int i) const {
     if constexpr (Mod::kStreams) {
       using Element = typename decltype(Mod::streamed_row(args, kept_.rows[0]))::Element;
-      return Element{u16(streamed_[row][i / 8][i / 2 % 4] >> (i % 2 * 16))};
+      const auto& piece =
+          kHasWholeRow ? streamed_[i / kRun % 2][i % kRun / 8] : streamed_[row][i / 8];
+      return Element{u16(piece[i / 2 % 4] >> (i % 2 * 16))};
     } else {
       return 0.f;
     }
@@ -141,13 +166,12 @@ class TileMod {
 };
 
 // Hides the keys beyond the last one, and beyond the causal diagonal.
-template <int Keys>
-EXT_DEVICE void clip_scores(Fragment<Keys>& scores, KeyLimits limits, int q, int kv_start) {
-  using Scores = Fragment<Keys>;
+template <class Scores>
+EXT_DEVICE void clip_scores(Scores& scores, KeyLimits limits, int q, int kv_start) {
   const int kv = kv_start + Scores::first_column();
-  int visible[2];
+  int visible[Scores::kRows];
 #pragma unroll
-  for (int row = 0; row < 2; ++row) {
+  for (int row = 0; row < Scores::kRows; ++row) {
     visible[row] = limits.end_for(q + Scores::row_offset(row)) - kv;
   }
   scores.for_each([&](float& score, int row, int i) {

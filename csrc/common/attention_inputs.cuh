@@ -88,6 +88,12 @@ struct Extras {
     return dropout.hash(counter) >= drop_below;
   }
 
+  // Of two neighbouring 16-bit weights, the first of which has that counter.
+  EXT_DEVICE void drop_pair(u32& weights, const Dropout& dropout, u32 counter) const {
+    if (!keeps(dropout, counter)) weights &= 0xffff0000u;
+    if (!keeps(dropout, counter + Dropout::counter(0, 1))) weights &= 0xffffu;
+  }
+
   // Zeroes the dropped ones among the weights of rows q and q + 8.
   template <int Keys>
   EXT_DEVICE void drop(Operand<Keys>& weights, const Dropout& dropout, int q, int kv_start) const {
@@ -96,10 +102,8 @@ struct Extras {
 #pragma unroll
     for (int i = 0; i < Keys / 4; ++i) {
       const int row = i % 2, pair = i / 2;
-      const u32 at = first + Dropout::counter(Scores::row_offset(row), 8 * pair);
-      u32& word = weights.at(row, pair);
-      if (!keeps(dropout, at)) word &= 0xffff0000u;
-      if (!keeps(dropout, at + Dropout::counter(0, 1))) word &= 0xffffu;
+      drop_pair(weights.at(row, pair), dropout,
+                first + Dropout::counter(Scores::row_offset(row), 8 * pair));
     }
   }
 

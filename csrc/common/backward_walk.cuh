@@ -19,21 +19,6 @@ struct alignas(16) BackwardStep {
   KeyLimits limits;
 };
 
-// Sources of coverage, for tiles that lie within one of their blocks.
-template <Coverage Everywhere>
-struct SameCoverage {
-  EXT_DEVICE Coverage at(int, int, int, int) const { return Everywhere; }
-};
-
-struct BlockCoverage {
-  CoverageMap map;
-  u32 q_block, kv_block;
-
-  EXT_DEVICE Coverage at(int batch, int head, int q, int kv) const {
-    return map.row(batch, head, q / q_block)[kv / kv_block];
-  }
-};
-
 // The steps of one tile, head by head and last to first. It is plain data, alike in all lanes.
 template <int Rows, int Columns, bool KeysStay>
 class BackwardWalk {

@@ -81,6 +81,21 @@ struct CoverageMap {
   }
 };
 
+// Sources of coverage, for tiles that lie within one of their blocks.
+template <Coverage Everywhere>
+struct SameCoverage {
+  EXT_DEVICE Coverage at(int, int, int, int) const { return Everywhere; }
+};
+
+struct BlockCoverage {
+  CoverageMap map;
+  u32 q_block, kv_block;
+
+  EXT_DEVICE Coverage at(int batch, int head, int q, int kv) const {
+    return map.row(batch, head, q / q_block)[kv / kv_block];
+  }
+};
+
 // One of a BlockMask's lists. Its contents are not trusted.
 struct BlockList {
   const int* counts;

@@ -60,7 +60,8 @@ class RowPacker {
 template <int Columns, class Value = float>
 struct Fragment {
   static_assert(Columns % 16 == 0, "a product takes 16 columns at a time");
-  static constexpr int kPerRow = Columns / 4;
+  static constexpr int kRows = 2, kLanes = 4;  // of a thread, and that share a row
+  static constexpr int kPerRow = Columns / kLanes;
 
   alignas(16) Value values[Columns / 2];
 
@@ -96,6 +97,30 @@ struct Fragment {
         packer.put(operand, row, pair, {at(row, 2 * pair), at(row, 2 * pair + 1)});
       }
     }
+  }
+};
+
+// The same interface for tensor memory's layout, in which lane l of a warp has all of row l.
+template <int Columns>
+struct WholeRow {
+  static constexpr int kRows = 1, kLanes = 1, kPerRow = Columns;
+
+  float values[Columns];
+
+  EXT_DEVICE float& at(int, int i) { return values[i]; }
+
+  static EXT_DEVICE constexpr int first_column() { return 0; }
+  static EXT_DEVICE constexpr int row_offset(int) { return 0; }
+  static EXT_DEVICE constexpr int column_offset(int i) { return i; }
+
+  template <class Visit>
+  EXT_DEVICE void for_each(Visit visit) {
+#pragma unroll
+    for (int i = 0; i < Columns; ++i) visit(values[i], 0, i);
+  }
+
+  EXT_DEVICE void scale_rows(RowPair factors) {
+    for_each([&](float& value, int, int) { value *= factors.of[0]; });
   }
 };
 

@@ -17,8 +17,7 @@ namespace ext {
 template <class Config>
 struct GroupedProblem {
   using Out = typename Config::Out;
-  static constexpr bool kRaggedDepth = Config::kRaggedDepth,
-                        kFolded = sizeof(typename Config::Element) == 1;
+  static constexpr bool kRaggedDepth = Config::kRaggedDepth, kFolded = Config::kFolded;
   static constexpr int kPerOutput = Config::kGated ? 2 : 1;
 
   RaggedOrder order;

@@ -28,6 +28,15 @@ class IntegerSums {
   // Wide sums are in memory afterwards. Others are in `fragments`, for store().
   template <class Multiply>
   EXT_DEVICE void compute(LimbCounts limbs, Steps steps, Multiply multiply) {
+    join_passes(limbs, steps, [&](const Pass& pass) {
+      with_limb_types<Config>(limbs, pass,
+                              [&](auto left, auto right) { multiply(left, right, pass); });
+    });
+  }
+
+  // The same with add_pass(pass), which may put its adding off until the diagonal ends.
+  template <class AddPass>
+  EXT_DEVICE void join_passes(LimbCounts limbs, Steps steps, AddPass add_pass) {
     for_each([](u32& sum, int, int) { sum = 0; });
     bool is_stored = false;
     for_each_pass<Config>(limbs, steps, [&](const Pass& pass) {
@@ -35,10 +44,7 @@ class IntegerSums {
       if constexpr (Config::kInitial && !kIsWide) {
         if (diagonal == 0 && steps.first == 0) add_initial();
       }
-      with_limb_type<typename Config::Left>(pass.left_limb == limbs.left - 1, [&](auto left) {
-        with_limb_type<typename Config::Right>(pass.right_limb == limbs.right - 1,
-                                               [&](auto right) { multiply(left, right, pass); });
-      });
+      add_pass(pass);
       if (!pass.ends_diagonal) return;
       if constexpr (kIsWide) {
         if (diagonal <= kHighestExactDiagonal + 1) {

@@ -82,4 +82,13 @@ EXT_DEVICE void with_limb_type(bool is_highest, Visit visit) {
   }
 }
 
+// Calls visit(left, right) with values of the types of a pass's limbs.
+template <class Config, class Visit>
+EXT_DEVICE void with_limb_types(LimbCounts limbs, const Pass& pass, Visit visit) {
+  with_limb_type<typename Config::Left>(pass.left_limb == limbs.left - 1, [&](auto left) {
+    with_limb_type<typename Config::Right>(pass.right_limb == limbs.right - 1,
+                                           [&](auto right) { visit(left, right); });
+  });
+}
+
 }  // namespace ext

@@ -178,7 +178,7 @@ EXT_DEVICE u32 bounded_line(u32 bound, u32 values, u32 factor, u32 addend) {
   return bound;
 }
 
-// Blackwell has a three-input maximum and adds pairs of floats in one instruction.
+// Blackwell has a three-input maximum and arithmetic on pairs of floats.
 #if __CUDA_ARCH__ >= 1000
 constexpr bool kHasPackedArithmetic = true;
 
@@ -196,10 +196,22 @@ EXT_DEVICE float2 add(float2 a, float2 b) {
       : "f"(a.x), "f"(a.y), "f"(b.x), "f"(b.y));
   return sum;
 }
+
+EXT_DEVICE float2 multiply_add(float2 a, float factor, float addend) {
+  asm("{ .reg .b64 a, b, c; mov.b64 a, {%0, %1}; mov.b64 b, {%2, %2}; mov.b64 c, {%3, %3};"
+      "  fma.rn.f32x2 a, a, b, c; mov.b64 {%0, %1}, a; }"
+      : "+f"(a.x), "+f"(a.y)
+      : "f"(factor), "f"(addend));
+  return a;
+}
 #else
 constexpr bool kHasPackedArithmetic = false;
 
 EXT_DEVICE float max3(float a, float b, float c) { return fmaxf(fmaxf(a, b), c); }
+
+EXT_DEVICE float2 multiply_add(float2 a, float factor, float addend) {
+  return {fmaf(a.x, factor, addend), fmaf(a.y, factor, addend)};
+}
 #endif
 
 EXT_DEVICE float add(float a, float b) { return a + b; }

@@ -1,4 +1,4 @@
-// The online softmax of the two rows that a thread holds.
+// The online softmax of the rows that a thread holds: two of a Fragment, or one WholeRow.
 //
 // Weights are exp2((score - reference) * log2_scale). Any reference gives the same result, so long
 // as the weights stay in range. `rebase` makes it the row's maximum so far. Most blocks can do
@@ -17,7 +17,7 @@ struct RowTotals {
   RowPair reference;  // the largest score, if every block was rebased
 };
 
-template <class Element>
+template <class Element, int Rows = 2>
 class OnlineSoftmax {
  public:
   EXT_DEVICE explicit OnlineSoftmax(float log2_scale) : log2_scale_(log2_scale) { reset(); }
@@ -27,7 +27,7 @@ class OnlineSoftmax {
   // The next block must be rebased.
   EXT_DEVICE void reset() {
 #pragma unroll
-    for (int row = 0; row < 2; ++row) {
+    for (int row = 0; row < Rows; ++row) {
       reference_[row] = -infinity();
       sum_[row] = 0.f;
     }
@@ -37,13 +37,20 @@ class OnlineSoftmax {
   // Returns the factors for whatever has been accumulated from earlier weights.
   template <int Columns>
   EXT_DEVICE RowPair rebase(Fragment<Columns>& scores) {
+    return rebase(scores, [&](int row) {
+      return quad_max(tree_max<Columns / 4>([&](int i) { return scores.at(row, i); }));
+    });
+  }
+
+  // With largest(row) for the largest score of a whole row.
+  template <class Scores, class Largest>
+  EXT_DEVICE RowPair rebase(Scores& scores, Largest largest) {
     RowPair factors;
-    float finite[2];
+    float finite[Rows];
     bool far = false, unseen = false;
 #pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      const auto score = [&](int i) { return scores.at(row, i); };
-      const float reference = fmaxf(reference_[row], quad_max(tree_max<Columns / 4>(score)));
+    for (int row = 0; row < Rows; ++row) {
+      const float reference = fmaxf(reference_[row], largest(row));
       unseen |= reference == -infinity();
       finite[row] = reference == -infinity() ? 0.f : reference;
       factors.of[row] = fast_exp2((reference_[row] - finite[row]) * log2_scale_);
@@ -54,7 +61,7 @@ class OnlineSoftmax {
     }
     if (__any_sync(kAllLanes, far)) {
       scores.for_each([&](float& score, int row, int) { score -= finite[row]; });
-      bias_[0] = bias_[1] = kLift;
+      bias_[0] = bias_[Rows - 1] = kLift;
       far = true;
     }
     sum_limit_ = far || unseen ? -1.f : kLargestSum;
@@ -67,6 +74,16 @@ class OnlineSoftmax {
     scores.for_each([&](float& x, int row, int) { x = fmaf(x, log2_scale_, bias_[row]); });
   }
 
+  template <int Columns>
+  EXT_DEVICE void to_exponents(WholeRow<Columns>& scores) const {
+#pragma unroll
+    for (int i = 0; i < Columns; i += 2) {
+      const float2 pair =
+          multiply_add({scores.values[i], scores.values[i + 1]}, log2_scale_, bias_[0]);
+      scores.values[i] = pair.x, scores.values[i + 1] = pair.y;
+    }
+  }
+
   // Undoes to_exponents, but for rounding and overflow.
   template <int Columns>
   EXT_DEVICE void to_scores(Fragment<Columns>& exponents) const {
@@ -75,8 +92,8 @@ class OnlineSoftmax {
   }
 
   // Both forms return the sums of this thread's weights. This one replaces the exponents.
-  template <int Columns>
-  static EXT_DEVICE RowPair weigh_in_place(Fragment<Columns>& exponents) {
+  template <class Scores>
+  static EXT_DEVICE RowPair weigh_in_place(Scores& exponents) {
     return weigh(exponents, [&](int row, int pair, float2 weights) {
       exponents.at(row, 2 * pair) = weights.x;
       exponents.at(row, 2 * pair + 1) = weights.y;
@@ -107,17 +124,22 @@ class OnlineSoftmax {
     return sum_limit_ < 0.f || fmaxf(exponent(0), exponent(1)) > kLargestExponent;
   }
 
+  EXT_DEVICE bool is_outgrown_by(float largest) const {
+    static_assert(Rows == 1);
+    return sum_limit_ < 0.f || fmaf(largest, log2_scale_, bias_[0]) > kLargestExponent;
+  }
+
   EXT_DEVICE void accept(RowPair sums) {
-    sum_[0] += sums.of[0];
-    sum_[1] += sums.of[1];
+#pragma unroll
+    for (int row = 0; row < Rows; ++row) sum_[row] += sums.of[row];
   }
 
   EXT_DEVICE RowTotals totals() const {
     const float scale = log2_scale_ == kLog2E ? 1.f : log2_scale_ * kLn2;
     RowTotals totals;
 #pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      const float sum = totals.sum.of[row] = quad_sum(sum_[row]);
+    for (int row = 0; row < Rows; ++row) {
+      const float sum = totals.sum.of[row] = Rows == 1 ? sum_[row] : quad_sum(sum_[row]);
       totals.inverse_sum.of[row] = sum == 0.f ? 0.f : fast_reciprocal(sum);
       const float log_sum = reference_[row] == infinity() ? 0.f : (fast_log2(sum) - kLift) * kLn2;
       totals.lse.of[row] = fmaf(reference_[row], scale, log_sum);
@@ -137,13 +159,13 @@ class OnlineSoftmax {
   // The reference is then subtracted from each score first, in every block.
   static constexpr float kFarFromZero = 1024.f;
 
-  template <int Columns, class Keep>
-  static EXT_DEVICE RowPair weigh(Fragment<Columns>& exponents, Keep keep) {
+  template <class Scores, class Keep>
+  static EXT_DEVICE RowPair weigh(Scores& exponents, Keep keep) {
     RowPair sums;
 #pragma unroll
-    for (int row = 0; row < 2; ++row) {
+    for (int row = 0; row < Rows; ++row) {
       const auto weight = [&](int i) { return fast_exp2(exponents.at(row, i)); };
-      sums.of[row] = tree_sum<Columns / 8>([&](int pair) {
+      sums.of[row] = tree_sum<Scores::kPerRow / 2>([&](int pair) {
         const float2 weights = {weight(2 * pair), weight(2 * pair + 1)};
         keep(row, pair, weights);
         return weights;
@@ -153,9 +175,9 @@ class OnlineSoftmax {
   }
 
   float log2_scale_;  // positive
-  float reference_[2];
-  float bias_[2] = {};
-  float sum_[2];     // of this thread's columns only
+  float reference_[Rows];
+  float bias_[Rows] = {};
+  float sum_[Rows];  // of this thread's columns only
   float sum_limit_;  // negative while every block must be rebased
 };
 

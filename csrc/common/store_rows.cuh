@@ -11,18 +11,18 @@ struct AttentionOutput {
   float *lse, *max_scores;  // [batch, heads, q_len], contiguous; null when they are not wanted
 };
 
-// Stores lse and the like for rows q and q + 8. Returns the factors for their sums.
-template <class Config>
+// Stores lse and the like for a thread's rows, from q on. Returns the factors for their sums.
+template <class Layout = Fragment<16>, class Config>
 EXT_DEVICE RowPair store_totals(const AttentionOutput& output, const AttentionSizes& sizes,
                                 const Extras<Config>& extras, QueryTile tile, int q,
                                 RowTotals totals) {
 #pragma unroll
-  for (int row = 0; row < 2; ++row) {
+  for (int row = 0; row < Layout::kRows; ++row) {
     extras.finish_row(sizes, tile.batch, tile.head, totals.inverse_sum.of[row], totals.lse.of[row],
                       totals.reference.of[row]);
   }
-  // Two lanes of the quad take a row each.
-  const int row = thread_index() % 4, position = q + 8 * row;
+  // Two lanes of a quad take a row each.
+  const int row = thread_index() % Layout::kLanes, position = q + 8 * row;
   const i64 at = (i64(tile.batch) * sizes.heads + tile.head) * sizes.q_len + position;
   if (row < 2 && position < sizes.q_len) {
     if (output.lse) output.lse[at] = row ? totals.lse.of[1] : totals.lse.of[0];

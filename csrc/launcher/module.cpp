@@ -57,14 +57,15 @@ uint64_t moved(uint64_t address, const char* place) {
 // swizzle. Dimensions run innermost first.
 struct TensorMap {
   Patch patch;
-  int element_bytes;
+  int element_bytes;  // 0 for nibbles, of which each 16 take 16 bytes in shared memory
   std::vector<cuuint64_t> sizes;
   std::vector<cuuint64_t> byte_strides;  // of every dimension but the innermost
   std::vector<cuuint32_t> box;
 
   void encode(char* parameter, uint64_t address) const {
     static constexpr cuuint32_t kEveryElement[] = {1, 1, 1, 1, 1};
-    const auto type = element_bytes == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
+    const auto type = element_bytes == 0   ? CU_TENSOR_MAP_DATA_TYPE_16U4_ALIGN16B
+                      : element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8
                       : element_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
                                            : CU_TENSOR_MAP_DATA_TYPE_UINT32;
     const auto swizzle =

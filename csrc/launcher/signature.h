@@ -27,7 +27,7 @@ struct DLExchange {
 };
 
 // For a list of tensors and Nones: bytes that are equal for two lists just when the devices, types,
-// shapes, strides and 16-byte alignments are; and the tensors' addresses.
+// shapes, strides and alignments to 16 and 32 bytes are; and the tensors' addresses.
 inline pybind11::tuple signature(const pybind11::capsule& exchange, const pybind11::list& tensors) {
   auto* api = exchange.get_pointer<const DLExchange>();
   while (api && api->major_version != 1) api = api->older;
@@ -45,7 +45,7 @@ inline pybind11::tuple signature(const pybind11::capsule& exchange, const pybind
     if (api->view_tensor(object.ptr(), &tensor) != 0) throw pybind11::error_already_set();
     const uint64_t address = reinterpret_cast<uint64_t>(tensor.data) + tensor.byte_offset;
     const int32_t kind[] = {tensor.device_type, tensor.device_id, tensor.ndim,
-                            int32_t(tensor.dtype), address % 16 == 0};
+                            int32_t(tensor.dtype), (address % 16 == 0) + (address % 32 == 0)};
     append(kind, std::size(kind));
     append(tensor.shape, tensor.ndim);
     append(tensor.strides, tensor.ndim);

@@ -74,9 +74,10 @@ struct AttentionForward {
     load_keys(next);
     Sums sums[kFragments] = {};
     Rows rows[kFragments];
+    const float product_scale = p.extras.product_scale(p.sizes, tile.batch, tile.head);
 #pragma unroll
     for (int f = 0; f < kFragments; ++f) {
-      rows[f].softmax.set_scale(p.log2_scale);
+      rows[f].softmax.set_scale(ScoreMod::kActive ? p.log2_scale : p.log2_scale * product_scale);
       rows[f].score_mod.start(p.mod_args, tile, first_query(f));
     }
     const Dropout dropout = p.extras.dropout(p.sizes, tile.batch, tile.head);
@@ -102,6 +103,8 @@ struct AttentionForward {
 #pragma unroll
       for (int f = 0; f < kFragments; ++f) {
         const int q = first_query(f);
+        if (ScoreMod::kActive && Config::kScales)
+          scores[f].scale_rows({product_scale, product_scale});
         if (ScoreMod::kActive)
           rows[f].score_mod.apply(p.mod_args, shared.score_columns, scores[f], q, kv_start);
         if (masked) {

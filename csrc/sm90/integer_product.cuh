@@ -26,6 +26,7 @@
 #include "common/integer_scales.cuh"
 #include "common/integer_sums.cuh"
 #include "sm90/cluster.cuh"
+#include "sm90/integer_source.cuh"
 #include "sm90/tile.cuh"
 #include "sm90/wgmma_integer.cuh"
 
@@ -53,15 +54,8 @@ struct IntegerProduct {
   using RightTile = Tile<kColumns, Config::kDepth / 2>;
   using Sums = IntegerSums<Config, 1, kColumns>;
 
-  // The map's dimensions are K, rows, limbs and batches.
-  struct Source {
-    TensorMap map;
-    BatchStrides<Problem::kDims> batch_steps;
-    int box_rows, leaves_l2_first;
-  };
-
   struct Params {
-    Source left, right;
+    IntegerSource<Problem::kDims> left, right;
     Buffers<TensorMap, Config::kHolds> out;
     Problem problem;
   };

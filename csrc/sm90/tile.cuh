@@ -93,9 +93,9 @@ class Ring {
  public:
   static EXT_DEVICE u32 stage(u32 n) { return n % Stages; }
 
-  EXT_DEVICE void init(u32 readers) {
+  EXT_DEVICE void init(u32 readers, u32 writers = 1) {
     for (int i = 0; i < Stages; ++i) {
-      full_[i].init(1);
+      full_[i].init(writers);
       empty_[i].init(readers);
     }
   }

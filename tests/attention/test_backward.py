@@ -94,10 +94,10 @@ def test_the_larger_tiles_of_an_a100(dim):
         check(random_qkv("cpu", 200, 270, dim, batch=1, kv_heads=1), is_causal=True)
 
 
-def test_blackwell_runs_the_portable_kernels():
+def test_blackwell_runs_the_portable_kernels_for_other_dims():
     """With its packed arithmetic. It is only ever simulated."""
     with simulate("sm100") as simulation:
-        check(random_qkv("cpu", 200, 270, batch=1), is_causal=True)
+        check(random_qkv("cpu", 200, 270, 96, batch=1), is_causal=True)
     assert simulation.launches[0].name == "ext_flex_attn_sm80"
     assert "add.rn.f32x2" in simulation.launches[0].ptx
 

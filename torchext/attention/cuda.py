@@ -1,5 +1,6 @@
 """Runs the attention ops on a GPU. A repeated call only allocates its results and launches."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +13,7 @@ from torchext.attention.call import Call, Results, settings
 from torchext.attention.plans import backward, forward, limits
 from torchext.attention.problem import FP8, Problem, check, has_heads_inside
 from torchext.runtime import device as devices
-from torchext.runtime import driver
+from torchext.runtime import driver, verdicts
 from torchext.runtime.specs import (
     Spec,
     empty_like,
@@ -100,9 +101,39 @@ def attend(call: Call, count: int) -> list[Tensor]:
             return _as_promised([out[..., : call.v.shape[3]], *others], promised)
         if not all(map(_is_readable, call[:3])):
             return _as_promised(attend(_with_readable_operands(call), count), promised)
-        plan = forward.plan(gpu, problem, limits.has_wide_ints(call.ints or ()), count)
+        if call.q.dtype == FP8 and not _multiplies_fp8(gpu, problem):
+            return _attend_widened(call, gpu, count)
+        wide = limits.has_wide_ints(call.ints or ())
+        plan = verdicts.safe_plan(
+            "attention", gpu, call.q.device, lambda gpu: forward.plan(gpu, problem, wide, count)
+        )
         ready = driver.remember(key, plan, call.q.device.index)
     return driver.run(ready, addresses, call.ints or (), call.floats or ())[:count]
+
+
+def _multiplies_fp8(gpu: devices.Gpu, problem: Problem) -> bool:
+    if forward.has_sm100_kernel(gpu, problem):
+        return verdicts.has_passed("attention", gpu, problem.q.device)
+    return gpu.architecture == "sm90"
+
+
+def _attend_widened(call: Call, gpu: devices.Gpu, count: int) -> list[Tensor]:
+    """For a checked FP8 call. The sm80 kernel gets the same values in bf16, and the scales."""
+    promised = outputs.of_forward(call.problem())[:count]
+    q, k, v = (t.to(torch.bfloat16, memory_format=torch.contiguous_format) for t in call[:3])
+    call = call._replace(q=q, k=k, v=v)
+    signature, addresses = driver.signature(call.tensors())
+    key = _key(signature, call, (count, FP8))
+    if (ready := driver.prepared.get(key)) is None:
+        portable, wide = (
+            dataclasses.replace(gpu, portable=True),
+            limits.has_wide_ints(call.ints or ()),
+        )
+        plan = forward.plan(portable, call.problem(spec_with_alignment), wide, count)
+        ready = driver.remember(key, plan, q.device.index)
+    return _as_promised(
+        driver.run(ready, addresses, call.ints or (), call.floats or ())[:count], promised
+    )
 
 
 def _readable_results(call: Call, results: Results) -> Results:

@@ -19,7 +19,13 @@ from torchext.attention.mods.stand_ins import Traced
 from torchext.attention.plans import limits
 from torchext.attention.problem import check
 from torchext.attention.request import Mod, Request
-from torchext.inductor.decisions import Declined, report_refusal, report_swap, require_gpu
+from torchext.inductor.decisions import (
+    EVERY_GPU,
+    Declined,
+    report_refusal,
+    report_swap,
+    require_gpu,
+)
 from torchext.inductor.rewrite import Rewrite, walk
 from torchext.inductor.settings import Settings
 
@@ -44,7 +50,7 @@ def _hint(size: Any) -> int:
 
 
 def _require_kernel(q: Tensor, v: Tensor, settings: Settings) -> None:
-    gpu = require_gpu(q.device, settings)
+    gpu = require_gpu(q.device, settings, EVERY_GPU)
     if gpu and (reason := limits.limitation(gpu, q.dtype, q.shape[3], v.shape[3])):
         raise Declined(reason)
 

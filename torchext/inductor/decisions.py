@@ -1,6 +1,7 @@
 """What every family of patterns does to decline a node, and to report its choice."""
 
 import logging
+from collections.abc import Container
 
 import torch
 from torch import fx
@@ -10,6 +11,7 @@ from torchext.inductor.settings import Settings
 from torchext.runtime import device as devices
 
 log = logging.getLogger("torchext")
+EVERY_GPU = range(100)
 
 
 class Declined(Exception):
@@ -21,19 +23,19 @@ class FasterAsItIs(Declined):
 
 
 def require_gpu(
-    device: torch.device, settings: Settings, has_rival: bool = False
+    device: torch.device, settings: Settings, rivals: Container[int] = ()
 ) -> devices.Gpu | None:
     """None stands for a CPU, where the op's definition will run.
 
-    `has_rival` says that PyTorch has a kernel for Blackwell's tensor cores.
+    `rivals` holds the major capabilities for which PyTorch has a fused kernel of its own.
     """
     gpu = devices.gpu_of(device)
     if gpu is None and (device.type != "cpu" or not settings.force):
         raise Declined(f"the tensors are on {device}, and the kernels need a GPU")
     if gpu and gpu.limitation:
         raise Declined(gpu.limitation)
-    if gpu and has_rival and gpu.capability[0] in (10, 11) and not settings.force:
-        raise FasterAsItIs("PyTorch uses this GPU's own instructions, and our kernels do not")
+    if gpu and gpu.capability[0] in rivals and not (gpu.is_measured or settings.force):
+        raise FasterAsItIs(f"PyTorch has a kernel for it, and ours was never timed on {gpu.name}")
     return gpu
 
 

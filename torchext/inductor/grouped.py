@@ -16,6 +16,8 @@ _BLOCKS_OF_32, _SWIZZLED = (
     3,
     1,
 )  # PyTorch's ScalingType.BlockWise1x32 and SwizzleType.SWIZZLE_32_4_4
+# sm_12x has dense MX products too.
+_RIVALS = dict.fromkeys(("_scaled_mm", "_scaled_mm_v2"), (10, 11, 12))
 
 
 def _arguments(node: fx.Node) -> dict[str, Any]:
@@ -78,7 +80,7 @@ def swap_grouped_products(graph: fx.Graph, settings: Settings) -> None:
         try:
             if name not in _SCALED or _has_mx_scales(arguments):
                 _check_options(arguments)
-                require_gpu(value(node).device, settings, has_rival=True)
+                require_gpu(value(node).device, settings, _RIVALS.get(name, (10, 11)))
                 _swap(node, arguments)
         except Declined as reason:
             report_refusal(node, reason, settings)

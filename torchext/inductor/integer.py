@@ -7,6 +7,7 @@ from torch import fx
 
 from torchext.inductor.aten_graph import CONVERT, RESHAPES, Replacement, aten, only_user, value
 from torchext.inductor.decisions import (
+    EVERY_GPU,
     Declined,
     FasterAsItIs,
     report_refusal,
@@ -81,7 +82,9 @@ def _swap(node: fx.Node, last: fx.Node, operands: Any, addend: Any = None) -> No
 
 
 def _swap_product(node: fx.Node, settings: Settings) -> None:
-    require_gpu(value(node).device, settings, has_rival=node.target is aten._int_mm.default)
+    require_gpu(
+        value(node).device, settings, EVERY_GPU if node.target is aten._int_mm.default else ()
+    )
     if not all(isinstance(value(f), int | torch.SymInt) for f in node.kwargs.values()):
         raise Declined(f"alpha and beta must be integers, but it has {node.kwargs}")
     _swap(node, node, node.args[-2:], *node.args[:-2])

@@ -6,7 +6,7 @@ from torch import Tensor
 from torchext.integer import product_plan, quantize_plan
 from torchext.integer.problem import Product
 from torchext.runtime import device as devices
-from torchext.runtime import driver
+from torchext.runtime import driver, verdicts
 from torchext.runtime.specs import specs_of
 
 
@@ -18,7 +18,10 @@ def multiply(op: str, out_dtype: torch.dtype | None, tensors: list[Tensor | None
     if ready is None:
         product = Product(op, out_dtype, *specs_of(tensors, with_alignment=True))
         device = product.a.device
-        plan = product_plan.plan(devices.capable_gpu(op, device), product)
+        gpu = devices.capable_gpu(op, device)
+        plan = verdicts.safe_plan(
+            "integer", gpu, device, lambda gpu: product_plan.plan(gpu, product)
+        )
         ready = driver.remember(key, plan, device.index)
     return driver.run(ready, addresses, (), ())[0]
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from torchext.integer.tiles import generation
 from torchext.runtime import strided
 from torchext.runtime.device import Gpu
 from torchext.runtime.launch import NULL, Field, Pointer, i32, i64
@@ -27,7 +28,7 @@ def _is_readable(gpu: Gpu, operand: Placed) -> bool:
     spec = operand.spec
     if spec.dtype.itemsize > 1 or spec.shape[-1] == 0 or not has_aligned_rows(spec):
         return False
-    if gpu.architecture == "sm80":  # cp.async takes six more instructions for a part of a piece
+    if generation(gpu) == "sm80":  # cp.async takes six more instructions for a part of a piece
         return spec.shape[-1] % 16 == 0
     # TMA finds a batch by one 32-bit coordinate.
     batches = list(zip(spec.shape[:-2], operand.strides, strict=False))

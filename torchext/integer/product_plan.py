@@ -105,16 +105,17 @@ class _Kernel:
     def launch(self) -> None:
         gpu, tile = self.builder.gpu, self.tile
         cluster, operands = tile.sharers * tile.parts, (self.left, self.right)
-        if gpu.architecture == "sm90":
-            sources = self.hopper_sources()
+        generation = tiles.generation(gpu)
+        if generation == "sm80":
+            sources, blocks = tuple(map(self.portable_source, operands)), self.tiles
+        else:
+            sources = self.tma_sources() + (self.outbox_map(),) * (generation == "sm90")
             resident = self.tiles if tile.parts > 1 else gpu.multiprocessors // cluster
             blocks = min(self.tiles, resident) * cluster
-        else:
-            sources, blocks = tuple(map(self.portable_source, operands)), self.tiles
         self.builder.launch(
-            f"ext_integer_product_{gpu.architecture}",
-            f"{gpu.architecture}/integer_product.cuh",
-            f"{gpu.architecture}::IntegerProduct",
+            f"ext_integer_product_{generation}",
+            f"{generation}/integer_product.cuh",
+            f"{generation}::IntegerProduct",
             "",
             self.config(),
             (*sources, self.problem()),
@@ -166,21 +167,22 @@ class _Kernel:
         limbs = strided.view(operand.lowest, [*outer, operand.dtype.itemsize], strides)
         return strided.strided(limbs, len(self.batch))
 
-    def hopper_sources(self) -> tuple[Field, ...]:
-        tile, work = self.tile, self.work
-        out: Field = ()
-        if tile.config["kHolds"]:
-            row = 2 * work.columns
-            sizes = work.columns, work.rows, work.batches
-            out = TensorMap(self.tensors["out"].slot, 2, sizes, (row, row * work.rows), (64, 16, 1))
+    def outbox_map(self) -> Field:
+        if not self.tile.config.get("kHolds"):
+            return ()
+        work, row = self.work, 2 * self.work.columns
+        sizes = work.columns, work.rows, work.batches
+        return TensorMap(self.tensors["out"].slot, 2, sizes, (row, row * work.rows), (64, 16, 1))
+
+    def tma_sources(self) -> tuple[Field, ...]:
+        tile = self.tile
         # A band's tiles read a part of `right` together, and then do not come back to it.
         return (
-            self.hopper_source(self.left, tile.rows, is_kept=self.across > 1),
-            self.hopper_source(self.right, tile.columns // tile.sharers, is_kept=False),
-            out,
+            self.tma_source(self.left, tile.rows, is_kept=self.across > 1),
+            self.tma_source(self.right, tile.columns // tile.sharers, is_kept=False),
         )
 
-    def hopper_source(self, operand: Planes, box_rows: int, is_kept: bool) -> Field:
+    def tma_source(self, operand: Planes, box_rows: int, is_kept: bool) -> Field:
         """All batch dimensions share one of the map's, which steps by their strides' divisor."""
         *batch_strides, row_stride, _ = operand.lowest.strides
         *_, rows, depth = operand.lowest.spec.shape

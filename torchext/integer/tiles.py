@@ -105,6 +105,25 @@ def _hopper_nanoseconds(gpu: Gpu, work: Work, tile: Tile) -> float:
     return ceil_div(blocks, gpu.multiprocessors) * of_a_tile + of_clusters
 
 
+def generation(gpu: Gpu) -> str | None:
+    """The folder of its kernel. sm_103 has no integer form of tcgen05."""
+    return "sm100" if gpu.has_tensor_memory and gpu.capability == (10, 0) else gpu.architecture
+
+
+def blackwell_tile(gpu: Gpu, work: Work) -> Tile:
+    """The widest that leaves registers for limbs or `acc`, and work for every multiprocessor."""
+    is_plain = not (work.has_limbs or work.is_wide or work.has_acc)
+    blocks = work.batches * ceil_div(work.rows, 128) * ceil_div(work.columns, 256)
+    columns = 256 if is_plain and work.columns > 128 and blocks >= gpu.multiprocessors else 128
+    columns = work.narrow_width if work.columns <= FEW else columns
+    stage, rest = (128 + columns) * _LINE, _vector_bytes(work, 128, columns) + 384
+    stages, storers = min((gpu.shared_bytes - rest) // stage, 16), 4 if columns <= FEW else 8
+    config: Config = {"kDepth": _LINE, "kStages": stages, "kStorers": storers}
+    return Tile(
+        128, columns, 32 * storers + 128, ceil_div(stages * stage + rest, 1024) * 1024, config
+    )
+
+
 def warp_tile(registers: int) -> tuple[int, int]:
     """The largest near-square share of a warp whose sums take that many registers a thread."""
     down = across = 16
@@ -145,7 +164,9 @@ def _portable_tiles(gpu: Gpu, work: Work) -> Iterator[Tile]:
 
 
 def choose(gpu: Gpu, work: Work) -> Tile:
-    if gpu.architecture == "sm90":
+    if generation(gpu) == "sm100":
+        return blackwell_tile(gpu, work)
+    if generation(gpu) == "sm90":
         return min(_hopper_tiles(gpu, work), key=lambda t: _hopper_nanoseconds(gpu, work, t))
     *larger, smallest = _portable_tiles(gpu, work)
     return next((t for t in larger if t.blocks(work) >= 0.8 * gpu.multiprocessors), smallest)

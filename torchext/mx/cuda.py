@@ -9,9 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchext.mx import grouped_plan, problem, product_plan, rows_plan, training_plan
+from torchext.mx import (
+    blackwell_plan,
+    grouped_plan,
+    problem,
+    product_plan,
+    rows_plan,
+    training_plan,
+)
 from torchext.runtime import device as devices
-from torchext.runtime import driver
+from torchext.runtime import driver, verdicts
 from torchext.runtime.launch import Plan
 from torchext.runtime.specs import has_aligned_rows, spec_with_alignment, specs_of
 
@@ -57,12 +64,16 @@ def _evenly_spaced(tensor: Tensor) -> Tensor:
     return tensor if is_even else _copied(tensor)
 
 
-def _aligned(tensor: Tensor, is_transposed: bool = False) -> Tensor:
+def _aligned(tensor: Tensor, is_transposed: bool = False, multiple: int = 16) -> Tensor:
     """With aligned rows, or those of its transpose."""
     rows = tensor.mT if is_transposed else tensor
-    if has_aligned_rows(spec_with_alignment(rows)):
+    steps = [
+        stride for size, stride in zip(rows.shape[:-1], rows.stride(), strict=False) if size > 1
+    ]
+    places = rows.data_ptr(), *(step * rows.element_size() for step in steps)
+    if has_aligned_rows(spec_with_alignment(rows)) and not any(n % multiple for n in places):
         return tensor
-    copy = _copied(rows, rows.shape[-1] + -rows.shape[-1] % 16)
+    copy = _copied(rows, rows.shape[-1] + -rows.shape[-1] % multiple)
     return copy.mT if is_transposed else copy
 
 
@@ -104,7 +115,10 @@ def round_columns(x: Tensor, offs: Tensor) -> Tensor:
 
 
 def _plan_ragged(gpu: devices.Gpu, *call: Any) -> Plan:
-    return product_plan.plan(gpu, problem.Ragged(*call))
+    ragged = problem.Ragged(*call)
+    return verdicts.safe_plan(
+        "mx", gpu, ragged.x.device, lambda gpu: product_plan.plan(gpu, ragged)
+    )
 
 
 def ragged_matmul(
@@ -119,7 +133,9 @@ def ragged_matmul(
         x: Tensor, w: Tensor, offs: Tensor, x_scale: Any, w_scale: Any, bias: Any
     ) -> Tensors:
         checked()
-        w = _aligned_either_way(w) if w_scale is None else _aligned(w, is_transposed=True)
+        gpu = devices.capable_gpu("ragged_matmul", x.device)
+        multiple = blackwell_plan.weight_alignment(gpu, problem.Ragged(*specs_of(tensors)))
+        w = _aligned_either_way(w) if w_scale is None else _aligned(w, True, multiple)
         return [_aligned(x), w, offs, _dense(x_scale), _dense(w_scale), bias]
 
     x, w, offs, *_, bias = tensors

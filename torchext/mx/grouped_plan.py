@@ -30,6 +30,7 @@ def tile_order(
     is_claimed: bool,
     route: Route,
     rows_of_each: int = 0,
+    keeps_order: bool = False,
 ) -> tuple[Field, int]:
     """A RaggedOrder, and the most tiles that it can have."""
     offs = builder.inputs["offs"]
@@ -39,7 +40,7 @@ def tile_order(
     strided.check_sizes("ragged_matmul", sizes)
     builder.plan.counts |= is_claimed
     counter = Pointer(COUNTER_SLOT) if is_claimed else NULL
-    most_in_small = rows // groups if is_claimed else 0
+    most_in_small = rows // groups if is_claimed and not keeps_order else 0
     order = (groups_field(offs, rows), *i32(column_tiles, rows_of_each, most_in_small), counter)
     return (*order, route.field()), down * column_tiles
 
@@ -108,6 +109,7 @@ def launch(
         | {
             "Element": "e4m3" if folded else TYPE_NAMES[left.spec.dtype],
             "Out": TYPE_NAMES[out.spec.dtype],
+            "kFolded": folded is not None,
             "kRaggedDepth": is_ragged_depth,
             "kRightIsTransposed": right_is_transposed,
             "kAligned": out.spec.shape[-1] % 8 == 0,

@@ -2,7 +2,7 @@
 
 import torch
 
-from torchext.mx import grouped_plan, rows_plan, tiles
+from torchext.mx import blackwell_plan, grouped_plan, rows_plan, tiles
 from torchext.mx.formats import BLOCK, FORMATS, OF_DTYPE, padded_rows
 from torchext.mx.problem import Ragged, ragged_result
 from torchext.mx.routes import EVERY_GROUP, Folded, Route, factor_fields
@@ -35,6 +35,9 @@ class _Planner(PlanBuilder):
             "ragged_matmul", {"E times N": self.experts * padded_rows(self.columns)}
         )
         call, tokens = self.call, self.inputs["x"]
+        if blackwell_plan.applies(self.gpu, call):
+            blackwell_plan.launch(self, call, self.out)
+            return self.plan
         route = self.multiply_fast() if self.takes_fast_route() else EVERY_GROUP
         if call.x_scale:
             reorders = call.w_scale and self.tile(is_fast=False).needs_order

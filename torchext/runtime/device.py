@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 import torch
 
+BLACKWELLS = ((10, 0), (10, 3))
+
 
 @dataclass(frozen=True)
 class Gpu:
@@ -17,10 +19,20 @@ class Gpu:
 
     @property
     def architecture(self) -> str | None:
-        """The folder of csrc/ whose kernels it runs."""
+        """The folder of csrc/ that has a kernel for each of its calls."""
         if self.capability == (9, 0) and not self.portable:
             return "sm90"
         return "sm80" if self.capability >= (8, 0) else None
+
+    @property
+    def has_tensor_memory(self) -> bool:
+        """Whether it takes the kernels of csrc/sm100/, where there is one for a call."""
+        return self.capability in BLACKWELLS and not self.portable
+
+    @property
+    def is_measured(self) -> bool:
+        """Whether the kernels' speed is known on its generation."""
+        return self.capability == (9, 0)
 
     @property
     def limitation(self) -> str | None:
@@ -32,7 +44,7 @@ class Gpu:
     @property
     def target(self) -> str:
         major, minor = self.capability
-        return f"sm_{major}{minor}{'a' * (self.architecture == 'sm90')}"
+        return f"sm_{major}{minor}{'a' * (self.architecture == 'sm90' or self.has_tensor_memory)}"
 
 
 @functools.cache
@@ -45,10 +57,10 @@ def describe(index: int) -> Gpu:
         found.shared_memory_per_block_optin,  # type: ignore[attr-defined]
     )
     gpu = Gpu(found.name, *facts, portable=chosen == "sm80")
-    if chosen not in ("", gpu.architecture):
+    if chosen not in ("", "sm100" if gpu.has_tensor_memory else gpu.architecture):
         raise ValueError(
             f"TORCHEXT_ARCH is {chosen!r}; it must be unset, or name kernels that {gpu.name} "
-            f"can run: sm80, or sm90 on Hopper"
+            f"can run: sm80, sm90 on Hopper, or sm100 on sm_100 and sm_103"
         )
     return gpu
 

@@ -35,12 +35,15 @@ class FloatArgument:
     slot: int
 
 
+PADDED_NIBBLES = 0  # each 16 take 16 bytes in shared memory
+
+
 @dataclass(frozen=True)
 class TensorMap:
     """A TMA descriptor with swizzled rows of 64 or 128 bytes. Dimensions run innermost first."""
 
     slot: int
-    element_bytes: int
+    element_bytes: int  # or PADDED_NIBBLES
     sizes: tuple[int, ...]
     byte_strides: tuple[int, ...]  # of every dimension but the innermost
     box: tuple[int, ...]

@@ -146,7 +146,7 @@ def key_blocks(planner: Planner, tile: Tile, expanded: Placed | None) -> tuple[s
 
 
 def any_tiles(planner: Planner) -> tuple[str, Field]:
-    """A source that the backward passes can read by rows or by columns, for tiles within 128."""
+    """A source that can be read by rows or by columns, for tiles within 128."""
     tile = (128, 128)
     if planner.lists and has_whole_tiles(planner, tile):
         return "BlockCoverage", (expand_lists(planner).rows(), *i32(*block_sizes(planner)))

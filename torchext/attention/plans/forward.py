@@ -6,6 +6,7 @@ from typing import TypeVar
 import torch
 
 from torchext.attention import outputs
+from torchext.attention.mods import monotony
 from torchext.attention.plans import coverage, decode, tiles
 from torchext.attention.plans.planner import Planner, without_mods
 from torchext.attention.problem import FP8, Problem
@@ -94,6 +95,42 @@ def _on_sm90(planner: Planner, output: Field, config: Config) -> None:
     )
 
 
+def has_sm100_kernel(gpu: Gpu, problem: Problem) -> bool:
+    return gpu.has_tensor_memory and {problem.q.shape[3], problem.v.shape[3]} <= {64, 128}
+
+
+def _on_sm100(planner: Planner, output: Field, config: Config) -> None:
+    blocks_type, blocks = coverage.any_tiles(planner)
+    score, mask = planner.forward_mods(streams=True)
+    rises = planner.score and monotony.rises(planner.score, planner.scale)
+    dims = planner.qk_dim, planner.v_dim, planner.problem.q.dtype.itemsize
+    shape = tiles.for_sm100(*dims, score.column_bytes + mask.column_bytes, planner.gpu.shared_bytes)
+    is_monotone = planner.score is None or rises is not None
+    declaration, arguments = planner.mod_arguments()
+    count, order = planner.tile_order(ceil_div(planner.q_len, 256), planner.heads, planner.group)
+    planner.plan.counts = True
+    planner.launch(
+        "ext_flex_attn_sm100",
+        "sm100/attention_forward.cuh",
+        "sm100::AttentionForward",
+        declaration + score.code + mask.code + planner.functor("Rises", rises).code,
+        config | shape | {"Blocks": blocks_type, "Rises": "::Rises", "kMonotone": is_monotone},
+        (
+            *(planner.tensor_map(planner.inputs[name], 128) for name in "qkv"),
+            output,
+            planner.sizes(),
+            planner.extras(),
+            order,
+            (blocks, *i32(planner.q_len)),
+            f32(planner.log2_scale),
+            arguments,
+        ),
+        min(count, planner.gpu.multiprocessors),
+        512,
+        int(shape["kSharedBytes"]),
+    )
+
+
 def _on_sm80(planner: Planner, output: Field, config: Config) -> None:
     def choose() -> tiles.Tiles:
         mods = planner.forward_mods()
@@ -138,8 +175,10 @@ def plan(gpu: Gpu, problem: Problem, wide_ints: bool = False, count: int = 2) ->
     output = (out.rows(), *(Pointer(each.slot) for each in others), *[NULL] * (3 - count))
     config = planner.config() | {"kMaxScores": count == 3}
     config["Output"] = "bf16" if problem.q.dtype == FP8 else config["Element"]
-    if decode.applies(planner):
+    if decode.applies(planner) and not config["kScales"]:
         decode.plan(planner, output, config)
+    elif has_sm100_kernel(gpu, problem):
+        _on_sm100(planner, output, config)
     else:
         (_on_sm90 if gpu.architecture == "sm90" else _on_sm80)(planner, output, config)
     return planner.plan

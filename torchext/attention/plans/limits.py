@@ -6,7 +6,7 @@ import torch
 
 from torchext.attention.mods.lowering import NARROW_LIMIT
 from torchext.attention.problem import FP8
-from torchext.runtime.device import Gpu
+from torchext.runtime.device import BLACKWELLS, Gpu
 
 MAX_DIM = 256
 MAX_LENGTH = 2**30
@@ -17,8 +17,8 @@ def limitation(gpu: Gpu, dtype: torch.dtype, qk_dim: int, v_dim: int) -> str | N
     """Why no kernel covers such a call, or None."""
     if gpu.limitation:
         return gpu.limitation
-    if dtype == FP8 and gpu.architecture != "sm90":
-        return f"{FP8} needs the sm90 kernels, and {gpu.name} runs those for {gpu.architecture}"
+    if dtype == FP8 and gpu.architecture != "sm90" and gpu.capability not in BLACKWELLS:
+        return f"{FP8} needs the sm90 kernels or a Blackwell, and {gpu.name} runs those for sm80"
     if dtype not in (torch.bfloat16, torch.float16, FP8):
         return f"the kernels take torch.bfloat16, torch.float16 and {FP8}, not {dtype}"
     if qk_dim > MAX_DIM or v_dim > MAX_DIM:

@@ -6,7 +6,7 @@ from torchext.attention.mods.functor import Functor
 from torchext.runtime.planning import Config
 from torchext.runtime.specs import ceil_div
 
-_STEP_SLOTS = 8  # kSteps in the Hopper kernel
+_STEP_SLOTS = 8  # kSteps in the persistent kernels
 _BOOKKEEPING_BYTES = 1024  # steps and barriers
 
 
@@ -79,6 +79,19 @@ def for_sm90(
     spare_weights = 64 < v_dim <= 128 and light_mods
     size = shared_bytes(keys, stages, q_stages)
     return HopperTiles(128, keys, size, stages, q_stages, spare_weights, 40 if busy_walker else 24)
+
+
+def for_sm100(
+    qk_dim: int, v_dim: int, element_bytes: int, column_bytes: int, shared_limit: int
+) -> Config:
+    """The deepest pipeline that fits. A tile is always 256 x 128."""
+    qk_row, v_row = row_bytes(qk_dim, element_bytes), row_bytes(v_dim, element_bytes)
+    for stages, q_stages in ((4, 4), (3, 2), (2, 2)):
+        rows = 128 * (q_stages * qk_row + stages * (qk_row + v_row))
+        size = rows + _STEP_SLOTS * 128 * column_bytes + 3 * _BOOKKEEPING_BYTES
+        if size <= shared_limit:
+            break
+    return {"kStages": stages, "kQStages": q_stages, "kSharedBytes": size}
 
 
 def for_sm80(qk_dim: int, v_dim: int, score: Functor, mask: Functor, shared_limit: int) -> Tiles:

@@ -1,0 +1,61 @@
+// The descriptors of tcgen05's operands and products. ptxas checks none of their bits.
+#pragma once
+
+#include "common/mx_formats.cuh"
+
+namespace ext::sm100 {
+
+EXT_DEVICE constexpr u64 matrix_descriptor(u32 address, u32 leading_bytes, u32 stride_bytes,
+                                           u64 swizzle) {
+  const u64 high = stride_bytes >> 4 | 1 << 14 | swizzle << 29;
+  return high << 32 | leading_bytes >> 4 << 16 | address >> 4 & 0x3fff;
+}
+
+// These two are for a Tile. Adding its offset() moves within it.
+EXT_DEVICE constexpr u64 with_contiguous_k(u32 address) {
+  return matrix_descriptor(address, 16, 1024, 2);
+}
+
+EXT_DEVICE constexpr u64 with_contiguous_n(u32 address, u32 panel_bytes) {
+  return matrix_descriptor(address, panel_bytes, 1024, 2);
+}
+
+// One tile of the scales' 128 x 4 swizzle.
+EXT_DEVICE constexpr u64 scale_tile(u32 address) { return matrix_descriptor(address, 0, 128, 0); }
+
+enum Kind { kHalves, kBytes, kIntegers };
+
+template <class Element>
+constexpr u32 kTypeCode = 0;  // f16, e4m3 and u8
+template <>
+constexpr u32 kTypeCode<bf16> = 1;
+template <>
+constexpr u32 kTypeCode<i8> = 1;
+template <>
+constexpr u32 kTypeCode<mx::E5M2> = 1;
+template <>
+constexpr u32 kTypeCode<mx::E2M1> = 5;
+
+// Every product has 128 rows, and 32 bytes of K.
+template <class Left, class Right>
+EXT_DEVICE constexpr u32 shape_and_types(u32 columns) {
+  return kTypeCode<Left> << 7 | kTypeCode<Right> << 10 | columns / 8 << 17 | 128 / 16 << 24;
+}
+
+template <class Element>
+EXT_DEVICE constexpr u32 float_product(u32 columns, bool has_contiguous_n) {
+  return shape_and_types<Element, Element>(columns) | 1 << 4 | has_contiguous_n << 16;
+}
+
+template <class Left, class Right>
+EXT_DEVICE constexpr u32 integer_product(u32 columns) {
+  return shape_and_types<Left, Right>(columns) | 2 << 4;
+}
+
+// `block` chooses among the four scales in a cell.
+template <class Left, class Right>
+EXT_DEVICE constexpr u32 scaled_product(u32 columns, u32 block) {
+  return shape_and_types<Left, Right>(columns) | block << 4 | 1 << 23 | block << 29;
+}
+
+}  // namespace ext::sm100

@@ -1,0 +1,143 @@
+// Blackwell's instructions: tensor memory, and the products that live in it. Barriers and TMA are
+// Hopper's. An address in tensor memory is lane << 16 | column, and a lane holds a row.
+#pragma once
+
+#include "sm100/descriptors.cuh"
+#include "sm90/ptx.cuh"
+
+namespace ext::sm100 {
+
+using namespace sm90;
+
+constexpr bool kHasLoadReduce = __CUDA_ARCH__ == 1030;
+
+// These order what follows in this file around a barrier. They do not wait.
+EXT_DEVICE void fence_before_barrier() {
+  asm volatile("tcgen05.fence::before_thread_sync;" ::: "memory");
+}
+EXT_DEVICE void fence_after_barrier() {
+  asm volatile("tcgen05.fence::after_thread_sync;" ::: "memory");
+}
+
+// For a whole warp. The address arrives in shared memory.
+template <int Columns>
+EXT_DEVICE void allocate_columns(u32& address) {
+  static_assert(Columns >= 32 && Columns <= 512 && (Columns & Columns - 1) == 0,
+                "tensor memory comes in powers of two, from 32 to 512 columns");
+  asm volatile("tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32 [%0], %1;" ::"r"(
+                   shared_address(&address)),
+               "n"(Columns)
+               : "memory");
+  asm volatile("tcgen05.relinquish_alloc_permit.cta_group::1.sync.aligned;");
+}
+
+template <int Columns>
+EXT_DEVICE void free_columns(u32 address) {
+  asm volatile("tcgen05.dealloc.cta_group::1.sync.aligned.b32 %0, %1;" ::"r"(address), "n"(Columns)
+               : "memory");
+}
+
+// clang-format off
+#define EXT_FOUR(HOW, i) HOW(words[i]), HOW(words[i + 1]), HOW(words[i + 2]), HOW(words[i + 3])
+#define EXT_WORDS_8(HOW) EXT_FOUR(HOW, 0), EXT_FOUR(HOW, 4)
+#define EXT_WORDS_16(HOW) EXT_WORDS_8(HOW), EXT_FOUR(HOW, 8), EXT_FOUR(HOW, 12)
+#define EXT_WORDS_32(HOW) EXT_WORDS_16(HOW), EXT_FOUR(HOW, 16), EXT_FOUR(HOW, 20), \
+                          EXT_FOUR(HOW, 24), EXT_FOUR(HOW, 28)
+
+// Loads and stores are for a whole warp, which reaches only the 32 lanes from 32 x (warp % 4) on.
+// This gives thread t 32 columns of lane t.
+EXT_DEVICE void load_row(u32* words, u32 address) {
+  asm volatile("tcgen05.ld.sync.aligned.32x32b.x32.b32 {" EXT_SLOTS_64 "}, [%32];"
+               : EXT_WORDS_32("=r") : "r"(address) : "memory");
+}
+
+// 16 columns of 16 lanes, as in a Fragment.
+EXT_DEVICE void load_fragment_piece(u32* words, u32 address) {
+  asm volatile("tcgen05.ld.sync.aligned.16x256b.x2.b32 {" EXT_SLOTS_16 "}, [%8];"
+               : EXT_WORDS_8("=r") : "r"(address) : "memory");
+}
+
+template <int Columns>
+EXT_DEVICE void store_row(u32 address, const u32* words) {
+  static_assert(Columns == 16 || Columns == 32);
+  if constexpr (Columns == 16) {
+    asm volatile("tcgen05.st.sync.aligned.32x32b.x16.b32 [%16], {" EXT_SLOTS_32 "};"
+                 :: EXT_WORDS_16("r"), "r"(address) : "memory");
+  } else {
+    asm volatile("tcgen05.st.sync.aligned.32x32b.x32.b32 [%32], {" EXT_SLOTS_64 "};"
+                 :: EXT_WORDS_32("r"), "r"(address) : "memory");
+  }
+}
+
+enum Extreme { kLeast, kLargest };
+
+#define EXT_LOAD_REDUCE(HOW)                                                                  \
+  asm volatile("tcgen05.ld.red.sync.aligned.32x32b.x32" HOW ".f32 {" EXT_SLOTS_64 "}, %32, [%33];" \
+               : EXT_WORDS_32("=f"), "=f"(extreme) : "r"(address) : "memory")
+#define EXT_LOAD_EXTREME(HOW)                                       \
+  if constexpr (Absolute && KeepsNan) EXT_LOAD_REDUCE(HOW ".abs.NaN"); \
+  else if constexpr (Absolute) EXT_LOAD_REDUCE(HOW ".abs");         \
+  else if constexpr (KeepsNan) EXT_LOAD_REDUCE(HOW ".NaN");         \
+  else EXT_LOAD_REDUCE(HOW)
+
+// As load_row, and it finds their extreme on the way. Only sm_103 has it.
+template <Extreme Which, bool Absolute, bool KeepsNan>
+EXT_DEVICE void load_row_and_extreme(float* words, float& extreme, u32 address) {
+  if constexpr (Which == kLargest) { EXT_LOAD_EXTREME(".max"); } else { EXT_LOAD_EXTREME(".min"); }
+}
+
+// The compiler does not know that loads are asynchronous: pin their registers after this.
+EXT_DEVICE void await_loads() { asm volatile("tcgen05.wait::ld.sync.aligned;" ::: "memory"); }
+EXT_DEVICE void await_stores() { asm volatile("tcgen05.wait::st.sync.aligned;" ::: "memory"); }
+
+// One thread issues what follows, and it runs in that thread's order.
+
+#define EXT_MMA(KIND, LEFT, CONSTRAINT)                                                     \
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %4, 0;"                                      \
+               "  tcgen05.mma.cta_group::1.kind::" KIND " [%0], " LEFT ", %2, %3, p; }"     \
+               :: "r"(sums), CONSTRAINT(left), "l"(right), "r"(product), "r"(u32(accumulates)) \
+               : "memory")
+
+// `left` and `right` are descriptors of shared memory.
+template <Kind Of>
+EXT_DEVICE void multiply(u32 sums, u64 left, u64 right, u32 product, bool accumulates) {
+  if constexpr (Of == kHalves) EXT_MMA("f16", "%1", "l");
+  if constexpr (Of == kBytes) EXT_MMA("f8f6f4", "%1", "l");
+  if constexpr (Of == kIntegers) EXT_MMA("i8", "%1", "l");
+}
+
+// `left` is eight columns of tensor memory.
+template <Kind Of>
+EXT_DEVICE void multiply_cells(u32 sums, u32 left, u64 right, u32 product, bool accumulates) {
+  static_assert(Of != kIntegers);
+  if constexpr (Of == kHalves) EXT_MMA("f16", "[%1]", "r");
+  if constexpr (Of == kBytes) EXT_MMA("f8f6f4", "[%1]", "r");
+}
+// clang-format on
+
+EXT_DEVICE void multiply_scaled(u32 sums, u64 left, u64 right, u32 product, u32 left_scales,
+                                u32 right_scales, bool accumulates) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %6, 0;"
+      "  tcgen05.mma.cta_group::1.kind::mxf8f6f4.block_scale.block32"
+      "  [%0], %1, %2, %3, [%4], [%5], p; }" ::"r"(sums),
+      "l"(left), "l"(right), "r"(product), "r"(left_scales), "r"(right_scales),
+      "r"(u32(accumulates))
+      : "memory");
+}
+
+// From a tile of the 128 x 4 swizzle to four columns, as multiply_scaled reads them.
+EXT_DEVICE void copy_scales(u32 address, const void* tile) {
+  asm volatile("tcgen05.cp.cta_group::1.32x128b.warpx4 [%0], %1;" ::"r"(address),
+               "l"(scale_tile(shared_address(tile)))
+               : "memory");
+}
+
+// Arrives once this thread's products and copies have all finished.
+EXT_DEVICE void arrive_when_finished(Barrier& barrier) {
+  asm volatile("tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 [%0];" ::"r"(
+                   barrier.address())
+               : "memory");
+}
+
+}  // namespace ext::sm100
