@@ -1,8 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
-CXX_FILES := $(wildcard csrc/*/*.cuh csrc/*/*.cpp csrc/*/*.h tests/*/*.h tests/sim/*/*.h tests/sim/*/*.cpp tests/sim/*/*.cu)
+CXX_FILES := $(wildcard csrc/*/*.cuh csrc/*/*.cpp csrc/*/*.h tests/*/*.h tests/*/*.cpp tests/sim/*/*.h tests/sim/*/*.cpp tests/sim/*/*.cu)
 
-.PHONY: test lint format demo benchmark
+.PHONY: test lint format demo benchmark blackwell
 
 test: lint
 	$(BIN)/pytest -q -n auto --maxprocesses 8
@@ -26,6 +26,12 @@ benchmark: .venv/installed
 	$(BIN)/python benchmarks/attention_training.py
 	$(BIN)/python benchmarks/integer.py
 	$(BIN)/python benchmarks/mx.py
+
+# For the owner of an sm_100 or sm_103. A check that fails or hangs ends the run.
+blackwell: .venv/installed
+	for family in attention integer mx; do timeout 600 $(BIN)/python -m torchext.self_check $$family || exit; done
+	$(BIN)/pytest -q -n auto --maxprocesses 8 -m kernel
+	$(MAKE) benchmark
 
 .venv/installed: pyproject.toml setup.py $(wildcard csrc/launcher/*)
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

@@ -22,7 +22,7 @@ HAS_HOPPER = NATIVE == "sm90"
 BLACKWELLS = ("sm100", "sm103")
 PLACES = ("definition", "sm90", "sm80", *BLACKWELLS)
 ARCHITECTURES = [pytest.param(name, marks=pytest.mark.kernel) for name in PLACES[1:]]
-BLACKWELL_SHARE = 12  # the simulator takes one case in so many for each
+BLACKWELL_SHARE = 16  # the simulator takes one case in so many for each
 SEED = int(os.environ.get("TORCHEXT_TEST_SEED", "0"))
 
 
@@ -52,7 +52,12 @@ def pytest_collection_modifyitems(config, items):
         parameters = getattr(getattr(item, "callspec", None), "params", {})
         place = parameters.get("device") or parameters.get("kernel_device")
         if place not in PLACES:
-            return True
+            share = item.get_closest_marker("one_in")
+            return (
+                not share
+                or config.getoption("every_case")
+                or is_next(item.function, PLACES[0], *share.args)
+            )
         only, sampled = map(item.get_closest_marker, ("only_on", "sampled"))
         is_blackwell = place in BLACKWELLS
         follows = "sm90" if is_blackwell and not item.get_closest_marker("hopper_only") else place

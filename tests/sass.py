@@ -1,5 +1,6 @@
 """Reads the machine code of a compiled kernel."""
 
+import collections
 import re
 import subprocess
 import tempfile
@@ -68,3 +69,25 @@ def overwritten_wgmma_operands(code):
             if conditional or not (branches or instruction.opcode == "EXIT"):
                 waiting.append(i + 1)
     return found
+
+
+def shortest_path(code, start, end):
+    """The instructions from code[start] to code[end], or none if there is no way forwards."""
+    position = {instruction.address: i for i, instruction in enumerate(code)}
+    before, waiting = {start: None}, collections.deque([start])
+    while waiting and end not in before:
+        instruction = code[i := waiting.popleft()]
+        branches = instruction.opcode.startswith("BRA")
+        following = [position[int(instruction.operands[-1], 16)]] if branches else []
+        conditional = instruction.guarded or len(instruction.operands) > 1
+        if conditional or not (branches or instruction.opcode == "EXIT"):
+            following.append(i + 1)
+        for each in following:
+            if each > i and each not in before:
+                before[each] = i
+                waiting.append(each)
+    path, i = [], end if end in before else None
+    while i is not None:
+        path.append(code[i])
+        i = before[i]
+    return path[::-1]

@@ -70,7 +70,12 @@ class TileMod {
   template <class Args>
   EXT_DEVICE void fetch(const Args& args, int kv_start) {
     if constexpr (Mod::kStreams && kHasWholeRow) {
-      fetch_run(args, kv_start, 0);
+      const auto source = Mod::streamed_row(args, kept_.rows[0]);
+      const int last = min(source.size, 1ll << 30) - 8;
+#pragma unroll
+      for (int i = 0; i < Keys / 8; ++i)
+        load_16_bytes(streamed_[0][i], source.data + min(kv_start + 8 * i, last));
+      prefetch_to_l2(source.data + min(max(kv_start - 128, 0), last));
     } else if constexpr (Mod::kStreams) {
       const int quad_lane = thread_index() % 4;
 #pragma unroll
@@ -119,9 +124,6 @@ class TileMod {
       scores.for_each([&](float& score, int row, int i) {
         // Keeps ptxas from reading every column first, for which there are too few registers.
         if (Mod::kHasColumns && row == 0 && i % 8 == 0) __syncwarp();
-        if constexpr (Mod::kStreams && kHasWholeRow) {
-          if (i % kRun == 0 && i + kRun < Keys) fetch_run(args, kv_start, i / kRun + 1);
-        }
         score = modified(score, row, i);
       });
     }
@@ -136,32 +138,18 @@ class TileMod {
  private:
   static_assert(!(Mod::kStreams && Mod::kRolled), "a loop cannot index registers");
   static constexpr bool kHasWholeRow = Scores::kRows == 1;
-  static constexpr int kRun = Keys / 4;  // a whole row streams through two buffers of this many
-
-  template <class Args>
-  EXT_DEVICE void fetch_run(const Args& args, int kv_start, int run) {
-    const auto source = Mod::streamed_row(args, kept_.rows[0]);
-    const int last = min(source.size, 1ll << 30) - 8;
-#pragma unroll
-    for (int i = 0; i < kRun / 8; ++i) {
-      load_16_bytes(streamed_[run % 2][i], source.data + min(kv_start + kRun * run + 8 * i, last));
-    }
-    prefetch_to_l2(source.data + min(max(kv_start - Keys + kRun * run, 0), last));
-  }
 
   template <class Args>
   EXT_DEVICE float streamed(const Args& args, int row, int i) const {
     if constexpr (Mod::kStreams) {
       using Element = typename decltype(Mod::streamed_row(args, kept_.rows[0]))::Element;
-      const auto& piece =
-          kHasWholeRow ? streamed_[i / kRun % 2][i % kRun / 8] : streamed_[row][i / 8];
-      return Element{u16(piece[i / 2 % 4] >> (i % 2 * 16))};
+      return Element{u16(streamed_[row][i / 8][i / 2 % 4] >> (i % 2 * 16))};
     } else {
       return 0.f;
     }
   }
 
-  u32 streamed_[2][Keys / 32][4];
+  u32 streamed_[Scores::kRows][Scores::kPerRow / 8][4];
   RowValues<Mod> kept_;
 };
 

@@ -20,8 +20,11 @@ EXT_DEVICE float tree_max(At at) {
     return at(First);
   } else if constexpr (Count == 2 || kSerialReductions) {
     return fmaxf(tree_max<Count - 1, First>(at), at(First + Count - 1));
+  } else if constexpr (kHasPackedArithmetic && Count % 2 == 0) {
+    return fmaxf(tree_max<Count - 1, First>(at), at(First + Count - 1));
   } else {
-    constexpr int kThird = Count / 3;
+    // Parts of odd length take only three-input steps.
+    constexpr int kThird = kHasPackedArithmetic ? Count / 3 | 1 : Count / 3;
     return max3(tree_max<kThird, First>(at), tree_max<kThird, First + kThird>(at),
                 tree_max<Count - 2 * kThird, First + 2 * kThird>(at));
   }

@@ -92,8 +92,8 @@ struct AttentionForward {
     VTile v[kStages];
     float factors[2][kHalf];
     Step steps[kSteps][2];
-    StagedColumns<ScoreMod, kKeys> score_columns[kSteps];
-    StagedColumns<MaskMod, kKeys> mask_columns[kSteps];
+    ColumnPieces<ScoreMod, kKeys> score_columns[kSteps];
+    ColumnPieces<MaskMod, kKeys> mask_columns[kSteps];
     Ring<kSteps> step_ring;
     Ring<kQStages> q_ring;
     Ring<kStages> k_ring, v_ring;
@@ -124,13 +124,13 @@ struct AttentionForward {
     shared.memory.allocate();
     __syncthreads();
     if (warp < 4) {
-      shrink_registers<48>();
+      shrink_registers<40>();
       store(params, shared, warp);
     } else if (warp < 12) {
-      grow_registers<208>();
+      grow_registers<216>();
       weigh(params, shared, warp / 8);
     } else {
-      shrink_registers<48>();
+      shrink_registers<40>();
       if (warp == 12) walk(params, shared);
       if (warp == 13 && elect_one()) load(params, shared);
       if (warp == 14 && elect_one()) Issuer{shared, shared.memory.first()}.run();
@@ -147,10 +147,8 @@ struct AttentionForward {
         QkTile::prefetch(params.q, own.tile.q_start, head, batch);
       shared.step_ring.wait_empty(n);
       if (lane < 2) shared.steps[slot][lane] = own;
-      if (!(step.flags & Step::kEnd))
-        shared.score_columns[slot].fill(params.mod_args, batch, head, step.kv_start);
-      if (step.flags & Step::kMasked)
-        shared.mask_columns[slot].fill(params.mod_args, batch, head, step.kv_start);
+      if (!(step.flags & Step::kEnd)) shared.score_columns[slot].fill(params.mod_args, step);
+      if (step.flags & Step::kMasked) shared.mask_columns[slot].fill(params.mod_args, step);
       shared.step_ring.full(n++).arrive_as_warp();
     };
     for (u32 index = blockIdx.x; index < params.order.tiles; index = params.order.claim_next()) {
@@ -245,7 +243,8 @@ struct AttentionForward {
 
     EXT_DEVICE void multiply_values(u32 n, int half, u32 flags) {
       const u32 item = 2 * summed + half;
-      const u64 v = with_contiguous_n(shared.v[n % kStages].address(0, 0), VTile::kPanelBytes);
+      const u64 v = with_contiguous_n(shared.v[n % kStages].address(0, 0),
+                                      VTile::kPanels > 1 ? VTile::kPanelBytes : 0);
       if (half == 0) shared.v_ring.wait_full(n);
       if (flags & Step::kFirst) shared.sums_ring.wait_empty(item);
       shared.scores_ring.wait_empty(2 * (n + 1) + half);

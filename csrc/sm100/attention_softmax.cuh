@@ -2,12 +2,30 @@
 //
 // That is how tcgen05 loads, how it stores, and how a product reads its left operand. So no value
 // passes between threads, and a row's maximum is a tree within one, or comes with the load.
+//
+// A light score_mod runs in registers. A mask, a costly mod and dropout have no room there beside
+// a whole row, so they pass over it in tensor memory, a piece at a time.
 #pragma once
 
 #include "common/apply_mods.cuh"
 #include "sm100/tensor_memory.cuh"
 
 namespace ext::sm100 {
+
+constexpr int kPieceKeys = 32;
+
+template <class Mod, int Keys>
+struct ColumnPieces {
+  StagedColumns<Mod, kPieceKeys> pieces[Keys / kPieceKeys];
+
+  template <class Args>
+  EXT_DEVICE void fill(const Args& args, const Step& step) {
+#pragma unroll 1
+    for (int i = 0; i < Keys / kPieceKeys * Mod::kHasColumns; ++i) {
+      pieces[i].fill(args, step.tile.batch, step.tile.head, step.kv_start + kPieceKeys * i);
+    }
+  }
+};
 
 template <class Config, int Keys>
 class RowSoftmax {
@@ -16,8 +34,12 @@ class RowSoftmax {
   using MaskMod = typename Config::MaskMod;
   using Args = typename Config::ModArgs;
   using Scores = WholeRow<Keys>;
-  // The largest new score then comes from the largest product, or else from the least.
-  static constexpr bool kLoadsExtreme = kHasLoadReduce && Config::kMonotone;
+  using Piece = WholeRow<kPieceKeys>;
+  using ScoreColumns = ColumnPieces<ScoreMod, Keys>;
+  using MaskColumns = ColumnPieces<MaskMod, Keys>;
+  template <class Mod>
+  using PieceMod = TileMod<Mod, kPieceKeys, Piece>;
+  static constexpr int kPieces = Keys / kPieceKeys;
 
  public:
   EXT_DEVICE RowSoftmax(const Args& args, const Extras<Config>& extras, float log2_scale)
@@ -30,7 +52,7 @@ class RowSoftmax {
     product_scale_ = extras_.product_scale(sizes, tile.batch, tile.head);
     if (Config::kScales && !ScoreMod::kActive) softmax_.set_scale(log2_scale_ * product_scale_);
     score_mod_.start(args_, tile, q_);
-    TileMod<typename Config::Rises, Keys, Scores> rises;
+    PieceMod<typename Config::Rises> rises;
     rises.start(args_, tile, q_);
     rises_ = rises.of_any_position(args_, 0) == 0;
   }
@@ -39,26 +61,20 @@ class RowSoftmax {
 
   // The weights replace the scores. The sums are rescaled only if a maximum has grown enough.
   template <int SumColumns>
-  EXT_DEVICE void weigh(const Step& step, u32 flags,
-                        const StagedColumns<ScoreMod, Keys>& score_columns,
-                        const StagedColumns<MaskMod, Keys>& mask_columns, u32 address, u32 sums) {
+  EXT_DEVICE void weigh(const Step& step, u32 flags, const ScoreColumns& score_columns,
+                        const MaskColumns& mask_columns, u32 address, u32 sums) {
+    const bool is_masked = MaskMod::kActive && (flags & Step::kMasked);
+    const bool is_modified = Config::kCostlyScores || is_masked;
+    if (is_modified) modify_in_place(step, is_masked, score_columns, mask_columns, address);
     Scores scores;
-    const float extreme = load_scores(scores, address);
-    if constexpr (ScoreMod::kActive) {
-      if (Config::kScales) scores.scale_rows({product_scale_});
-      score_mod_.apply(args_, score_columns, scores, q_, step.kv_start);
+    float largest = load_scores(scores, address, rises_ || is_modified);
+    if (ScoreMod::kActive && !is_modified) {
+      modify(scores, step, score_columns);
+      // A monotone mod takes the extreme product to the largest score.
+      if (Config::kMonotone) largest = score_mod_.of_any_position(args_, largest * product_scale_);
     }
-    float largest;
-    if (kLoadsExtreme && !(flags & (Step::kMasked | Step::kClipped))) {
-      largest =
-          ScoreMod::kActive ? score_mod_.of_any_position(args_, extreme * product_scale_) : extreme;
-    } else {
-      if (MaskMod::kActive && (flags & Step::kMasked)) {
-        TileMod<MaskMod, Keys, Scores> mask;
-        mask.start(args_, step.tile, q_);
-        mask.apply(args_, mask_columns, scores, q_, step.kv_start);
-      }
-      if (flags & Step::kClipped) clip_scores(scores, step.limits, q_, step.kv_start);
+    if (flags & Step::kClipped) clip_scores(scores, step.limits, q_, step.kv_start);
+    if (!kHasLoadReduce || !(Config::kMonotone || is_modified) || (flags & Step::kClipped)) {
       largest = tree_max<Keys>([&](int i) { return scores.values[i]; });
     }
     const bool rebases =
@@ -66,7 +82,8 @@ class RowSoftmax {
     float factor = 1;
     if (rebases) factor = softmax_.rebase(scores, [&](int) { return largest; }).of[0];
     softmax_.to_exponents(scores);
-    store_weights(scores, step.kv_start, address);
+    store_weights(scores, address);
+    if constexpr (Config::kDropout) drop_in_place(step.kv_start, address);
     if (rebases && !(flags & Step::kFirst)) rescale<SumColumns>(sums, factor);
     await_stores();
   }
@@ -75,10 +92,46 @@ class RowSoftmax {
   EXT_DEVICE RowTotals totals() const { return softmax_.totals(); }
 
  private:
-  EXT_DEVICE float load_scores(Scores& scores, u32 address) const {
-    if constexpr (kLoadsExtreme) {
-      return rises_ ? load_and_reduce<kLargest>(scores, address)
-                    : load_and_reduce<kLeast>(scores, address);
+  EXT_DEVICE void modify(PieceMod<ScoreMod>& mod, Piece& piece, int i, const Step& step,
+                         const ScoreColumns& columns) const {
+    if (Config::kScales) piece.scale_rows({product_scale_});
+    mod.apply(args_, columns.pieces[i], piece, q_, step.kv_start + kPieceKeys * i);
+  }
+
+  EXT_DEVICE void modify(Scores& scores, const Step& step, const ScoreColumns& columns) {
+#pragma unroll
+    for (int i = 0; i < kPieces; ++i) {
+      PieceMod<ScoreMod> fetched = score_mod_;
+      if (i + 1 < kPieces) score_mod_.fetch(args_, step.kv_start + kPieceKeys * (i + 1));
+      modify(fetched, reinterpret_cast<Piece*>(&scores)[i], i, step, columns);
+    }
+  }
+
+  EXT_DEVICE void modify_in_place(const Step& step, bool is_masked,
+                                  const ScoreColumns& score_columns,
+                                  const MaskColumns& mask_columns, u32 address) {
+    PieceMod<MaskMod> mask;
+    if (is_masked) mask.start(args_, step.tile, q_);
+#pragma unroll 1
+    for (int i = 0; i < kPieces; ++i, address += kPieceKeys) {
+      PieceMod<ScoreMod> fetched = score_mod_;
+      if (i + 1 < kPieces) score_mod_.fetch(args_, step.kv_start + kPieceKeys * (i + 1));
+      Piece piece;
+      load(piece, address);
+      if (ScoreMod::kActive) modify(fetched, piece, i, step, score_columns);
+      if (is_masked)
+        mask.apply(args_, mask_columns.pieces[i], piece, q_, step.kv_start + kPieceKeys * i);
+      store_row<kPieceKeys>(address, reinterpret_cast<const u32*>(piece.values));
+    }
+    await_stores();
+  }
+
+  // On sm_103 it returns their largest or their least.
+  static EXT_DEVICE float load_scores(Scores& scores, u32 address, bool wants_largest) {
+    if constexpr (kHasLoadReduce &&
+                  (Config::kMonotone || Config::kCostlyScores || MaskMod::kActive)) {
+      return wants_largest ? load_and_reduce<kLargest>(scores, address)
+                           : load_and_reduce<kLeast>(scores, address);
     } else {
       load(scores, address);
       return 0;
@@ -86,7 +139,7 @@ class RowSoftmax {
   }
 
   // Sixteen columns at a time, so that the stores run beside the exponentials.
-  EXT_DEVICE void store_weights(const Scores& exponents, int kv_start, u32 address) {
+  EXT_DEVICE void store_weights(const Scores& exponents, u32 address) {
     constexpr int kPerWord = 4 / sizeof(Element), kPerPiece = 16 * kPerWord;
 #pragma unroll
     for (int first = 0; first < Keys; first += kPerPiece) {
@@ -102,12 +155,23 @@ class RowSoftmax {
         } else {
           words[i] = Element::pack({weights[0], weights[1]}, {weights[2], weights[3]});
         }
-        if constexpr (Config::kDropout) {
-          extras_.drop_pair(words[i], dropout_,
-                            Dropout::counter(q_, kv_start) + Dropout::counter(0, first + 2 * i));
-        }
       }
       store_row<16>(address + first / kPerWord, words);
+    }
+  }
+
+  EXT_DEVICE void drop_in_place(int kv_start, u32 address) const {
+    await_stores();
+#pragma unroll 1
+    for (int first = 0; first < Keys / 2; first += 32) {
+      WholeRow<32> pairs;
+      load(pairs, address + first);
+      u32* words = reinterpret_cast<u32*>(pairs.values);
+      const u32 counter = Dropout::counter(q_, kv_start + 2 * first);
+#pragma unroll
+      for (int i = 0; i < 32; ++i)
+        extras_.drop_pair(words[i], dropout_, counter + Dropout::counter(0, 2 * i));
+      store_row<32>(address + first, words);
     }
   }
 
@@ -126,7 +190,7 @@ class RowSoftmax {
   const Extras<Config>& extras_;
   const float log2_scale_;
   OnlineSoftmax<Element, 1> softmax_;
-  TileMod<ScoreMod, Keys, Scores> score_mod_;
+  PieceMod<ScoreMod> score_mod_;
   Dropout dropout_;
   float product_scale_;
   int q_;

@@ -173,6 +173,9 @@ struct IntegerProduct {
   }
 
   static EXT_DEVICE void add_diagonal(Sums& sums, u32 address) {
+    constexpr bool kHasLimbs = sizeof(typename Config::Left) + sizeof(typename Config::Right) > 2;
+    if (!kHasLimbs && !Config::kInitial)
+      return sm100::load(sums.fragments, address);  // they are zero
     constexpr int kPiece = kOwnColumns < 32 ? kOwnColumns : 32;
 #pragma unroll
     for (int first = 0; first < kOwnColumns; first += kPiece) {

@@ -10,6 +10,8 @@ from torchext.runtime.device import Gpu
 
 H100 = Gpu("NVIDIA H100", (9, 0), 132)
 A100 = Gpu("NVIDIA A100", (8, 0), 108, 163 * 1024)
+B200 = Gpu("NVIDIA B200", (10, 0), 148)
+B300 = Gpu("NVIDIA B300", (10, 3), 148)
 L4 = Gpu("NVIDIA L4", (8, 9), 58, 99 * 1024)
 
 

@@ -192,7 +192,9 @@ def force_tile(monkeypatch, tile):
 every_tile = pytest.mark.parametrize(
     "tile",
     [
-        pytest.param(tile, marks=pytest.mark.only_on(place), id=str(tile))
+        pytest.param(
+            tile, marks=[pytest.mark.only_on(place), pytest.mark.hopper_only], id=str(tile)
+        )
         for place, group in (("sm90", HOPPER_TILES), ("sm80", PORTABLE_TILES))
         for tile in group
     ],
@@ -214,6 +216,8 @@ def test_the_edges_of_every_tile(kernel_device, tile, monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", SIGNED[1:])
+@pytest.mark.only_on("sm90", "sm80")
+@pytest.mark.hopper_only
 def test_limbs_in_the_largest_tile(kernel_device, dtype, monkeypatch):
     is_hopper = devices.gpu_of(torch.empty(0, device=kernel_device).device).architecture == "sm90"
     force_tile(monkeypatch, HOPPER_TILES[0] if is_hopper else PORTABLE_TILES[1])

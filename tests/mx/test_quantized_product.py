@@ -7,7 +7,11 @@ from tests.mx.accuracy import assert_within, offsets, ops
 from torchext.mx import reference
 from torchext.runtime import driver
 
-pytestmark = [pytest.mark.usefixtures("guard_bands"), pytest.mark.only_on("sm90")]
+pytestmark = [
+    pytest.mark.usefixtures("guard_bands"),
+    pytest.mark.only_on("sm90"),
+    pytest.mark.hopper_only,
+]
 BF16 = torch.bfloat16
 FORMS = pytest.mark.parametrize("form", ["forward", "input gradient", "weight gradient"])
 

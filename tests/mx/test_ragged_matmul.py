@@ -202,6 +202,7 @@ def route_of_each_group(layer, monkeypatch):
 
 
 @hopper
+@pytest.mark.hopper_only
 @pytest.mark.parametrize("sizes", [SOME, MANY], ids=["some", "many"])
 @pytest.mark.parametrize("format", ["mxfp8", "mxfp4"])
 @pytest.mark.parametrize(
@@ -219,6 +220,7 @@ def test_the_fast_route(device, sizes, format, draw, k, monkeypatch):
 
 
 @hopper
+@pytest.mark.hopper_only
 @pytest.mark.parametrize("format", ["mxfp8", "mxfp4"])
 def test_the_guard_sends_outliers_to_the_exact_route(device, format, monkeypatch):
     offs, x, w = offsets([50] * 6, device), torch.randn(300, 416), torch.randn(6, 136, 416)
@@ -242,6 +244,7 @@ def with_folded_weights(layer, experts):
 
 
 @hopper
+@pytest.mark.hopper_only
 @pytest.mark.parametrize("sizes", [SOME, MANY], ids=["some", "many"])
 def test_folded_weights_give_the_fast_routes_own_result(device, sizes):
     layer = random_layer(device, sizes, 136, 416, "mxfp8", "mxfp8", tail=2)

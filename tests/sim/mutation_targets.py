@@ -195,6 +195,31 @@ def ragged_in_bf16():
     return _ragged([70, 9, 70], torch.bfloat16, torch.bfloat16)
 
 
+def forward_on_blackwell():
+    calls = _call(300, 1500, 128, length=1450), _call(2100, 130, 128, length=100)
+    return _forward(_rising(calls[0]), calls[1])
+
+
+def masked_dropout_on_blackwell():
+    """Every step passes through tensor memory for its mask, and again for dropout."""
+    calls = (
+        _call(*sizes, 128, mask_mod=lambda b, h, q, kv: kv != 5)
+        for sizes in ((600, 250), (2100, 100))
+    )
+    return _forward(
+        *(_rising(call)._replace(dropout_p=0.1, seed=torch.tensor([1])) for call in calls)
+    )
+
+
+def scaled_on_blackwell():
+    calls = random_layer("cpu", 256, 128, 1536), random_layer("cpu", 768, 128, 128)
+    return _listed(ops.i8_scaled_dot, *calls)
+
+
+def ragged_on_blackwell():
+    return _ragged([130, 9, 70], "mxfp8", "mxfp8")
+
+
 @dataclass
 class Target:
     architecture: str
@@ -257,4 +282,9 @@ TARGETS = [
     Target("sm90", "ext_mx_fold_columns", folding),
     Target("sm80", "ext_mx_product_sm80", ragged_with_few_tokens, multiprocessors=1),
     Target("sm80", "ext_grouped_product_sm80", ragged_in_bf16, multiprocessors=1),
+    Target("sm100", "ext_flex_attn_sm100", forward_on_blackwell, _INIT, multiprocessors=1),
+    Target("sm103", "ext_flex_attn_sm100", masked_dropout_on_blackwell, _INIT, multiprocessors=1),
+    Target("sm100", "ext_integer_product_sm100", scaled_on_blackwell, _INIT, multiprocessors=1),
+    Target("sm100", "ext_integer_product_sm100", product_of_limbs, _INIT, multiprocessors=1),
+    Target("sm100", "ext_mx_product_sm100", ragged_on_blackwell, _INIT, multiprocessors=1),
 ]

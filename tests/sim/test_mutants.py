@@ -15,7 +15,7 @@ from torchext.runtime import compiler
 
 _ORDERING = re.compile(
     r"(?:@\S+\s+)?(?:mbarrier\.try_wait|bar(?:rier)?\.(?:cta\.)?(?:sync|red)|barrier\.cluster\.wait"
-    r"|\S*wait_(?:group|all)|\S*fence|membar|ld\.acquire)"
+    r"|\S*wait_(?:group|all)|tcgen05\.wait|\S*fence|membar|ld\.acquire)"
 )
 SCHEDULES = [
     {"completion": "late", "starved": ()},
@@ -24,6 +24,7 @@ SCHEDULES = [
     {"completion": "immediate", "starved": (1,)},
     {"completion": "late", "starved": (4, 5, 6, 7)},
     {"completion": "immediate", "starved": tuple(range(4, 12))},
+    {"completion": "immediate", "starved": (12, 13)},
 ]
 
 
@@ -95,7 +96,9 @@ def _matches(parts, texts):
     return all(any(p.lstrip("!") in text for text in texts) != p.startswith("!") for p in parts)
 
 
-@pytest.mark.parametrize("target", TARGETS, ids=lambda t: f"{t.kernel}-{t.workload.__name__}")
+@pytest.mark.parametrize(
+    "target", TARGETS, ids=lambda t: f"{t.architecture}-{t.kernel}-{t.workload.__name__}"
+)
 def test_every_wait_and_fence_is_needed(target):
     trial = Trial(target)
     launch, *others = map(trial.check, trial.cases)

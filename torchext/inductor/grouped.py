@@ -12,10 +12,8 @@ from torchext.mx import op
 from torchext.mx.formats import SCALE
 
 _SCALED = ("_scaled_mm", "_scaled_mm_v2", "_scaled_grouped_mm", "_scaled_grouped_mm_v2")
-_BLOCKS_OF_32, _SWIZZLED = (
-    3,
-    1,
-)  # PyTorch's ScalingType.BlockWise1x32 and SwizzleType.SWIZZLE_32_4_4
+# PyTorch's ScalingType.BlockWise1x32 and SwizzleType.SWIZZLE_32_4_4.
+_BLOCKS_OF_32, _SWIZZLED = 3, 1
 # sm_12x has dense MX products too.
 _RIVALS = dict.fromkeys(("_scaled_mm", "_scaled_mm_v2"), (10, 11, 12))
 

@@ -104,8 +104,9 @@ def _on_sm100(planner: Planner, output: Field, config: Config) -> None:
     score, mask = planner.forward_mods(streams=True)
     rises = planner.score and monotony.rises(planner.score, planner.scale)
     dims = planner.qk_dim, planner.v_dim, planner.problem.q.dtype.itemsize
-    shape = tiles.for_sm100(*dims, score.column_bytes + mask.column_bytes, planner.gpu.shared_bytes)
-    is_monotone = planner.score is None or rises is not None
+    shape = tiles.for_sm100(*dims, score, mask, planner.gpu.shared_bytes)
+    config |= {"Blocks": blocks_type, "Rises": "::Rises"}
+    config["kMonotone"] = planner.score is None or rises is not None
     declaration, arguments = planner.mod_arguments()
     count, order = planner.tile_order(ceil_div(planner.q_len, 256), planner.heads, planner.group)
     planner.plan.counts = True
@@ -114,7 +115,7 @@ def _on_sm100(planner: Planner, output: Field, config: Config) -> None:
         "sm100/attention_forward.cuh",
         "sm100::AttentionForward",
         declaration + score.code + mask.code + planner.functor("Rises", rises).code,
-        config | shape | {"Blocks": blocks_type, "Rises": "::Rises", "kMonotone": is_monotone},
+        config | shape,
         (
             *(planner.tensor_map(planner.inputs[name], 128) for name in "qkv"),
             output,

@@ -82,16 +82,23 @@ def for_sm90(
 
 
 def for_sm100(
-    qk_dim: int, v_dim: int, element_bytes: int, column_bytes: int, shared_limit: int
+    qk_dim: int, v_dim: int, element_bytes: int, score: Functor, mask: Functor, shared_limit: int
 ) -> Config:
     """The deepest pipeline that fits. A tile is always 256 x 128."""
     qk_row, v_row = row_bytes(qk_dim, element_bytes), row_bytes(v_dim, element_bytes)
+    column_bytes = score.column_bytes + mask.column_bytes
     for stages, q_stages in ((4, 4), (3, 2), (2, 2)):
         rows = 128 * (q_stages * qk_row + stages * (qk_row + v_row))
         size = rows + _STEP_SLOTS * 128 * column_bytes + 3 * _BOOKKEEPING_BYTES
         if size <= shared_limit:
             break
-    return {"kStages": stages, "kQStages": q_stages, "kSharedBytes": size}
+    is_costly = score.cost > 7 or score.kept_registers > 8
+    return {
+        "kStages": stages,
+        "kQStages": q_stages,
+        "kCostlyScores": is_costly,
+        "kSharedBytes": size,
+    }
 
 
 def for_sm80(qk_dim: int, v_dim: int, score: Functor, mask: Functor, shared_limit: int) -> Tiles:

@@ -1,0 +1,167 @@
+"""Assembles Blackwell's configurations, and reads the softmax's machine code."""
+
+import collections
+import re
+
+import pytest
+import torch
+
+from tests import kernels, sass
+from tests.attention import catalogue
+from tests.attention.planning import B200, B300, empty_call, planned
+from tests.attention.test_compiled_kernels import BLOCK_SOURCES, OPTIONS
+from tests.integer.test_compiled_kernels import product
+from tests.mx import test_compiled_kernels as mx
+from torchext.integer import product_plan
+from torchext.runtime import compiler
+
+both = pytest.mark.parametrize("gpu", [B200, B300], ids=["sm100", "sm103"])
+FP8 = torch.float8_e4m3fn
+
+
+def assembled(plan, gpu):
+    """ptxas has checked the registers, and a static_assert the columns of tensor memory."""
+    launch = plan.launches[-1]
+    assert launch.kernel.name.endswith("_sm100") and launch.shared_bytes <= gpu.shared_bytes
+    assert launch.kernel.target == f"sm_10{gpu.capability[1]}a"
+    compiled = kernels.compiled(launch.kernel)
+    assert not re.search(r"C75\d\d|warning|[1-9]\d* bytes spill", compiled.log), compiled.log
+    return compiled
+
+
+@both
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, FP8], ids=str)
+@pytest.mark.parametrize("dims", [(64, 64), (128, 128), (64, 128), (128, 64)], ids=str)
+@pytest.mark.one_in(3)
+def test_attentions_types_and_dims(gpu, dtype, dims):
+    assembled(planned(empty_call(dim=dims[0], v_dim=dims[1], dtype=dtype), gpu), gpu)
+
+
+@both
+@pytest.mark.parametrize("source", BLOCK_SOURCES)
+def test_attentions_blocks_and_options(gpu, source):
+    options = {name: value for each in OPTIONS.values() for name, value in each.items()}
+    assembled(planned(empty_call(**BLOCK_SOURCES[source])._replace(**options), gpu), gpu)
+
+
+@both
+@catalogue.every_mod
+@pytest.mark.one_in(3)
+def test_attentions_mods(gpu, kind, name):
+    assembled(planned(empty_call(**catalogue.make(kind, name, "cpu")), gpu), gpu)
+
+
+@pytest.mark.parametrize("rows", [1, 64, 4096])
+@pytest.mark.parametrize(
+    "name", ["scaled", "zero_point", "i8", "i8_acc", "int16", "int32_acc", "int64"]
+)
+@pytest.mark.one_in(2)
+def test_integers(name, rows):
+    assembled(product_plan.plan(B200, product(name, rows)), B200)
+
+
+@both
+@pytest.mark.parametrize("mean", [4, 512])
+@pytest.mark.parametrize("format", ["mxfp8", "mxfp4"])
+def test_mx(gpu, format, mean):
+    assembled(mx.planned(gpu, mean, "mxfp8", format), gpu)
+
+
+def softmax_path(gpu, **mods):
+    """The shortest way from the load of a block's scores to handing on its weights."""
+    code = sass.disassemble(
+        kernels.compiled(planned(empty_call(**mods), gpu).launches[-1].kernel).cubin
+    )
+    starts = [i for i, each in enumerate(code) if re.match(r"LDTM.*x32", each.opcode)]
+    last_store = max(i for i, each in enumerate(code) if re.match(r"STTM.*x16", each.opcode))
+    end = next(i for i in range(last_store, len(code)) if code[i].opcode.startswith("SYNCS.ARRIVE"))
+    paths = (sass.shortest_path(code, start, end) for start in starts)
+    whole = [path for path in paths if sum(each.opcode.startswith("LDTM") for each in path) == 4]
+    return min(whole, key=len)
+
+
+def counted(path):
+    return collections.Counter(each.opcode.split(".")[0] for each in path)
+
+
+def longest_chain(path, prefix):
+    """Of such instructions, each of which takes the result of the one before."""
+    depths, longest = collections.Counter(), 0
+    for each in path:
+        result, *sources = [*(re.sub(r"\..*", "", operand) for operand in each.operands), ""]
+        depths[result] = (1 + max(depths[name] for name in sources)) * each.opcode.startswith(
+            prefix
+        )
+        longest = max(longest, depths[result])
+    return longest
+
+
+@pytest.mark.parametrize(
+    "mods", [{}, catalogue.make("score", "softcap", "cpu")], ids=["plain", "softcap"]
+)
+def test_the_maximum_comes_with_the_load_on_sm103(mods):
+    with_it, without = (softmax_path(gpu, **mods) for gpu in (B300, B200))
+    assert [sum("STAT" in each.opcode for each in path) for path in (with_it, without)] == [4, 0]
+    maxima = [counted(path)["FMNMX3"] + counted(path)["FMNMX"] for path in (with_it, without)]
+    assert maxima[0] <= 3 and maxima[1] == 64
+
+
+@both
+def test_no_value_passes_between_threads(gpu):
+    counts = counted(softmax_path(gpu))
+    assert counts["MUFU"] == 128 and counts["STTM"] == 4
+    assert not counts.keys() & {"SHFL", "STS", "LDS", "STSM", "LDSM", "MOVM", "STL", "LDL", "BAR"}
+
+
+def test_reductions_are_trees_of_wide_instructions():
+    """ptxas puts a few of the 60 additions after the path's end."""
+    counts = counted(path := softmax_path(B200))
+    assert counts["FMNMX3"] + counts["FMNMX"] == counts["FFMA2"] == 64
+    assert counts["FADD2"] >= 50 and counts["FADD"] <= 8
+    assert 4 <= longest_chain(path, "FMNMX") <= 6 and 3 <= longest_chain(path, "FADD2") <= 4
+
+
+# For counting only: the first makes the shuffles that P would need, coming from a Fragment.
+WITHOUT = {
+    "matching layouts": (
+        "sm100/attention_softmax.cuh",
+        "store_row<16>(",
+        "for (int i = 0; i < 16; i += 4) transpose_quad((u32(&)[4])words[i], threadIdx.x % 4);"
+        "store_row<16>(",
+    ),
+    "trees and pairs": (
+        "common/ptx.cuh",
+        "#if __CUDA_ARCH__ >= 1000",
+        "#define EXT_SERIAL_REDUCTIONS\n#if 0",
+    ),
+}
+
+
+@pytest.mark.parametrize("idea", WITHOUT)
+def test_each_idea_saves_instructions(idea, monkeypatch):
+    """docs/blackwell.md has the counts that this prints."""
+    ours = [len(softmax_path(gpu)) for gpu in (B200, B300)]
+    path, old, new = WITHOUT[idea]
+    header = compiler.headers()[path].decode()
+    assert header.count(old) == 1
+    changed = compiler.headers() | {path: header.replace(old, new).encode()}
+    monkeypatch.setattr(compiler, "headers", lambda: changed)
+    without = [len(softmax_path(gpu)) for gpu in (B200, B300)]
+    print(f"sm_100 and sm_103: {ours} instructions, and {without} without {idea}")
+    assert ours[1] < ours[0] - 40 and all(a < b - 100 for a, b in zip(ours, without, strict=True))
+
+
+def test_load_reduce_refuses_a_row_that_is_spread_over_threads():
+    def compile_for(layout):
+        code = f"""
+            #include "sm100/tensor_memory.cuh"
+            using namespace ext;
+            extern "C" __global__ void reduce(float* out) {{
+              {layout} row;
+              *out = sm100::load_and_reduce<sm100::kLeast, true, true>(row, 0);
+            }}"""
+        return compiler.compile_kernel(compiler.KernelSource("reduce", code, "sm_103a"))
+
+    assert ".min.abs.NaN.f32" in compile_for("WholeRow<64>").ptx
+    with pytest.raises(RuntimeError, match="a row that is spread over threads"):
+        compile_for("Fragment<128>")

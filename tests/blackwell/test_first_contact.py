@@ -1,0 +1,146 @@
+"""The self-check before a family's first use, and what the backend does on an untimed GPU."""
+
+import contextlib
+import subprocess
+import sys
+import warnings
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.attention.accuracy import assert_accurate, random_qkv
+from tests.attention.test_fp8 import FP8, assert_close
+from tests.inductor.test_integer_swaps import ops_of, rewritten
+from tests.integer.accuracy import random_layer
+from tests.mx import accuracy as mx
+from tests.sim import simulate
+from torchext import self_check
+from torchext.runtime import cache, verdicts
+
+ops = torch.ops.ext
+
+
+@pytest.fixture(autouse=True)
+def own_verdicts(monkeypatch):
+    """The kernels stay in the shared cache."""
+    stored, read, write = {}, cache.read, cache.write
+    monkeypatch.setattr(
+        cache, "read", lambda key: stored.get(key) if "verdict" in key else read(key)
+    )
+    monkeypatch.setattr(
+        cache,
+        "write",
+        lambda key, data: stored.update({key: data}) if "verdict" in key else write(key, data),
+    )
+
+
+@contextlib.contextmanager
+def new_process(*command):
+    """Gives the simulation, and a spy on the children that it starts."""
+    with (
+        simulate("sm100") as simulation,
+        mock.patch.multiple(verdicts, failures={}, COMMAND=[sys.executable, *command]),
+        mock.patch.object(verdicts, "_run_check", wraps=verdicts._run_check) as children,
+    ):
+        yield simulation, children
+
+
+def attend(simulation, length=40):
+    tensors = random_qkv("cpu", length, 130, 64, batch=1, heads=1)
+    assert_accurate(ops.flex_attn(*tensors), *tensors)
+    return simulation.launches[-1].name
+
+
+def test_a_pass_is_silent_and_kept():
+    for expected_children in (1, 0):
+        with (
+            new_process("-m", "tests.blackwell.child", "none") as (simulation, children),
+            warnings.catch_warnings(),
+        ):
+            warnings.simplefilter("error", UserWarning)
+            assert attend(simulation) == attend(simulation, 41) == "ext_flex_attn_sm100"
+        assert children.call_count == expected_children
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [
+        ("wrong", r"a result was wrong \(.*dim 128: error"),
+        ("crash", "it crashed"),
+        ("hang", "it did not end within"),
+    ],
+)
+def test_a_failure_takes_the_sm80_kernels_warns_once_and_is_kept(fault, reason, monkeypatch):
+    command = ["-m", "tests.blackwell.child", fault]
+    if fault == "hang":  # without the imports, whose time varies
+        command = ["-uc", f"import time; print({verdicts.STARTED!r}); time.sleep(3600)"]
+        monkeypatch.setattr(verdicts, "TIME_LIMIT", 3)
+    for expected_children in (1, 0):
+        with (
+            new_process(*command) as (simulation, children),
+            pytest.warns(match=f"{reason}.*Please report") as warned,
+        ):
+            assert attend(simulation) == attend(simulation, 41) == "ext_flex_attn_sm80"
+            in_fp8 = random_qkv("cpu", 40, 130, 64, batch=1, heads=1, dtype=FP8)
+            assert_close(ops.flex_attn(*in_fp8), *in_fp8)
+        assert len(warned) == 1 and children.call_count == expected_children
+
+
+def test_a_child_that_cannot_reach_the_gpu_is_tried_again_in_the_next_process():
+    for _ in range(2):
+        with (
+            new_process("-c", "raise MemoryError") as (simulation, children),
+            pytest.warns(match="MemoryError"),
+        ):
+            assert attend(simulation) == "ext_flex_attn_sm80"
+        assert children.call_count == 1
+
+
+def test_each_family_has_its_own_verdict():
+    layer, ragged = (
+        random_layer("cpu", 70, 72, 128),
+        mx.random_layer("cpu", [9], 40, 128, "mxfp8", "mxfp4"),
+    )
+    with (
+        new_process("-c", "import sys; sys.exit(sys.argv[1] != 'attention')") as (simulation, _),
+        pytest.warns() as warned,
+    ):
+        ops.i8_dot(*layer[:2]), mx.assert_accurate(ragged.run(), ragged), attend(simulation)
+    products = [launch.name for launch in simulation.launches if "_sm" in launch.name]
+    assert products == ["ext_integer_product_sm80", "ext_mx_product_sm80", "ext_flex_attn_sm100"]
+    assert len(warned) == 2
+
+
+@pytest.mark.parametrize("family", self_check.FAMILIES)
+def test_the_check_runs_blackwells_kernels_and_notices_a_wrong_product(family):
+    with simulate("sm100") as simulation:
+        assert self_check.check(family, "cpu") == 0
+    assert {launch.name[-5:] for launch in simulation.launches if "_sm" in launch.name} == {"sm100"}
+
+    def never_accumulating(name, ptx):
+        return ptx.replace("tcgen05.mma", "setp.ne.b32 p, 0, 0; tcgen05.mma")
+
+    with simulate("sm100", edit=never_accumulating):
+        assert self_check.check(family, "cpu") == verdicts.WRONG
+
+
+def test_the_command_exists():
+    assert "attention,integer,mx" in subprocess.check_output(
+        [*verdicts.COMMAND, "--help"], text=True
+    )
+
+
+@pytest.mark.parametrize("architecture", ["sm80", "sm90", "sm100"])
+@pytest.mark.parametrize("force", [False, True])
+def test_the_backend_keeps_pytorchs_kernels_where_ours_are_untimed(architecture, force):
+    def model(q, a):
+        return F.scaled_dot_product_attention(q, q, q), torch._int_mm(a, a.T)
+
+    inputs = torch.randn(1, 1, 256, 64).bfloat16(), torch.ones(64, 64, dtype=torch.int8)
+    with simulate(architecture):
+        found = ops_of(rewritten(model, *inputs, options={"ext.strict": True, "ext.force": force}))
+    assert {"flex_attn", "i8_dot"} & set(found) == (
+        {"flex_attn", "i8_dot"} if force or architecture == "sm90" else set()
+    )
