@@ -7,6 +7,7 @@ import torch
 from filelock import FileLock
 
 from torchext.runtime import cache, compiler
+from torchext.runtime import device as devices
 from torchext.runtime.specs import spec
 
 
@@ -40,3 +41,8 @@ def ptx(source):
 
 def ptx_with_source_lines(source):
     return ptx(dataclasses.replace(source, line_info=True))
+
+
+def target_of(device):
+    """Of the GPU, real or simulated."""
+    return devices.gpu_of(torch.empty(0, device=device).device).target

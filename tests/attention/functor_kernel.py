@@ -3,6 +3,7 @@
 import torch
 
 from tests.attention.planning import H100
+from tests.kernels import target_of
 from torchext.attention.plans import forward, limits
 from torchext.runtime import driver
 from torchext.runtime.compiler import KernelSource
@@ -40,7 +41,9 @@ def run_functor(call, products, wide):
     code, arguments = functors_of(call, wide)
     _, heads, rows, keys = products.shape
     source = KernelSource(
-        "functors", f"{code}enum {{ HEADS = {heads}, ROWS = {rows} }};{_KERNEL}", "sm_90a"
+        "functors",
+        f"{code}enum {{ HEADS = {heads}, ROWS = {rows} }};{_KERNEL}",
+        target_of(products.device),
     )
     tables = [table.to(products.device) for table in call.captures or ()]
     _, (source_address, *table_addresses) = driver.signature([products, *tables])

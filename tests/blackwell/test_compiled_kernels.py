@@ -26,6 +26,9 @@ def assembled(plan, gpu):
     assert launch.kernel.target == f"sm_10{gpu.capability[1]}a"
     compiled = kernels.compiled(launch.kernel)
     assert not re.search(r"C75\d\d|warning|[1-9]\d* bytes spill", compiled.log), compiled.log
+    # setmaxnreg would wait for ever for registers that the launch does not have.
+    if "setmaxnreg" in compiled.ptx:
+        assert f"Used {65536 // launch.threads // 8 * 8} registers" in compiled.log
     return compiled
 
 

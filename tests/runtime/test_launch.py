@@ -1,8 +1,10 @@
 import ctypes
+import dataclasses
 
 import pytest
 import torch
 
+from tests.kernels import target_of
 from torchext.runtime import driver
 from torchext.runtime.compiler import KernelSource, entry_point
 from torchext.runtime.launch import (
@@ -59,7 +61,9 @@ SOURCE = KernelSource("sum", KERNEL + entry_point("sum", "Sum", 32), "sm_90a")
 
 def test_slots_are_filled_on_each_run(kernel_device):
     parameter = (Pointer(1), *i32(100), IntArgument(1), FloatArgument(0))
-    ready = driver.prepare(Launch(SOURCE, 1, 32, 0, parameter), 0)
+    ready = driver.prepare(
+        Launch(dataclasses.replace(SOURCE, target=target_of(kernel_device)), 1, 32, 0, parameter), 0
+    )
     out = driver.empty((1,), (1,), torch.float64, torch.empty(0, device=kernel_device).device.index)
     for whole in (-(2**40), 7):
         ready.run(driver.current_stream(0), [0, out.data_ptr()], [0, whole], [0.5])

@@ -6,6 +6,7 @@ import torch
 import torchext
 from tests.attention import catalogue
 from tests.attention.accuracy import assert_accurate, random_qkv
+from tests.kernels import target_of
 from tests.sim import SimulationError, probes, simulate
 from tests.sim.probes import scalar_forms
 from torchext.runtime.compiler import KernelSource
@@ -89,7 +90,7 @@ def test_tensor_maps_that_the_driver_refuses(kernel_device, rule):
     code = """
         #include "sm90/ptx.cuh"
         extern "C" __global__ void nothing(ext::sm90::TensorMap) {}"""
-    source = KernelSource("nothing", code, "sm_90a")
+    source = KernelSource("nothing", code, target_of(kernel_device))
     words = torch.zeros(256, dtype=torch.int32, device=kernel_device)
     probes.launch(source, TensorMap(0, **GOOD_MAP), words, (1,))
     kind, message = (RuntimeError, "encode") if words.is_cuda else (SimulationError, rule)

@@ -150,7 +150,6 @@ CHECKS = [
     (check_matmul, BF16, "f16"),
     (check_matmul, E4M3, "f8f6f4"),
     (check_scaled_matmul, "mxfp8", "mxfp4", True),
-    (check_scaled_matmul, "mxfp8", "mxfp4", False),
     (check_scaled_matmul, "mxfp8_e5m2", "mxfp8", True),
     (check_attention, 100, torch.float16, 64),
     (check_attention, 100, BF16, 128),
@@ -158,6 +157,7 @@ CHECKS = [
 ]
 NEWER_CHECKS = [
     (check_fragments,),
+    (check_scaled_matmul, "mxfp8", "mxfp4", False),  # Triton 3.6 leaves out its proxy fence
     (check_reduction, "max", False, False),
     (check_reduction, "min", True, True),
     (check_matmul, torch.int8, "i8"),

@@ -28,7 +28,9 @@ failures: dict[tuple[str, Gpu], str] = {}  # by family; empty for a pass
 
 def _run_check(family: str, index: int) -> tuple[str, bool]:
     """The failure, and whether the kernels are known to be its cause."""
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+    # The child has to import what this process did.
+    path = os.pathsep.join(map(os.path.abspath, sys.path))
+    environment = os.environ | {"PYTHONPATH": path, "PYTHONSAFEPATH": "1"}
     try:
         child = subprocess.run(
             [*COMMAND, family, str(index)],
