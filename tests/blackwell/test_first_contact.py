@@ -144,3 +144,10 @@ def test_the_backend_keeps_pytorchs_kernels_where_ours_are_untimed(architecture,
     assert {"flex_attn", "i8_dot"} & set(found) == (
         {"flex_attn", "i8_dot"} if force or architecture == "sm90" else set()
     )
+
+
+def test_an_int_mm_that_pytorch_refuses_is_swapped_on_any_gpu():
+    a, b = torch.ones(16, 64, dtype=torch.int8), torch.ones(64, 64, dtype=torch.int8)
+    with simulate("sm80"):
+        module = rewritten(lambda a, b: torch._int_mm(a, b), a, b, options={"ext.strict": True})
+    assert ops_of(module) == ["i8_dot"]

@@ -125,15 +125,12 @@ def _attend_widened(call: Call, gpu: devices.Gpu, count: int) -> list[Tensor]:
     signature, addresses = driver.signature(call.tensors())
     key = _key(signature, call, (count, FP8))
     if (ready := driver.prepared.get(key)) is None:
-        portable, wide = (
-            dataclasses.replace(gpu, portable=True),
-            limits.has_wide_ints(call.ints or ()),
-        )
+        portable = dataclasses.replace(gpu, portable=True)
+        wide = limits.has_wide_ints(call.ints or ())
         plan = forward.plan(portable, call.problem(spec_with_alignment), wide, count)
         ready = driver.remember(key, plan, q.device.index)
-    return _as_promised(
-        driver.run(ready, addresses, call.ints or (), call.floats or ())[:count], promised
-    )
+    found = driver.run(ready, addresses, call.ints or (), call.floats or ())
+    return _as_promised(found[:count], promised)
 
 
 def _readable_results(call: Call, results: Results) -> Results:

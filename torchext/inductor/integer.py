@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from torchext.inductor.aten_graph import CONVERT, RESHAPES, Replacement, aten, only_user, value
 from torchext.inductor.decisions import (
@@ -81,10 +82,16 @@ def _swap(node: fx.Node, last: fx.Node, operands: Any, addend: Any = None) -> No
     replacement.finish(result)
 
 
+def _has_rival(node: fx.Node) -> bool:
+    """PyTorch's kernel refuses other sizes."""
+    if node.target is not aten._int_mm.default:
+        return False
+    (m, k), n = value(node.args[0]).shape, value(node).shape[1]
+    return all(map(statically_known_true, (m > 16, k % 8 == 0, n % 8 == 0)))
+
+
 def _swap_product(node: fx.Node, settings: Settings) -> None:
-    require_gpu(
-        value(node).device, settings, EVERY_GPU if node.target is aten._int_mm.default else ()
-    )
+    require_gpu(value(node).device, settings, EVERY_GPU if _has_rival(node) else ())
     if not all(isinstance(value(f), int | torch.SymInt) for f in node.kwargs.values()):
         raise Declined(f"alpha and beta must be integers, but it has {node.kwargs}")
     _swap(node, node, node.args[-2:], *node.args[:-2])

@@ -68,7 +68,7 @@ def _aligned(tensor: Tensor, is_transposed: bool = False, multiple: int = 16) ->
     """With aligned rows, or those of its transpose."""
     rows = tensor.mT if is_transposed else tensor
     steps = [
-        stride for size, stride in zip(rows.shape[:-1], rows.stride(), strict=False) if size > 1
+        step for size, step in zip(rows.shape[:-1], rows.stride()[:-1], strict=True) if size > 1
     ]
     places = rows.data_ptr(), *(step * rows.element_size() for step in steps)
     if has_aligned_rows(spec_with_alignment(rows)) and not any(n % multiple for n in places):

@@ -88,9 +88,8 @@ class _Planner(PlanBuilder):
         tokens = self.workspace([self.rows, ceil_div(self.depth, 128) * 128], torch.uint8)
         folded = Folded.of(self, self.rows, padded_rows(self.columns))
         # Weights that are folded already can go from shared memory straight to the tensor cores.
-        skips = (
-            call.w.dtype == torch.float8_e4m3fn and self.rows >= tiles.MANY_TOKENS * self.experts
-        )
+        has_many = self.rows >= tiles.MANY_TOKENS * self.experts
+        skips = has_many and call.w.dtype == torch.float8_e4m3fn
         self.fold(tokens, folded, skips)
         if skips:
             operands = tokens, self.inputs["w"], self.out
@@ -121,7 +120,8 @@ class _Planner(PlanBuilder):
     def multiply(self, tokens: Placed, route: Route, folded: Folded | None = None) -> None:
         gpu, call, tokens = self.gpu, self.call, strided.as_stack(tokens)
         format, terms = OF_DTYPE[call.w.dtype], tokens.spec.shape[0]
-        tile = self.tile(is_fast := folded is not None)
+        is_fast = folded is not None
+        tile = self.tile(is_fast)
         order, most = grouped_plan.tile_order(
             self,
             self.rows,
