@@ -49,7 +49,7 @@ def hopper_tile(
     lag: int = 0,
 ) -> Tile:
     few = groups == 1
-    resident = 4 // work.terms if few else 1
+    resident = 4 - work.terms if few else 1
     rows, token_bytes = 64 * groups * fragments, 1 if work.fast else 2 * work.terms
     stage = chunks * (
         128 * (rows // work.per_byte + tokens * token_bytes) + 512 * ceil_div(rows, 128)
@@ -84,8 +84,8 @@ def choose(gpu: Gpu, work: Work) -> Tile:
     if gpu.architecture != "sm90":
         return portable_tile(gpu, work, *((16, 4) if is_few else (64 // work.terms, 2)))
     tile = functools.partial(hopper_tile, gpu, work)
-    if is_few:
-        return tile(1, 1, 16, 8, chunks=work.per_byte)
+    if is_few:  # longer runs of a row suit DRAM
+        return tile(1, 1, 16, 8, chunks=2 * work.per_byte // work.terms)
     # More tokens in a tile mean fewer conversions for each. More warps hide them better.
     # Only e2m1 has so few bits that FP8 sums stay within their bound over two chunks.
     if work.fast and work.per_byte == 2:
