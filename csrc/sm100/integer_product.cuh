@@ -68,7 +68,7 @@ struct IntegerProduct {
       if constexpr (kStorers == 8) shrink_registers<56>();
       if (warp == kStorers) load(params, shared);
       if (warp == kStorers + 1) issue(params.problem, shared);
-      if (warp == kStorers + 2) stage_scales(params.problem, shared);
+      if (warp == kStorers + 2) stage_scales<IntegerProduct, Config>(params.problem, shared);
     }
   }
 
@@ -134,17 +134,6 @@ struct IntegerProduct {
         if (pass.ends_diagonal) arrive_when_finished(shared.sums_ring.full(diagonals++));
       });
     });
-  }
-
-  static EXT_DEVICE void stage_scales(const Problem& problem, Shared& shared) {
-    if constexpr (Config::kScaled) {
-      u32 n = 0;
-      for_each_tile(problem, [&](const Corner& tile) {
-        shared.scale_ring.wait_empty(n);
-        shared.scales[0].template fill<32>(problem, tile);
-        shared.scale_ring.full(n++).arrive_as_warp();
-      });
-    }
   }
 
   static EXT_DEVICE void store(const Problem& problem, Shared& shared, int warp) {

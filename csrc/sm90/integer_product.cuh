@@ -85,7 +85,7 @@ struct IntegerProduct {
     if (warp < 4) {
       if constexpr (kWarps == 8) shrink_registers<40>();
       if (warp == 0) load(params, shared);
-      if (warp == 1) stage_scales(params.problem, shared);
+      if (warp == 1) stage_scales<IntegerProduct, Config>(params.problem, shared);
     } else {
       if constexpr (kWarps == 8) grow_registers<232>();
       Consumer{params, shared, warp - 4}.run();
@@ -153,17 +153,6 @@ struct IntegerProduct {
       });
       is_backwards = !is_backwards;
     });
-  }
-
-  static EXT_DEVICE void stage_scales(const Problem& problem, Shared& shared) {
-    if constexpr (Config::kScaled) {
-      u32 n = 0;
-      for_each_tile(problem, [&](const Corner& tile) {
-        shared.scale_ring.wait_empty(n);
-        shared.scales[0].template fill<32>(problem, tile);
-        shared.scale_ring.full(n++).arrive_as_warp();
-      });
-    }
   }
 
   struct Consumer {

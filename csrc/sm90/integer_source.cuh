@@ -1,4 +1,4 @@
-// An operand of an integer product, as TMA reads it.
+// How the inputs of a persistent integer product reach shared memory.
 #pragma once
 
 #include "common/strided.cuh"
@@ -13,5 +13,19 @@ struct IntegerSource {
   BatchStrides<BatchDims> batch_steps;
   int box_rows, leaves_l2_first;
 };
+
+// For a whole warp: copies the scales and the bias of each of the kernel's tiles.
+template <class Kernel, class Config>
+EXT_DEVICE void stage_scales(const typename Kernel::Problem& problem,
+                             typename Kernel::Shared& shared) {
+  if constexpr (Config::kScaled) {
+    u32 n = 0;
+    Kernel::for_each_tile(problem, [&](const typename Kernel::Corner& tile) {
+      shared.scale_ring.wait_empty(n);
+      shared.scales[0].template fill<32>(problem, tile);
+      shared.scale_ring.full(n++).arrive_as_warp();
+    });
+  }
+}
 
 }  // namespace ext::sm90

@@ -109,7 +109,9 @@ class _Kernel:
         if generation == "sm80":
             sources, blocks = tuple(map(self.portable_source, operands)), self.tiles
         else:
-            sources = self.tma_sources() + (self.outbox_map(),) * (generation == "sm90")
+            sources = self.tma_sources()
+            if generation == "sm90":
+                sources += (self.outbox_map(),)
             resident = self.tiles if tile.parts > 1 else gpu.multiprocessors // cluster
             blocks = min(self.tiles, resident) * cluster
         self.builder.launch(
@@ -168,7 +170,7 @@ class _Kernel:
         return strided.strided(limbs, len(self.batch))
 
     def outbox_map(self) -> Field:
-        if not self.tile.config.get("kHolds"):
+        if not self.tile.config["kHolds"]:
             return ()
         work, row = self.work, 2 * self.work.columns
         sizes = work.columns, work.rows, work.batches
