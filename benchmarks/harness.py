@@ -2,11 +2,13 @@
 
 import contextlib
 import dataclasses
+import json
 import random
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -27,6 +29,8 @@ from torchext.runtime import driver
 Calls = dict[str, Callable[[], Any]]
 PLAIN = [(64, 4096), (128, 1024), (128, 4096), (128, 16384), (256, 4096)]
 ROUNDS = 5
+RESULTS = Path(__file__).parent.parent / "build" / "benchmarks.json"  # which chart.py draws
+_summaries: dict[str, float] = {}
 
 compiled_flex = torch.compile(flex_attention, dynamic=False)
 torch._dynamo.config.recompile_limit = 64
@@ -92,8 +96,12 @@ def compare(label: str, q: Tensor, scores: float, calls: Calls) -> list[float]:
     return report(label, 4 * q.shape[0] * q.shape[1] * q.shape[3] * scores / 1e9, calls)
 
 
+def record(label: str, ratio: float) -> None:
+    _summaries[label] = ratio
+
+
 def summarise(label: str, ratios: list[float]) -> None:
-    mean = statistics.geometric_mean(ratios)
+    record(label, mean := statistics.geometric_mean(ratios))
     print(f"{label}: geometric mean {mean:.3f}x, least {min(ratios):.2f}x")
 
 
@@ -167,11 +175,31 @@ def only_reading(tensor: Tensor) -> Callable[[], Tensor]:
     return lambda: (_read[(len(sink),)](words, sink, len(words), 4096, num_warps=8), sink)[1]
 
 
+def progress(cases: Iterable[Any]) -> Iterator[Any]:
+    cases, start = list(cases), time.perf_counter()
+    for done, case in enumerate(cases):
+        elapsed = time.perf_counter() - start
+        print(f"[{done + 1}/{len(cases)}, {elapsed:.0f} s] {case}", file=sys.stderr, flush=True)
+        yield case
+
+
+def _save(section: str) -> None:
+    saved = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
+    saved[section] = {"gpu": torch.cuda.get_device_name(), "ratios": dict(_summaries)}
+    RESULTS.parent.mkdir(exist_ok=True)
+    RESULTS.write_text(json.dumps(saved, indent=1))
+    _summaries.clear()
+
+
 def main(sections: list[Callable[[], None]], *hidden: Callable[[], None]) -> None:
+    if not torch.cuda.is_available():
+        sys.exit("the benchmarks need a GPU")
     print(torch.cuda.get_device_name(), "with PyTorch", torch.__version__)
     known = {section.__name__: section for section in (*sections, *hidden)}
     if unknown := set(sys.argv[1:]) - set(known):
         sys.exit(f"unknown sections {sorted(unknown)}; choose from {list(known)[: len(sections)]}")
-    for section in [known[name] for name in sys.argv[1:]] or sections:
-        print(f"\n{section.__name__}", flush=True)
-        section()
+    for name in progress(sys.argv[1:] or list(known)[: len(sections)]):
+        print(f"\n{name}", flush=True)
+        known[name]()
+        if _summaries:
+            _save(f"{Path(sys.argv[0]).stem}.{name}")

@@ -62,7 +62,7 @@ def test_sdpa_masks(device, shape, mask_type, op_runs):
         assert_accurate(out, *tensors, visible=whole)
     else:
         assert_accurate(out, *tensors, lambda s, b, h, q, kv: s + whole[b, h, q, kv])
-    assert len(op_runs) == 1
+    assert len(op_runs) == 1 + (mask_type == torch.bool)  # its blocks are listed first
 
 
 def test_three_dimensional_sdpa(device, op_runs):
@@ -95,7 +95,7 @@ def test_dynamic_lengths_share_one_graph(device, op_runs):
             out = attend(*tensors, mask, 0.3)
         assert_accurate(out, *tensors, visible=mask, scale=0.3)
     assert_accurate(attend(*tensors, mask, 0.1), *tensors, visible=mask, scale=0.1)
-    assert len(op_runs) == 3
+    assert len(op_runs) == 4  # the last graph is made for many keys, and lists blocks
 
 
 @pytest.mark.parametrize("inside", [False, True])

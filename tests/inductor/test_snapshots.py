@@ -33,7 +33,7 @@ def test_sdpa_graph():
     expecttest.assert_expected_inline(
         code,
         """\
-flex_attn_default = torch.ops.ext.flex_attn.default(l_q_, l_k_, l_v_, 0.5, False, '', '{"version":1,"ops":[["batch","i64"],["head","i64"],["q","i64"],["kv","i64"],["const","i64",0],["const","i64",0],["load","bool",0,0,4,5,3]],"result":6}', [l_m_], None, None, None, None, None, None, 128, 128, False, 0.0, None, None, None, None, None, None)
+flex_attn_default = torch.ops.ext.flex_attn.default(l_q_, l_k_, l_v_, 0.5, False, '', '{"version":1,"ops":[["batch","i64"],["head","i64"],["q","i64"],["kv","i64"],["const","i64",0],["load","bool",0,0,4,4,3]],"result":5}', [l_m_], None, None, None, None, None, None, 128, 128, False, 0.0, None, None, None, None, None, None)
 getitem = flex_attn_default[0]""",
     )
 

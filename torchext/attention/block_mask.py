@@ -3,47 +3,17 @@
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.nn.attention import flex_attention as torch_flex
 from torch.nn.attention.flex_attention import BlockMask
 
-from torchext.attention.call import Call
+from torchext.attention.mask_ops import list_blocks
 from torchext.attention.mods.recorder import Arguments
 from torchext.attention.mods.tracing import trace
-from torchext.attention.plans import coverage, limits
-from torchext.attention.plans.planner import Planner
-from torchext.attention.problem import LIST_NAMES, check
+from torchext.attention.problem import LIST_NAMES
 from torchext.attention.request import Mod
 from torchext.runtime import device as devices
-from torchext.runtime import driver
 
 _NAMES = (*LIST_NAMES, *(name.replace("kv_", "q_") for name in LIST_NAMES))
-
-
-def _make_lists(
-    mask_mod: Mod,
-    sizes: tuple[int, ...],
-    blocks: tuple[int, int],
-    device: torch.device,
-    gpu: devices.Gpu,
-) -> list[Tensor]:
-    arguments = Arguments(device)
-    program = trace(mask_mod, "mask", arguments)
-    captures, ints, floats = arguments.captures, arguments.ints, arguments.floats
-    signature, addresses = driver.signature(captures)
-    wide = limits.has_wide_ints(ints)
-    key = signature, program, sizes, blocks, device, len(ints), len(floats), wide
-    ready = driver.prepared.get(key)
-    if ready is None:
-        # The mask is planned as that of an attention call, whose q, k and v nothing reads.
-        one = torch.empty((), dtype=torch.bfloat16, device=device)
-        q, k = (one.expand(*sizes[:2], length, 1) for length in sizes[2:])
-        problem = Call(q, k, k, None, False, "", program, captures, ints, floats).problem()
-        check(problem)
-        planner = Planner(gpu, problem, wide)
-        coverage.list_blocks(planner, blocks)
-        ready = driver.remember(key, planner.plan, device.index)
-    return driver.run(ready, [0, 0, 0, *addresses], ints, floats)[: len(_NAMES)]
 
 
 def create_block_mask(
@@ -71,13 +41,13 @@ def create_block_mask(
             f"they are {BLOCK_SIZE} and {sizes}"
         )
     if not torch.compiler.is_compiling() and not newer_options and min(sizes) > 0:
-        where = torch.device(device)
-        if where.type == "cuda" and where.index is None:
-            where = torch.device("cuda", torch.cuda.current_device())
+        where = devices.with_index(torch.device(device))
         if (gpu := devices.gpu_of(where)) and gpu.architecture:
-            lists: dict[str, Any] = dict(
-                zip(_NAMES, _make_lists(mask_mod, sizes, blocks, where, gpu), strict=True)
-            )
+            arguments = Arguments(where)
+            program = trace(mask_mod, "mask", arguments)
+            values = arguments.captures, arguments.ints, arguments.floats
+            found = list_blocks(gpu, sizes, where, program, *values, blocks, as_pytorch=True)
+            lists: dict[str, Any] = dict(zip(_NAMES, found, strict=True))
             return BlockMask(
                 seq_lengths=(Q_LEN, KV_LEN), **lists, BLOCK_SIZE=blocks, mask_mod=mask_mod
             )

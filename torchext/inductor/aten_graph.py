@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
-from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
+from torchext.inductor.decisions import Swap
 from torchext.inductor.rewrite import inherited_meta
 
 aten = torch.ops.aten
@@ -19,14 +19,13 @@ def value(node: Any) -> Any:
     return node.meta["val"] if isinstance(node, fx.Node) else node
 
 
-def is_same(a: Any, b: Any) -> bool:
-    """Of sizes or shapes, for every input that the graph may get."""
-    return statically_known_true(sym_eq(a, b))
-
-
 def only_user(node: fx.Node) -> fx.Node | None:
     user, *others = node.users or [None]
     return None if others or user is None or user.op != "call_function" else user
+
+
+def swap_to(node: fx.Node) -> Swap:
+    return Swap(node.target, fx.map_arg(node.args, value))
 
 
 class Replacement:
@@ -34,6 +33,7 @@ class Replacement:
 
     def __init__(self, node: fx.Node) -> None:
         self.node, self.graph = node, node.graph
+        self.added: list[fx.Node] = []
 
     def call(self, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
         """If the op refuses its arguments, nothing is added."""
@@ -46,6 +46,7 @@ class Replacement:
         added.meta = inherited_meta(self.node)
         # The second has the strides that Inductor keeps.
         added.meta |= {"val": result, "eager_input_vals": (fake_args, fake_kwargs)}
+        self.added.append(added)
         return added
 
     def finish(self, result: fx.Node) -> None:

@@ -1,7 +1,9 @@
 """What every family of patterns does to decline a node, and to report its choice."""
 
+import contextlib
 import logging
-from collections.abc import Container
+from collections.abc import Container, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -12,14 +14,46 @@ from torchext.runtime import device as devices
 
 log = logging.getLogger("torchext")
 EVERY_GPU = range(100)
+_FORCE = 'options={"ext.force": True} swaps it anyway'
 
 
 class Declined(Exception):
-    """Why a node is left as it is."""
+    """Why a node is left as it is, and what would change that."""
+
+    def __init__(self, reason: str, remedy: str = "") -> None:
+        super().__init__(reason)
+        self.remedy = remedy
 
 
 class FasterAsItIs(Declined):
     """Nothing is lost, so `ext.strict` does not raise."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason, _FORCE)
+
+
+class Swap(NamedTuple):
+    op: Any
+    args: Sequence[Any]  # with fake tensors
+    trains: bool = False
+
+
+class Decision(NamedTuple):
+    name: str
+    source: str
+    outcome: Swap | Declined
+
+
+listeners: list[list[Decision]] = []
+
+
+@contextlib.contextmanager
+def listening() -> Iterator[list[Decision]]:
+    listeners.append([])
+    try:
+        yield listeners[-1]
+    finally:
+        listeners.pop()
 
 
 def require_gpu(
@@ -31,7 +65,10 @@ def require_gpu(
     """
     gpu = devices.gpu_of(device)
     if gpu is None and (device.type != "cpu" or not settings.force):
-        raise Declined(f"the tensors are on {device}, and the kernels need a GPU")
+        raise Declined(
+            f"the tensors are on {device}, and the kernels need a GPU",
+            f"move them to one; on a CPU, {_FORCE}",
+        )
     if gpu and gpu.limitation:
         raise Declined(gpu.limitation)
     if gpu and gpu.capability[0] in rivals and not (gpu.is_measured or settings.force):
@@ -39,15 +76,23 @@ def require_gpu(
     return gpu
 
 
-def _describe(node: fx.Node) -> str:
-    return f"{getattr(node.target, '__name__', node.name)} ({source_line(node)})"
+def _record(node: fx.Node, outcome: Swap | Declined) -> str:
+    """Returns the node's description."""
+    name = (
+        node.target if isinstance(node.target, str) else getattr(node.target, "__name__", node.name)
+    )
+    decision = Decision(name, source_line(node), outcome)
+    for each in listeners:
+        each.append(decision)
+    return f"{name} ({decision.source})"
 
 
-def report_swap(node: fx.Node, op: str) -> None:
-    log.info("swapped %s for %s", _describe(node), op)
+def report_swap(node: fx.Node, swap: Swap) -> None:
+    log.info("swapped %s for %s", _record(node, swap), swap.op.name())
 
 
 def report_refusal(node: fx.Node, reason: Declined, settings: Settings) -> None:
+    message = f"declined {_record(node, reason)}: {reason}"
     if settings.strict and not isinstance(reason, FasterAsItIs):
-        raise RuntimeError(f"ext.strict: declined {_describe(node)}: {reason}") from None
-    log.info("declined %s: %s", _describe(node), reason)
+        raise RuntimeError(f"ext.strict: {message}") from None
+    log.info("%s", message)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from torchext.inductor.aten_graph import Replacement, aten, value
+from torchext.inductor.aten_graph import Replacement, aten, swap_to, value
 from torchext.inductor.decisions import Declined, report_refusal, report_swap, require_gpu
 from torchext.inductor.settings import Settings
 from torchext.mx import op
@@ -65,7 +65,7 @@ def _swap(node: fx.Node, arguments: dict[str, Any]) -> None:
             )
     except (TypeError, ValueError) as error:
         raise Declined(str(error)) from None
-    report_swap(node, swapped.target.name())  # type: ignore[union-attr]
+    report_swap(node, swap_to(swapped))
     replacement.finish(swapped)
 
 

@@ -6,7 +6,15 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from torchext.inductor.aten_graph import CONVERT, RESHAPES, Replacement, aten, only_user, value
+from torchext.inductor.aten_graph import (
+    CONVERT,
+    RESHAPES,
+    Replacement,
+    aten,
+    only_user,
+    swap_to,
+    value,
+)
 from torchext.inductor.decisions import (
     EVERY_GPU,
     Declined,
@@ -70,13 +78,15 @@ def _swap(node: fx.Node, last: fx.Node, operands: Any, addend: Any = None) -> No
     replacement = Replacement(scaling.last if scaling else last)
     call, (a, b) = replacement.call, (_narrowed(replacement, operand) for operand in operands)
     if scaling:
-        report_swap(node, op.i8_scaled_dot.name())
-        return replacement.finish(scaling.fuse(replacement, a, b))
+        result = scaling.fuse(replacement, a, b)
+        fused = next(each for each in replacement.added if each.target is op.i8_scaled_dot)
+        report_swap(node, swap_to(fused))
+        return replacement.finish(result)
     beta, alpha = node.kwargs.get("beta", 1), node.kwargs.get("alpha", 1)
     addend = addend if beta == 1 else call(aten.mul.Tensor, addend, beta)
     acc = addend if alpha == 1 else None
     result = call(op.i8_dot, a, b, acc) if is_int8 else call(op.int_dot, a, b, acc, dtype)
-    report_swap(node, result.target.name())  # type: ignore[union-attr]
+    report_swap(node, swap_to(result))
     if alpha != 1:
         result = call(aten.add.Tensor, addend, call(aten.mul.Tensor, result, alpha))
     replacement.finish(result)

@@ -1,13 +1,19 @@
 """Edits a Dynamo graph by computing with its example values."""
 
-from collections.abc import Callable, Iterator, Sequence
-from operator import attrgetter
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 from torch._dispatch.python import enable_python_dispatcher
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_leaves, tree_map
+
+from torchext.inductor.decisions import Declined
+from torchext.inductor.dynamo_graph import Site, Writes, attribute, changes_a_mode, example
 
 _DYNAMIC = (Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 _INHERITED_META = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")
@@ -18,84 +24,169 @@ def inherited_meta(node: fx.Node) -> dict[str, Any]:
     return {key: node.meta[key] for key in _INHERITED_META if key in node.meta}
 
 
-def walk(
-    module: fx.GraphModule, autocast: dict[str, bool]
-) -> Iterator[tuple[fx.Node, dict[str, bool]]]:
-    """Every node, in nested graphs too, with whether autocast is on there for each device type."""
-    outside = {}
-    for node in list(module.graph.nodes):
-        if node.target is torch.amp.autocast_mode._enter_autocast:
-            outside[node] = autocast
-            device_type, _, enabled, *_ = node.args
-            autocast = autocast | {device_type: enabled}
-        elif node.target is torch.amp.autocast_mode._exit_autocast:
-            autocast = outside.get(node.args[0], autocast)
-        elif node.op == "get_attr" and isinstance(nested := attribute(node), fx.GraphModule):
-            yield from walk(nested, autocast)
-        yield node, autocast
+def _has_expression(value: Any, expression: Any) -> bool:
+    return isinstance(value, torch.SymInt) and value.node.expr == expression
 
 
-def attribute(node: fx.Node) -> Any:
-    return attrgetter(str(node.target))(node.graph.owning_module)
+class Edits:
+    """What the rewrites of one module have in common."""
+
+    def __init__(self, nodes: list[fx.Node]) -> None:
+        self.writes = Writes(nodes)
+        self.mode_changes = [self.writes.order[node] for node in nodes if changes_a_mode(node)]
+        self.shared: dict[Hashable, list[tuple[Any, fx.Node]]] = {}
 
 
 class Rewrite:
-    """Adds nodes ahead of the one being replaced. It takes and gives example values, not nodes."""
+    """Adds nodes ahead of the one being replaced. It takes and gives example values, not nodes.
 
-    def __init__(self, node: fx.Node) -> None:
-        self.node = node
-        self.graph = node.graph
+    Values from outside a checkpointed region become inputs of it.
+    """
+
+    def __init__(self, site: Site, edits: Edits) -> None:
+        self.site, self.edits, self.node, self.graph = site, edits, site.node, site.node.graph
+        self._places = [*site.callers, site.node]  # where nodes are added, in each graph
+        self._depths = {place.graph: depth for depth, place in enumerate(self._places)}
         self._nodes: dict[int, tuple[Any, fx.Node]] = {}  # holds the values, to keep ids unique
-        self._added: list[fx.Node] = []
-        self.args: Any = fx.map_arg(node.args, self._value)
-        self.kwargs: Any = fx.map_arg(node.kwargs, self._value)
-        result = node.meta["example_value"]
+        self._values: dict[fx.Node, Any] = {}
+        self._undoing: list[Callable[[], Any]] = []
+        self._is_sharing = False
+        result = example(self.node)
         self.result: Tensor = result if isinstance(result, Tensor) else result[0]
+        self.time = edits.writes.order[self.node]
+        # A backward pass reads the op's inputs again.
+        self._last_read = math.inf if self.result.requires_grad else self.time
 
-    def _value(self, node: fx.Node) -> Any:
+    def value(self, node: fx.Node) -> Any:
+        if node in self._values:
+            return self._values[node]
         value = node.meta["example_value"] if "example_value" in node.meta else attribute(node)
+        if isinstance(value, Tensor) and self._is_known(value) and self.node_of(value) is not node:
+            value = self._evaluate(value.view_as, value)  # nodes can share an example
+        self._values[node] = value
         self._nodes[id(value)] = value, node
         return value
 
-    def node_of(self, value: Any) -> Any:
-        return (
-            self._nodes[id(value)][1]
-            if isinstance(value, _DYNAMIC) or id(value) in self._nodes
-            else value
+    def node_of(self, value: Any) -> fx.Node:
+        return self._nodes[id(value)][1]
+
+    def size(self, size: Any) -> Any:
+        """A size, or its expression, as a value that nodes can take."""
+        if isinstance(size, int):
+            return size
+        wanted = size.node.expr if isinstance(size, torch.SymInt) else size
+        if wanted.is_number:
+            return int(wanted)
+        for node in self._earlier_nodes():
+            value = example(node)
+            if _has_expression(value, wanted):
+                return self.value(node)
+            for dim, each in enumerate(value.shape if isinstance(value, Tensor) else ()):
+                if _has_expression(each, wanted) and self.edits.writes.has_true_shape(node):
+                    return self._size_of(node, dim)
+        raise Declined(
+            f"no tensor in the graph has the size {wanted}", "compile with dynamic=False"
         )
+
+    def _earlier_nodes(self) -> Iterator[fx.Node]:
+        for place in self._places:
+            yield from itertools.takewhile(
+                functools.partial(operator.is_not, place), place.graph.nodes
+            )
+
+    def _size_of(self, node: fx.Node, dim: int) -> Any:
+        return self.shared((node, dim), lambda: [self.method("size", self.value(node), dim)])[0]
+
+    def keeps_its_value(self, node: fx.Node, reader: fx.Node) -> bool:
+        """Whether the new op would find in a tensor what `reader` did."""
+        writes = self.edits.writes
+        since = writes.order.get(reader, -1)
+        return writes.has_true_shape(node) and not writes.count(node, since, self._last_read)
+
+    def shared(self, key: Hashable, make: Callable[..., Sequence[Any]]) -> list[Any]:
+        """Values that are made once for all that ask, outside every region that they can be."""
+        epoch = sum(time < self.time for time in self.edits.mode_changes)
+        key, known = (key, epoch, self.result.requires_grad), self.edits.shared
+        if key not in known or any(node.graph not in self._depths for _, node in known[key]):
+            was_sharing, self._is_sharing = self._is_sharing, True
+            try:
+                known[key] = [(value, self.node_of(value)) for value in make()]
+            finally:
+                self._is_sharing = was_sharing
+            self._undoing.append(lambda: known.pop(key, None))
+        self._nodes |= {id(entry[0]): entry for entry in known[key]}
+        return [value for value, _ in known[key]]
+
+    def _passed_in(self, node: fx.Node, depth: int) -> fx.Node:
+        for level in range(self._depths[node.graph], depth):
+            caller, body = self._places[level], self._places[level + 1].graph
+            inputs = body.find_nodes(op="placeholder")
+            if node in caller.args[1:]:
+                node = inputs[caller.args[1:].index(node)]
+                continue
+            with body.inserting_after(inputs[-1]):
+                inner = body.placeholder(f"ext_input_{len(inputs)}")
+            inner.meta["example_value"] = example(node)
+            caller.args = (*caller.args, node)
+            self._undoing.append(lambda c=caller: setattr(c, "args", c.args[:-1]))  # type: ignore[misc]
+            self._undoing.append(lambda n=inner: n.graph.erase_node(n))  # type: ignore[misc]
+            node = inner
+        return node
+
+    def _is_known(self, value: Any) -> bool:
+        return id(value) in self._nodes
 
     def add(
         self, op: str, target: Any, args: Sequence[Any], kwargs: dict[str, Any], value: Any
     ) -> Any:
         """Adds a node whose example value is known."""
-        args, kwargs = tree_map(self.node_of, (tuple(args), dict(kwargs)), is_leaf=self._is_known)
-        with self.graph.inserting_before(self.node):
-            node = self.graph.create_node(op, target, tuple(args), kwargs)
+        arguments = tuple(args), dict(kwargs)
+        depth = len(self._places) - 1
+        if self._is_sharing:
+            known = filter(self._is_known, tree_leaves(arguments, is_leaf=self._is_known))
+            depth = max((self._depths[self.node_of(x).graph] for x in known), default=0)
+
+        def as_argument(x: Any) -> Any:
+            is_node = isinstance(x, _DYNAMIC) or self._is_known(x)
+            return self._passed_in(self.node_of(x), depth) if is_node else x
+
+        args, kwargs = tree_map(as_argument, arguments, is_leaf=self._is_known)
+        place = self._places[depth]
+        with place.graph.inserting_before(place):
+            node = place.graph.create_node(op, target, tuple(args), kwargs)
         node.meta = inherited_meta(self.node)
         node.meta["example_value"] = value
-        self._added.append(node)
+        self._undoing.append(lambda: node.graph.erase_node(node))
         # A Python number or a shape is used as it is, since equal ones can be one object.
         if isinstance(value, _DYNAMIC) or (type(value) is tuple and value):
             self._nodes[id(value)] = value, node
         return value
 
-    def _is_known(self, value: Any) -> bool:
-        return id(value) in self._nodes
-
-    def call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _evaluate(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with self.result.fake_mode, enable_python_dispatcher():  # type: ignore[attr-defined]
             value = function(*args, **kwargs)
+            # Each value stands for one node, so an operand that comes back gets a twin.
+            is_taken = isinstance(value, Tensor) and self._is_known(value)
+            return value.view_as(value) if is_taken else value
+
+    def call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        value = self._evaluate(function, *args, **kwargs)
         return self.add("call_function", function, args, kwargs, value)
 
-    def method(self, name: str, tensor: Tensor, *args: Any) -> Tensor:
-        with self.result.fake_mode, enable_python_dispatcher():  # type: ignore[attr-defined]
-            value = getattr(tensor, name)(*args)
+    def method(self, name: str, tensor: Tensor, *args: Any) -> Any:
+        value = self._evaluate(getattr(tensor, name), *args)
         return self.add("call_method", name, (tensor, *args), {}, value)
+
+    def rerun(self, node: fx.Node, source: Tensor) -> Any:
+        """What a node would give for another first argument. Nothing is added."""
+        args: Any = (source, *fx.map_arg(node.args[1:], example))
+        function = getattr(Tensor, str(node.target)) if node.op == "call_method" else node.target
+        return self._evaluate(function, *args, **fx.map_arg(node.kwargs, example))  # type: ignore[arg-type]
 
     def replace(self, node: fx.Node, value: Tensor) -> None:
         node.replace_all_uses_with(self.node_of(value))
         self.graph.erase_node(node)
 
     def undo(self) -> None:
-        for node in reversed(self._added):
-            self.graph.erase_node(node)
+        for step in reversed(self._undoing):
+            step()

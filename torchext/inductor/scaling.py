@@ -13,10 +13,10 @@ from torchext.inductor.aten_graph import (
     RESHAPES,
     Replacement,
     aten,
-    is_same,
     only_user,
     value,
 )
+from torchext.inductor.dynamo_graph import is_same
 from torchext.integer import op
 from torchext.runtime.checks import FLOATS
 

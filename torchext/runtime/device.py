@@ -65,6 +65,11 @@ def describe(index: int) -> Gpu:
     return gpu
 
 
+def with_index(device: torch.device) -> torch.device:
+    is_current = device.type == "cuda" and device.index is None
+    return torch.device("cuda", torch.cuda.current_device()) if is_current else device
+
+
 def gpu_of(device: torch.device) -> Gpu | None:
     """The GPU that runs kernels for tensors on `device`. The simulator makes the CPU one."""
     return describe(device.index) if device.type == "cuda" else None

@@ -42,6 +42,18 @@ def define(*schemas: str) -> None:
         _library.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
 
 
+def register_factory(name: str, run: Any, fake: Any) -> None:
+    """For an op that names its device, and may have no tensor to be dispatched by."""
+    _library.impl(name, run, "CompositeExplicitAutograd")
+    _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    torch.library.register_fake(f"ext::{name}", fake, lib=_library)
+
+
+def register_composite(name: str, run: Any) -> None:
+    """For an op that a compiler is to see through."""
+    _library.impl(name, run, "CompositeImplicitAutograd")
+
+
 def register(name: str, run: Any, fake: Any, autograd: Any = None) -> None:
     """Without `autograd`, the op's results are constants."""
     _library.impl(name, run, "CPU")

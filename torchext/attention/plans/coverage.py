@@ -11,6 +11,7 @@ from torchext.runtime.planning import Placed
 from torchext.runtime.specs import ceil_div
 
 _HEADER = "common/coverage.cuh"
+FEW_KEYS = 256  # skipping some of their blocks would not pay for another launch
 Tile = tuple[int, int]  # queries and keys
 
 
@@ -27,9 +28,9 @@ def has_whole_tiles(planner: Planner, tile: Tile) -> bool:
     return all(block == length or block % side == 0 for block, length, side in sides)
 
 
-def _new_map(planner: Planner, batch: int, heads: int, tile: Tile) -> Placed:
-    shape = batch, heads, ceil_div(planner.q_len, tile[0]), ceil_div(planner.kv_len, tile[1])
-    return planner.workspace(shape, torch.uint8)
+def _new_map(planner: Planner, batch: int, heads: int, tile: Tile, spare: int = 0) -> Placed:
+    rows, columns = ceil_div(planner.q_len, tile[0]), ceil_div(planner.kv_len, tile[1])
+    return planner.workspace((batch, heads, rows + spare, columns + spare), torch.uint8)
 
 
 def _map_and_shape(table: Placed) -> tuple[Field, Field]:
@@ -51,12 +52,12 @@ def _both_lists(planner: Planner) -> list[Field]:
     return fields
 
 
-def cover_mask(planner: Planner, tile: Tile, padding_hides: bool = False) -> Placed:
+def cover_mask(planner: Planner, tile: Tile, padding_hides: bool = False, spare: int = 0) -> Placed:
     """Evaluates a mask that came without lists."""
     mask = planner.mask
     batch = planner.batch if mask and mask.reads("batch") else 1
     heads = planner.heads if mask and mask.reads("head") else 1
-    tiles = _new_map(planner, batch, heads, tile)
+    tiles = _new_map(planner, batch, heads, tile, spare)
     declaration, arguments = planner.mod_arguments()
     planner.launch(
         "ext_cover_mask",
@@ -71,14 +72,18 @@ def cover_mask(planner: Planner, tile: Tile, padding_hides: bool = False) -> Pla
     return tiles
 
 
-def list_blocks(planner: Planner, block: Tile) -> None:
-    """Makes the first eight buffers the counts and indices of a BlockMask's four lists."""
+def list_blocks(planner: Planner, block: Tile, padding_hides: bool, spare: int) -> None:
+    """Makes the first eight buffers the counts and indices of a BlockMask's four lists.
+
+    They have `spare` more rows and columns of blocks than the lengths need, which are hidden.
+    """
     rows, columns = ceil_div(planner.q_len, block[0]), ceil_div(planner.kv_len, block[1])
+    rows, columns = rows + spare, columns + spare
     shapes = [(rows,), (rows, columns)] * 2 + [(columns,), (columns, rows)] * 2
     lists = [
         planner.workspace((planner.batch, planner.heads, *shape), torch.int32) for shape in shapes
     ]
-    blocks = cover_mask(planner, block, padding_hides=True)
+    blocks = cover_mask(planner, block, padding_hides, spare)
     fields = (
         blocks.rows(),
         i32(planner.heads, rows, columns),
@@ -123,8 +128,7 @@ def _everywhere(planner: Planner) -> str:
 
 
 def _is_worth_covering(planner: Planner) -> bool:
-    """With few blocks, skipping some would not pay for another launch."""
-    return planner.mask is not None and planner.kv_len > 256
+    return planner.mask is not None and planner.kv_len > FEW_KEYS
 
 
 def block_lists(planner: Planner, keys: int) -> Field:

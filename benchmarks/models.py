@@ -1,0 +1,123 @@
+"""Whole models, over `backend="inductor"`. Arguments choose sections."""
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import transformers
+from families import FAMILIES, Family, build, padded_tokens, training_inputs
+from harness import Calls, check, main, progress, record
+
+BACKENDS = ("inductor", "ext")
+PROMPTS, PROMPT_LENGTH, NEW_TOKENS = 8, 1024, 64
+
+
+def training_steps(family: Family, backends: tuple[str, ...] = BACKENDS) -> Calls:
+    model, inputs = build(family), training_inputs(family)
+
+    def step(compiled: Callable[..., Any]) -> Any:
+        out = compiled(**inputs).last_hidden_state
+        out.backward(out.detach())
+        model.zero_grad()
+        return out.detach()
+
+    models = {backend: torch.compile(model, backend=backend) for backend in backends}
+    return {backend: lambda each=each: step(each) for backend, each in models.items()}
+
+
+def generations(family: Family, cache: str) -> Calls:
+    """With a static cache, transformers compiles the decoding step alone, with CUDA graphs."""
+    inputs = padded_tokens(PROMPTS, min(PROMPT_LENGTH, family.length - NEW_TOKENS), "left")
+    inputs |= {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS, "do_sample": False}
+
+    def generation(backend: str) -> Callable[[], Any]:
+        model, options = build(family, generates=True), {}
+        if cache == "static":
+            config = transformers.CompileConfig(backend=backend)
+            options = {"cache_implementation": cache, "compile_config": config}
+        else:
+            model.forward = torch.compile(model.forward, backend=backend)
+        return lambda: model.generate(**inputs, **options)
+
+    return {backend: generation(backend) for backend in BACKENDS}
+
+
+def _measure(call: Callable[[], Any]) -> tuple[float, float]:
+    """Milliseconds, and the most GiB in use."""
+    torch.cuda.synchronize()
+    torch.cuda.reset_peak_memory_stats()
+    start = time.perf_counter()
+    call()
+    torch.cuda.synchronize()
+    return (time.perf_counter() - start) * 1e3, torch.cuda.max_memory_allocated() / 2**30
+
+
+def compare(label: str, calls: Calls, rounds: int = 21) -> float:
+    for call in [*calls.values()] * 3:
+        call()
+    found: dict[str, list[tuple[float, float]]] = {backend: [] for backend in calls}
+    for turn in range(rounds):
+        for backend in BACKENDS[:: (-1) ** turn]:
+            found[backend].append(_measure(calls[backend]))
+    (theirs, their_peak), (ours, our_peak) = (
+        map(statistics.median, zip(*found[backend], strict=True)) for backend in BACKENDS
+    )
+    print(
+        f"{label:20} inductor {theirs:7.2f} ms {their_peak:6.3f} GiB   "
+        f"ext {ours:7.2f} ms {our_peak:6.3f} GiB   {theirs / ours:.3f}x",
+        flush=True,
+    )
+    return theirs / ours
+
+
+def check_results(name: str, steps: Calls) -> None:
+    """Dropout's masks differ between the backends, and a router may choose other experts."""
+    if name in ("llama", "mistral", "gemma2", "vit"):
+        check(name, steps["ext"](), steps["inductor"](), tolerance=0.03)
+
+
+def training() -> None:
+    for name in progress(FAMILIES):
+        torch.compiler.reset()
+        steps = training_steps(FAMILIES[name])
+        check_results(name, steps)
+        record(name, compare(name, steps))
+
+
+def generation() -> None:
+    cases = [(n, c) for n, f in FAMILIES.items() if f.generator for c in ("dynamic", "static")]
+    for name, cache in progress(cases):
+        torch.compiler.reset()
+        compare(f"{name}, {cache}", generations(FAMILIES[name], cache))
+
+
+def first_step() -> None:
+    (step,) = training_steps(FAMILIES[os.environ["FAMILY"]], (os.environ["BACKEND"],)).values()
+    print(_measure(step)[0] / 1e3)
+
+
+def seconds_to_compile(name: str, backend: str) -> float:
+    with tempfile.TemporaryDirectory() as folder:
+        caches = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "TORCHEXT_CACHE_DIR")
+        settings = {each: f"{folder}/{each}" for each in caches}
+        settings |= {"FAMILY": name, "BACKEND": backend}
+        command = [sys.executable, __file__, "first_step"]
+        return float(subprocess.check_output(command, env=os.environ | settings).split()[-1])
+
+
+def cold_compile() -> None:
+    for name in progress(FAMILIES):
+        theirs, ours = (seconds_to_compile(name, backend) for backend in BACKENDS)
+        print(
+            f"{name:20} inductor {theirs:.1f} s  ext {ours:.1f} s  {ours / theirs:.2f} of its time"
+        )
+
+
+if __name__ == "__main__":
+    main([training, generation, cold_compile], first_step)

@@ -1,0 +1,47 @@
+"""Swaps attention in Dynamo's graph, where it is still a few nodes, for `ext::flex_attn`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._subclasses import FakeTensor
+
+from torchext.inductor.attention import fused, written
+from torchext.inductor.decisions import Declined, report_refusal, report_swap
+from torchext.inductor.dynamo_graph import example, walk
+from torchext.inductor.rewrite import Edits, Rewrite
+from torchext.inductor.settings import Settings
+
+
+def _require_plain_tensors(*nodes: fx.Node) -> None:
+    inputs = [example(each) for node in nodes for each in node.all_input_nodes]
+    if any(isinstance(x, Tensor) and not isinstance(x, FakeTensor) for x in inputs):
+        raise Declined(
+            "an input is a tensor subclass, or is inside a torch.func transform",
+            "give it plain tensors, such as a DTensor's local ones",
+        )
+
+
+def swap_attention(module: fx.GraphModule, settings: Settings) -> None:
+    autocast = {kind: torch.is_autocast_enabled(kind) for kind in ("cpu", "cuda")}
+    sites = {site.node: site for site in walk(module, autocast)}
+    if not any(node.target in fused.TARGETS or written.find_span(node) for node in sites):
+        return
+    edits = Edits(list(sites))
+    edits.writes.follow_in_place_results()
+    owners: set[Any] = {node.graph.owning_module for node in sites}
+    for node in sites:
+        span = None if node._erased else written.find_span(node)
+        if not span and node.target not in fused.TARGETS:
+            continue
+        rewrite = Rewrite(sites[span.second if span else node], edits)
+        try:
+            _require_plain_tensors(*(span or [node]))
+            swap = written.swap(rewrite, span, settings) if span else fused.swap(rewrite, settings)
+        except Declined as reason:
+            rewrite.undo()
+            report_refusal(node, reason, settings)
+        else:
+            report_swap(node, swap)
+    for owner in owners:
+        owner.recompile()

@@ -1,0 +1,103 @@
+"""Puts `ext::flex_attn` in the place of a node."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from torchext.attention import op
+from torchext.attention.mods.recorder import UnsupportedModError
+from torchext.attention.plans import limits
+from torchext.attention.problem import check
+from torchext.attention.request import Request
+from torchext.inductor.attention import masks, views
+from torchext.inductor.attention.programs import GraphArguments, as_mod
+from torchext.inductor.decisions import Declined, Swap
+from torchext.inductor.dynamo_graph import example, hint, is_same, name_of, source_of
+from torchext.inductor.rewrite import Rewrite
+from torchext.runtime.device import Gpu
+
+
+def require_kernel(gpu: Gpu | None, dtype: torch.dtype, qk_dim: Any, v_dim: Any) -> None:
+    if dtype.itemsize == 1:
+        raise Declined(f"its result is {dtype}, and ours would be torch.bfloat16")
+    if gpu and (reason := limits.limitation(gpu, dtype, qk_dim, v_dim)):
+        raise Declined(reason, "use bf16, fp16 or autocast" * (dtype.itemsize > 2))
+
+
+def attend(rewrite: Rewrite, request: Request, count: int = 2) -> tuple[Tensor, Any, Swap]:
+    """Gives out, and all the op's results."""
+    dtype = rewrite.result.dtype  # differs under autocast, which custom ops do not follow
+    q, k, v = (t if t.dtype == dtype else rewrite.method("to", t, dtype) for t in request[:3])
+    try:
+        call = request._replace(q=q, k=k, v=v).traced(GraphArguments(rewrite))
+        check(call.problem())
+    except UnsupportedModError as error:
+        raise Declined(str(error), "keep to the operations in docs/mods.md") from None
+    except (ValueError, TypeError) as error:
+        raise Declined(str(error)) from None
+    learns = rewrite.result.requires_grad and any(t.requires_grad for t in call.captures or ())
+    if learns and torch.are_deterministic_algorithms_enabled():
+        raise Declined(
+            "the kernels' gradient of a bias or a captured tensor is not deterministic",
+            "freeze that tensor, or turn deterministic algorithms off",
+        )
+    results = rewrite.call(op.with_results(count), *call)
+    swap = Swap(op.with_results(count), call, rewrite.result.requires_grad)
+    return rewrite.call(operator.getitem, results, 0), results, swap
+
+
+def attend_to_scores(
+    rewrite: Rewrite,
+    tensors: Sequence[Tensor],
+    scale: float | None,
+    scores: masks.Scores,
+    dropout_p: float,
+    sinks: Tensor | None = None,
+) -> tuple[Tensor, Swap]:
+    q, k, v = tensors
+    try:
+        found = masks.masked(rewrite, scores, (*q.shape[:3], k.shape[2]))
+    except UnsupportedModError as error:
+        raise Declined(str(error), "keep to the operations in docs/mods.md") from None
+    seed = rewrite.call(torch.randint, 2**62, (1,), device=q.device) if dropout_p else None
+    extras = found.bottom_right, dropout_p, seed, None, sinks, None, None, None
+    mods = as_mod(rewrite, found.score), as_mod(rewrite, found.mask)
+    out, _, swap = attend(
+        rewrite, Request(q, k, v, scale, found.causal, *mods, found.blocks, extras)
+    )
+    return out, swap
+
+
+def _has_layout_of(tensor: Tensor, original: Tensor) -> bool:
+    return all(
+        is_same(tensor.stride(dim), original.stride(dim)) or is_same(size, 1)
+        for dim, size in enumerate(tensor.shape)
+    )
+
+
+def _goes_unnoticed(rewrite: Rewrite, node: fx.Node, value: Tensor) -> bool:
+    """Whether the node's users only move its elements, and end with the layout that they had."""
+    if rewrite.edits.writes.count(node, rewrite.time):  # the backward needs the op's result
+        return False
+    return _has_layout_of(value, example(node)) or all(
+        (name_of(user) in ("contiguous", "reshape", "flatten") or views.permutation(user))
+        and source_of(user) is node
+        and user.args
+        and _goes_unnoticed(rewrite, user, rewrite.rerun(user, value))
+        for user in node.users
+        if name_of(user) not in ("size", "shape")
+    )
+
+
+def replace(rewrite: Rewrite, node: fx.Node, out: Tensor) -> None:
+    """Later nodes may view the result, so its dimensions must keep their order in memory."""
+    if not _goes_unnoticed(rewrite, node, out):
+        original = example(node)
+        order = sorted(range(original.ndim), key=lambda dim: -hint(original.stride(dim)))
+        moved = rewrite.method("permute", out, order)
+        dense = rewrite.call(torch.clone, moved, memory_format=torch.contiguous_format)
+        out = rewrite.method("permute", dense, [order.index(dim) for dim in range(len(order))])
+    rewrite.replace(node, out)

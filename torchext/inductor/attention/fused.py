@@ -1,0 +1,132 @@
+"""Swaps `scaled_dot_product_attention` and `flex_attention` nodes for `ext::flex_attn`."""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.fx.experimental.symbolic_shapes import guard_scalar
+from torch.utils._pytree import tree_leaves
+
+from torchext.attention.flex import WHOLE_LENGTH_BLOCK
+from torchext.attention.mods import tracing
+from torchext.attention.mods.stand_ins import Traced
+from torchext.attention.request import Mod, Request
+from torchext.inductor.attention import emit, masks, terms
+from torchext.inductor.attention.elements import Elements
+from torchext.inductor.attention.operands import Operand, as_heads, without_copies
+from torchext.inductor.attention.terms import BATCH, HEAD, KV, SCORE, Q, make
+from torchext.inductor.decisions import EVERY_GPU, Declined, Swap, require_gpu
+from torchext.inductor.dynamo_graph import argument, example, fixed, is_same
+from torchext.inductor.rewrite import Rewrite
+from torchext.inductor.settings import Settings
+
+_SDPA = (
+    torch.nn.functional.scaled_dot_product_attention,
+    torch.ops.aten.scaled_dot_product_attention,
+    torch.ops.aten.scaled_dot_product_attention.default,
+)
+_FLEX = torch.ops.higher_order.flex_attention
+_MULTI_HEAD = torch.nn.functional.multi_head_attention_forward
+TARGETS = (*_SDPA, _FLEX, _MULTI_HEAD)
+
+
+def _sdpa_operands(rewrite: Rewrite, nodes: Sequence[fx.Node]) -> list[Tensor]:
+    rank = example(nodes[0]).ndim
+    if any(example(node).ndim != rank for node in nodes) or rank > 4:
+        raise Declined("q, k and v must be of one rank, 4 at most", "flatten the first dimensions")
+    labels = tuple("bhld")
+    q, *given = (Operand(node, labels[-rank:], rewrite.node) for node in nodes)
+    k, v = (without_copies(rewrite, each, "d", "h") for each in given)
+    if not is_same(k.size("h"), v.size("h")):
+        k, v = (without_copies(rewrite, each, "d", None) for each in given)
+    return [
+        as_heads(rewrite, each, labels, (each.size("b"), each.size("h")), each.size("b"))
+        for each in (without_copies(rewrite, q, "d", None), k, v)
+    ]
+
+
+def _sdpa_scores(rewrite: Rewrite) -> masks.Scores:
+    node, dtype = rewrite.node, rewrite.result.dtype
+    is_causal = fixed(argument(node, 5, "is_causal", default=False))
+    visible = make("le", torch.bool, KV, Q) if is_causal else terms.TRUE
+    if (mask := argument(node, 3, "attn_mask")) is None:
+        return masks.Scores(SCORE, visible)
+    term = Elements(rewrite).at(mask, (BATCH, HEAD, Q, KV), node)
+    if term.dtype == torch.bool:
+        return masks.Scores(SCORE, terms.all_of([visible, term]))
+    if rewrite.site.autocast.get(rewrite.result.device.type) and example(mask).dtype != dtype:
+        term = terms.cast(term, dtype)
+        if not terms.is_choice(term):  # a program would not round it
+            rounded = rewrite.node_of(rewrite.method("to", rewrite.value(mask), dtype))
+            term = Elements(rewrite).at(rounded, (BATCH, HEAD, Q, KV), node)
+    return masks.Scores(make("add", SCORE.dtype, SCORE, term), visible)
+
+
+def _swap_sdpa(rewrite: Rewrite, nodes: Sequence[fx.Node]) -> Swap:
+    node, tensors = rewrite.node, _sdpa_operands(rewrite, nodes)
+    scale = None if (given := argument(node, 6, "scale")) is None else float(fixed(given))
+    dropout_p = float(fixed(argument(node, 4, "dropout_p", default=0.0)))
+    out, swap = emit.attend_to_scores(rewrite, tensors, scale, _sdpa_scores(rewrite), dropout_p)
+    for _ in range(4 - rewrite.result.ndim):
+        out = rewrite.method("squeeze", out, 0)
+    emit.replace(rewrite, node, out)
+    return swap
+
+
+def _graph_mod(rewrite: Rewrite, module: fx.GraphModule, captured: Sequence[Any]) -> Mod:
+    def execute(node: fx.Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if node.op == "get_attr" or any(isinstance(x, Traced) for x in tree_leaves((args, kwargs))):
+            return tracing.execute(node, args, kwargs)
+        # It is the same for every score, so it moves out into the surrounding graph.
+        return rewrite.add(node.op, node.target, args, kwargs, node.meta.get("example_value"))
+
+    return lambda *inputs: tracing.run_graph(module, (*inputs, *captured), execute)
+
+
+def _swap_flex(rewrite: Rewrite) -> Swap:
+    args: Any = fx.map_arg(rewrite.node.args, rewrite.value)
+    q, k, v, score_graph, block_mask, scale, options, score_captures, mask_captures = args
+    # PyTorch's releases differ in what lies between the first and the last entries.
+    q_len, _, *lists = block_mask[:6]
+    *block_sizes, mask_graph = block_mask[-3:]
+    no_block_mask = is_same((q_len, *block_sizes), (1, WHOLE_LENGTH_BLOCK, WHOLE_LENGTH_BLOCK))
+    outputs = list(rewrite.node.users)
+    used = {output.args[1] for output in outputs if output.users}
+    if used - {0} and options.get("BACKEND") == "FLASH":
+        raise Declined(
+            "with BACKEND='FLASH', the base of lse depends on PyTorch's version",
+            "leave BACKEND out",
+        )
+    mods = (
+        _graph_mod(rewrite, score_graph, score_captures),
+        _graph_mod(rewrite, mask_graph, mask_captures),
+    )
+    blocks = () if no_block_mask else (*lists, *block_sizes)
+    request = Request(q, k, v, float(guard_scalar(scale)), False, *mods, blocks)
+    out, results, swap = emit.attend(rewrite, request, 3 if 2 in used else 2)
+    for output in outputs:
+        if not output.users:
+            rewrite.graph.erase_node(output)
+        elif output.args[1] == 0:
+            emit.replace(rewrite, output, out)
+        else:  # this node gives lse and max_scores in base 2
+            natural = rewrite.call(operator.getitem, results, output.args[1])
+            rewrite.replace(output, rewrite.call(operator.truediv, natural, math.log(2)))
+    rewrite.graph.erase_node(rewrite.node)
+    return swap
+
+
+def swap(rewrite: Rewrite, settings: Settings) -> Swap:
+    node = rewrite.node
+    if node.target is _MULTI_HEAD:
+        raise Declined(
+            "Dynamo does not trace into it, so its attention cannot be reached",
+            "call scaled_dot_product_attention directly",
+        )
+    nodes = [argument(node, at, name) for at, name in enumerate(("query", "key", "value"))]
+    gpu = require_gpu(rewrite.result.device, settings, EVERY_GPU)
+    emit.require_kernel(gpu, rewrite.result.dtype, *(example(nodes[at]).shape[-1] for at in (0, 2)))
+    return _swap_flex(rewrite) if node.target is _FLEX else _swap_sdpa(rewrite, nodes)

@@ -1,0 +1,209 @@
+"""Reads the graphs that Dynamo makes, whose nodes are PyTorch's Python API and may mutate."""
+
+import collections
+import math
+from collections.abc import Iterator
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+from torch._subclasses import FakeTensor
+from torch.fx.experimental.symbolic_shapes import guard_scalar, statically_known_true, sym_eq
+
+from torchext.attention.mods.operations import OPERATIONS
+
+_MODULES = ("_operator", "builtins", "torch", "torch.functional", "torch.nn.functional")
+_MODULES_OF_BINDINGS = ("torch._C", "torch._VF")
+_AUGMENTED = {f"i{name}" for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")}
+_AUGMENTED |= {"iand", "ior", "ixor", "ilshift", "irshift", "imatmul"}
+_RESHAPING_IN_PLACE = {"t", "transpose", "squeeze", "unsqueeze", "resize", "as_strided", "set"}
+_SHAPE_QUERIES = {"size", "dim", "numel", "stride", "shape", "sym_size"}
+_ENTER, _EXIT = torch.amp.autocast_mode._enter_autocast, torch.amp.autocast_mode._exit_autocast
+
+
+def attribute(node: fx.Node) -> Any:
+    return attrgetter(str(node.target))(node.graph.owning_module)
+
+
+def example(node: Any) -> Any:
+    """A node's fake value, or None. Anything else stands for itself."""
+    return node.meta.get("example_value") if isinstance(node, fx.Node) else node
+
+
+def is_same(a: Any, b: Any) -> bool:
+    """Of sizes or shapes, for every input that the graph may get."""
+    return statically_known_true(sym_eq(a, b))
+
+
+def hint(size: Any) -> int:
+    """The size in the example, without a guard: this may only decide speed."""
+    return size if isinstance(size, int) else size.node.hint or 2**20
+
+
+def fixed(node: Any) -> Any:
+    """A number's value. Dynamo compiles again if it changes."""
+    return guard_scalar(example(node))
+
+
+def _spelling(node: fx.Node) -> str:
+    target = node.target
+    if node.op == "call_method":
+        return str(target)
+    if target is getattr:
+        return str(node.args[1])
+    if isinstance(target, OpOverload | OpOverloadPacket):
+        namespace, name, *_ = str(target).split(".")
+        return name if namespace == "aten" else ""
+    module = getattr(target, "__module__", None) or ""
+    is_pytorchs = module in _MODULES or module.startswith(_MODULES_OF_BINDINGS)
+    return target.__name__ if node.op == "call_function" and is_pytorchs else ""  # type: ignore[union-attr]
+
+
+def name_of(node: Any) -> str:
+    """One name for an operator, a function, a method and their in-place forms. Else empty."""
+    name = _spelling(node).strip("_") if isinstance(node, fx.Node) else ""
+    return name[1:] if name in _AUGMENTED else name
+
+
+def argument(node: fx.Node, position: int, *names: str, default: Any = None) -> Any:
+    if position < len(node.args):
+        return node.args[position]
+    return next((node.kwargs[name] for name in names if name in node.kwargs), default)
+
+
+def source_of(node: fx.Node) -> Any:
+    return argument(node, 0, "input", "self")
+
+
+def asks_for_a_size(node: fx.Node) -> bool:
+    return name_of(node) in _SHAPE_QUERIES
+
+
+def is_in_place(node: fx.Node) -> bool:
+    spelling = _spelling(node)
+    is_suffixed = spelling.endswith("_") and not spelling.endswith("__")
+    by_flag = node.kwargs.get("inplace") is True or (
+        getattr(node.target, "__module__", "") == "torch.nn.functional"
+        and "inplace" in (names := getattr(node.target, "__code__").co_varnames)  # noqa: B009
+        and argument(node, names.index("inplace")) is True
+    )
+    return (
+        (is_suffixed and spelling not in ("and_", "or_", "not_", "is_"))
+        or spelling.strip("_") in (*_AUGMENTED, "setitem")
+        or by_flag
+    )
+
+
+def changes_a_mode(node: fx.Node) -> bool:
+    return node.target in (_ENTER, _EXIT, torch._C._set_grad_enabled) or str(
+        getattr(node.target, "__name__", "")
+    ).endswith("_inference_mode")
+
+
+def _checkpointed(node: fx.Node) -> fx.GraphModule | None:
+    """The body, if the node only marks it for recomputation."""
+    if isinstance(node.target, HigherOrderOperator) and "checkpoint" in node.target.name():
+        holder: Any = node.args[0]
+        body = attribute(holder)
+        if len(body.graph.find_nodes(op="placeholder")) == len(node.args) - 1:
+            return body
+    return None
+
+
+class Site(NamedTuple):
+    node: fx.Node
+    callers: tuple[fx.Node, ...]  # of the checkpointed regions around it, the outermost first
+    autocast: dict[str, bool]  # by device type
+
+    def passed_as(self, node: fx.Node) -> Any:
+        """What a region's input is outside it, or None."""
+        for caller in self.callers if node.op == "placeholder" else ():
+            if attribute(caller.args[0]).graph is node.graph:  # type: ignore[arg-type]
+                return caller.args[1 + node.graph.find_nodes(op="placeholder").index(node)]
+        return None
+
+
+def walk(
+    module: fx.GraphModule, autocast: dict[str, bool], callers: tuple[fx.Node, ...] = ()
+) -> Iterator[Site]:
+    """Every node, in nested graphs too, in the order that they run."""
+    outside = {}
+    holders = collections.Counter(n.target for n in module.graph.nodes if n.op == "get_attr")
+
+    def has_one_caller(holder: Any) -> bool:
+        users = list(holder.users)
+        return holders[holder.target] == len(users) == 1 and bool(_checkpointed(users[0]))
+
+    for node in list(module.graph.nodes):
+        if node.target is _ENTER:
+            outside[node] = autocast
+            device_type, _, enabled, *_ = node.args
+            autocast = autocast | {device_type: enabled}
+        elif node.target is _EXIT:
+            autocast = outside.get(node.args[0], autocast)
+        elif node.op == "get_attr" and isinstance(nested := attribute(node), fx.GraphModule):
+            yield from () if has_one_caller(node) else walk(nested, autocast)
+        elif (body := _checkpointed(node)) and has_one_caller(node.args[0]):
+            yield from walk(body, autocast, (*callers, node))
+        yield Site(node, callers, autocast)
+
+
+def _storage(node: Any) -> int | None:
+    value = example(node)
+    is_dense = isinstance(value, FakeTensor) and value.layout == torch.strided
+    return value.untyped_storage()._cdata if is_dense else None
+
+
+def _written_by(node: fx.Node) -> list[Any]:
+    """The arguments that it may change."""
+    target: Any = node.target
+    if not node.op.startswith("call") or _checkpointed(node):
+        return []
+    if "out" in node.kwargs:
+        return node.all_input_nodes
+    if _spelling(node):
+        first = source_of(node) if is_in_place(node) else []
+        return list(first) if isinstance(first, list | tuple) else [first]
+    if isinstance(target, OpOverloadPacket):
+        is_pure = not any(getattr(target, n)._schema.is_mutable for n in target.overloads())
+    elif isinstance(target, OpOverload):
+        is_pure = not target._schema.is_mutable
+    else:
+        is_pure = target is torch.ops.higher_order.flex_attention
+    return [] if is_pure else node.all_input_nodes
+
+
+class Writes:
+    """When each tensor's memory is written, for nodes that were there from the start."""
+
+    def __init__(self, nodes: list[fx.Node]) -> None:
+        self.order: dict[fx.Node, float] = {node: time for time, node in enumerate(nodes)}
+        self._times: dict[int | None, list[float]] = collections.defaultdict(list)
+        self._reshaped: set[int | None] = set()
+        for node in nodes:
+            for storage in filter(None, map(_storage, _written_by(node))):
+                self._times[storage].append(self.order[node])
+                if name_of(node) in _RESHAPING_IN_PLACE:
+                    self._reshaped.add(storage)
+
+    def count(self, node: fx.Node, start: float = -1, end: float = math.inf) -> int:
+        """Of writes from `start` on and before `end`."""
+        return sum(start <= time < end for time in self._times.get(_storage(node), ()))
+
+    def has_true_shape(self, node: fx.Node) -> bool:
+        """An example value shows only the last shape that its tensor had."""
+        return _storage(node) not in self._reshaped
+
+    def follow_in_place_results(self) -> None:
+        """Makes whatever comes after `x.add_(y)` use that node, which gives x, and not x's."""
+        for node in self.order:
+            changed = source_of(node)
+            is_pointwise = name_of(node) in (*OPERATIONS, "tril", "triu", "dropout")
+            if not (is_pointwise and is_in_place(node) and isinstance(example(node), Tensor)):
+                continue
+            if example(changed) is example(node) and changed.op.startswith("call"):
+                for user in list(changed.users):
+                    if self.order[user] > self.order[node]:
+                        user.replace_input_with(changed, node)
