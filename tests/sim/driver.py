@@ -144,6 +144,7 @@ def simulate(
     names = ("signature", "empty", "work_counter", "current_stream", "prepare")
     with (
         mock.patch.multiple(driver, prepared={}, **{n: getattr(simulation, n) for n in names}),
+        mock.patch.object(driver, "compile_ahead", lambda launches: None),  # PTX will do
         mock.patch.object(devices, "gpu_of", simulation.gpu_of),
         mock.patch.object(verdicts, "failures", Passes()),
     ):

@@ -111,6 +111,18 @@ def attend(call: Call, count: int) -> list[Tensor]:
     return driver.run(ready, addresses, call.ints or (), call.floats or ())[:count]
 
 
+def compile_ahead(problem: Problem, learned: tuple[int, ...] | None) -> None:
+    """Starts on the kernels that such a call will need. `learned` is None without a backward."""
+    gpu = devices.gpu_of(problem.q.device)
+    if gpu and all(0 not in each.shape and has_aligned_rows(each) for each in problem[:3]):
+        driver.compile_ahead(forward.plan(gpu, problem).launches)
+        if learned is not None:
+            out, lse, _ = outputs.of_forward(problem)
+            deterministic = torch.are_deterministic_algorithms_enabled()
+            plan = backward.plan(gpu, problem, False, [out, None, out, lse], learned, deterministic)
+            driver.compile_ahead(plan.launches)
+
+
 def _multiplies_fp8(gpu: devices.Gpu, problem: Problem) -> bool:
     if forward.has_sm100_kernel(gpu, problem):
         return verdicts.has_passed("attention", gpu, problem.q.device)

@@ -13,6 +13,7 @@ from torch._subclasses import FakeTensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar, statically_known_true, sym_eq
 
 from torchext.attention.mods.operations import OPERATIONS
+from torchext.runtime.specs import Spec
 
 _MODULES = ("_operator", "builtins", "torch", "torch.functional", "torch.nn.functional")
 _MODULES_OF_BINDINGS = ("torch._C", "torch._VF")
@@ -40,6 +41,11 @@ def is_same(a: Any, b: Any) -> bool:
 def hint(size: Any) -> int:
     """The size in the example, without a guard: this may only decide speed."""
     return size if isinstance(size, int) else size.node.hint or 2**20
+
+
+def hinted(tensor: Tensor) -> Spec:
+    shape, strides = (tuple(map(hint, sizes)) for sizes in (tensor.shape, tensor.stride()))
+    return Spec(shape, strides, tensor.dtype, tensor.device)
 
 
 def fixed(node: Any) -> Any:

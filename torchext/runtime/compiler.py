@@ -1,7 +1,10 @@
 """Compiles kernels with NVRTC. It needs neither a GPU nor a CUDA toolkit."""
 
+import contextlib
 import functools
 import hashlib
+import os
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -106,11 +109,30 @@ def compile_kernel(source: KernelSource) -> Compiled:
         _nvrtc("nvrtcDestroyProgram", program)
 
 
-def cubin(source: KernelSource) -> bytes:
-    """The machine code, from the disk cache when it is there."""
+def _cached_or_compiled(source: KernelSource) -> bytes:
     key = cache_key(source)
     code = cache.read(key)
     if code is None:
         code = compile_kernel(source).cubin
         cache.write(key, code)
     return code
+
+
+@functools.cache
+def _workers(process: int) -> tuple[ThreadPoolExecutor, dict[KernelSource, Future[bytes]]]:
+    """By process, since threads do not survive a fork. NVRTC releases the interpreter's lock."""
+    return ThreadPoolExecutor(min(8, os.cpu_count() or 1), "torchext-nvrtc"), {}
+
+
+def start_compiling(source: KernelSource) -> None:
+    """In the background, for a later call of `cubin`."""
+    pool, started = _workers(os.getpid())
+    if source not in started:
+        with contextlib.suppress(RuntimeError):  # the interpreter is shutting down
+            started[source] = pool.submit(_cached_or_compiled, source)
+
+
+def cubin(source: KernelSource) -> bytes:
+    """The machine code, from the disk cache when it is there."""
+    started = _workers(os.getpid())[1].pop(source, None)
+    return started.result() if started else _cached_or_compiled(source)

@@ -1,8 +1,9 @@
 """Readies launches on a real GPU."""
 
 import collections
+import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -26,8 +27,18 @@ prepared: dict[tuple[Any, ...], Any] = {}
 _MOST_PREPARED = 4096
 
 
+_loaded: set[compiler.KernelSource] = set()
+
+
+def compile_ahead(launches: Sequence[Launch]) -> None:
+    for launch in launches:
+        if launch.kernel not in _loaded:
+            compiler.start_compiling(launch.kernel)
+
+
 @functools.cache
 def _load(source: compiler.KernelSource, shared_bytes: int, device: int) -> _launcher.Kernel:
+    _loaded.add(source)
     return _launcher.Kernel(device, compiler.cubin(source), source.name, shared_bytes)
 
 
@@ -103,22 +114,40 @@ class ReadyPlan(NamedTuple):
     launches: list[Ready]
     buffers: list[Buffer]
     counts: bool
+    names: list[str]
 
 
 def remember(key: tuple[Any, ...], plan: Plan, device: int) -> ReadyPlan:
     if len(prepared) >= _MOST_PREPARED:
         prepared.clear()
+    compile_ahead(plan.launches[1:])
     compiled = [(prepare(launch, device), launch.blocks) for launch in plan.launches]
     launches = [launch for launch, blocks in compiled if blocks]
-    ready = prepared[key] = ReadyPlan(device, launches, plan.buffers, plan.counts)
+    names = [launch.kernel.name for launch in plan.launches if launch.blocks]
+    ready = prepared[key] = ReadyPlan(device, launches, plan.buffers, plan.counts, names)
     return ready
+
+
+_watchers: list[list[str]] = []
+
+
+@contextlib.contextmanager
+def watching() -> Iterator[list[str]]:
+    """Collects the names of the kernels that any thread launches."""
+    _watchers.append([])
+    try:
+        yield _watchers[-1]
+    finally:
+        _watchers.pop()
 
 
 def run(
     plan: ReadyPlan, inputs: list[int], ints: Sequence[int], floats: Sequence[float]
 ) -> list[torch.Tensor]:
     """Takes the inputs' addresses. Returns the buffers."""
-    device, launches, wanted, counts = plan
+    device, launches, wanted, counts, names = plan
+    for watcher in _watchers:
+        watcher += names
     stream = current_stream(device)
     counter, _counter_owner = work_counter(device, stream) if counts else (0, None)
     addresses, buffers = [counter, *inputs], []

@@ -80,7 +80,7 @@ class Elements:
         value = example(node)
         if node in self._scores:
             raise Declined(
-                f"the scores go through `{name_of(node) or node.name}`, which a kernel cannot follow",
+                f"the scores go through `{name_of(node) or node.name}`, which no kernel follows",
                 "keep to the operations in docs/mods.md, and change no operand in place",
             )
         is_readable = value.device == self._rewrite.result.device or value.ndim == 0

@@ -1,5 +1,6 @@
 """Puts `ext::flex_attn` in the place of a node."""
 
+import contextlib
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -7,7 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from torchext.attention import op
+from torchext.attention import cuda, op
+from torchext.attention.call import Call
+from torchext.attention.mods.derivative import learnable_slots
 from torchext.attention.mods.recorder import UnsupportedModError
 from torchext.attention.plans import limits
 from torchext.attention.problem import check
@@ -15,7 +18,7 @@ from torchext.attention.request import Request
 from torchext.inductor.attention import masks, views
 from torchext.inductor.attention.programs import GraphArguments, as_mod
 from torchext.inductor.decisions import Declined, Swap
-from torchext.inductor.dynamo_graph import example, hint, is_same, name_of, source_of
+from torchext.inductor.dynamo_graph import example, hint, hinted, is_same, name_of, source_of
 from torchext.inductor.rewrite import Rewrite
 from torchext.runtime.device import Gpu
 
@@ -25,6 +28,17 @@ def require_kernel(gpu: Gpu | None, dtype: torch.dtype, qk_dim: Any, v_dim: Any)
         raise Declined(f"its result is {dtype}, and ours would be torch.bfloat16")
     if gpu and (reason := limits.limitation(gpu, dtype, qk_dim, v_dim)):
         raise Declined(reason, "use bf16, fp16 or autocast" * (dtype.itemsize > 2))
+
+
+def _compile_ahead(call: Call, trains: bool) -> None:
+    """NVRTC then works while Inductor does."""
+    problem = call._replace(q_block=hint(call.q_block), kv_block=hint(call.kv_block)).problem(
+        hinted
+    )
+    slots = learnable_slots(call.score_program)
+    learned = tuple(i for i, t in enumerate(call.captures or ()) if t.requires_grad and i in slots)
+    with contextlib.suppress(ValueError, NotImplementedError):  # the call itself will say so
+        cuda.compile_ahead(problem, learned if trains else None)
 
 
 def attend(rewrite: Rewrite, request: Request, count: int = 2) -> tuple[Tensor, Any, Swap]:
@@ -44,6 +58,7 @@ def attend(rewrite: Rewrite, request: Request, count: int = 2) -> tuple[Tensor, 
             "the kernels' gradient of a bias or a captured tensor is not deterministic",
             "freeze that tensor, or turn deterministic algorithms off",
         )
+    _compile_ahead(call, rewrite.result.requires_grad)
     results = rewrite.call(op.with_results(count), *call)
     swap = Swap(op.with_results(count), call, rewrite.result.requires_grad)
     return rewrite.call(operator.getitem, results, 0), results, swap
