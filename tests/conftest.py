@@ -36,6 +36,7 @@ def pytest_configure(config):
     if "TORCHEXT_CACHE_DIR" not in os.environ:
         folder = tempfile.TemporaryDirectory(prefix="torchext-tests-")
         os.environ["TORCHEXT_CACHE_DIR"] = folder.name
+        os.environ["TORCHEXT_CACHE_MIB"] = "100000"
         config.add_cleanup(folder.cleanup)
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)

@@ -28,6 +28,11 @@ class Case(NamedTuple):
     expected: Tensor
     tolerance: float  # for each row, in proportion to its norm
 
+    def error_on(self, device: Any) -> float:
+        found = self.run(*(each.to(device) for each in self.tensors)).cpu().double()
+        expected = self.expected.double()
+        return ((found - expected).norm(dim=-1) / expected.norm(dim=-1)).max().item()
+
 
 def _attention() -> Iterator[Case]:
     """Later keys come first, so that the maxima grow and the sums are rescaled."""
@@ -87,9 +92,8 @@ def check(family: str, device: Any) -> int:
     print(
         f"{verdicts.STARTED}: {gpu}, PyTorch {torch.__version__}, {torchext.__file__}", flush=True
     )
-    for name, run, tensors, expected, tolerance in FAMILIES[family]():
-        found = run(*(each.to(device) for each in tensors)).cpu().double()
-        error = ((found - expected).norm(dim=-1) / expected.double().norm(dim=-1)).max().item()
+    for case in FAMILIES[family]():
+        name, tolerance, error = case.name, case.tolerance, case.error_on(device)
         print(f"{name}: error {error:.2g}", flush=True)
         if not error <= tolerance:
             print(f"{name}: error {error:.2g}, above {tolerance:.2g}", file=sys.stderr)

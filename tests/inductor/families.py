@@ -1,11 +1,17 @@
 """Nine families of transformers models at small sizes, with inputs."""
 
+import contextlib
+import re
+
 import pytest
 import torch
 
+from torchext.runtime import driver
+
 transformers = pytest.importorskip("transformers")
 
-VOCABULARY = 100
+VOCABULARY, NEW_TOKENS = 100, 5
+UNGROUPED = ("gpt2", "bert", "t5", "vit")
 _TOKENS = {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 _SIZES = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
 _ENCODER = _SIZES | {"intermediate_size": 64}
@@ -95,3 +101,18 @@ def step(model, run, inputs):
 
 def errors(found, exact):
     return [((a - b).norm() / b.norm()).item() for a, b in zip(found, exact, strict=True)]
+
+
+def generated(model, inputs, cache, **options):
+    """The logits of each step of a greedy search."""
+    options |= {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS, "do_sample": False}
+    options |= {"cache_implementation": cache} if cache == "static" else {}
+    found = model.generate(**inputs, **options, output_logits=True, return_dict_in_generate=True)
+    return torch.stack(found.logits)
+
+
+@contextlib.contextmanager
+def attention_launches():
+    """Gives a function that counts those of forward kernels."""
+    with driver.watching() as names:
+        yield lambda: sum(bool(re.fullmatch(r"ext_flex_attn_(sm\d+|decode)", n)) for n in names)

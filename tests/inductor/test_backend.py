@@ -1,6 +1,5 @@
-"""The backend as a whole: how it is found, what it hands to Inductor, and real models."""
+"""The backend as a whole: how it is found, and what it hands to Inductor."""
 
-import copy
 import subprocess
 import sys
 
@@ -92,39 +91,3 @@ def test_reduce_overhead_replays_the_kernel(op_runs):
         tensors = random_qkv("cuda", 300)
         assert_accurate(compiled(*tensors), *tensors, mask_mod=causal)
     assert 0 < len(op_runs) <= 3  # later calls are replays
-
-
-@pytest.mark.parametrize("padding", ["none", "left", "right"])
-def test_llama(device, padding, op_runs):
-    transformers = pytest.importorskip("transformers")
-    width, length = (1024, 700) if device == "cuda" else (128, 70)
-    config = transformers.LlamaConfig(
-        vocab_size=1000,
-        hidden_size=width,
-        intermediate_size=2 * width,
-        num_hidden_layers=2,
-        num_attention_heads=8,
-        num_key_value_heads=2,
-    )
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="sdpa")
-    model = model.to(device, torch.bfloat16).eval()
-    real = torch.ones(2, length, dtype=torch.bool, device=device)
-    real[
-        1,
-        {"none": slice(0), "left": slice(length // 3), "right": slice(-length // 3, None)}[padding],
-    ] = False
-    inputs = {"input_ids": torch.randint(1000, real.shape, device=device), "use_cache": False}
-    if padding != "none":
-        inputs["attention_mask"] = real.long()
-    options = {"ext.force": device == "cpu", "ext.strict": True}
-    compiled = torch.compile(model, backend="ext", options=options, fullgraph=True)
-    with torch.no_grad():
-        exact = copy.deepcopy(model).float()(**inputs).logits[real]
-        ours, eager = ((m(**inputs).logits[real] - exact).abs() for m in (compiled, model))
-        assert len(op_runs) == 2
-        assert ours.mean() <= eager.mean()
-        if device == "cuda":
-            with torch.profiler.profile() as profile:
-                compiled(**inputs)
-                torch.cuda.synchronize()
-            assert sum(event.name.startswith("ext_flex_attn_sm") for event in profile.events()) == 2

@@ -2,6 +2,7 @@ import dataclasses
 import multiprocessing
 import os
 import signal
+import threading
 from pathlib import Path
 
 import pytest
@@ -116,3 +117,41 @@ def test_a_read_only_folder(right, folder):
 def test_a_compile_error_shows_the_compilers_message():
     with pytest.raises(RuntimeError, match=r'(?s)could not compile broken.*"oops" is undefined'):
         compiler.cubin(compiler.KernelSource("broken", "int x = oops;", "sm_90a"))
+
+
+def test_the_least_recently_used_entries_make_room(folder, monkeypatch):
+    monkeypatch.setenv("TORCHEXT_CACHE_MIB", "1")
+    keys, payload = [f"{i:064x}" for i in range(4)], bytes(300_000)
+    for time, key in enumerate(keys[:3]):
+        cache.write(key, payload)
+        os.utime(folder / f"{key}.kernel", (time, time))
+    (folder / "notes.tmp").write_bytes(payload * 9)
+    assert cache.read(keys[0]) == payload
+    cache.write(keys[3], payload)
+    assert [cache.read(key) is not None for key in keys] == [True, False, True, True]
+    assert (folder / "notes.tmp").exists()
+
+
+def test_a_limit_that_is_no_number(monkeypatch):
+    monkeypatch.setenv("TORCHEXT_CACHE_MIB", "1G")
+    with pytest.raises(ValueError, match="TORCHEXT_CACHE_MIB is '1G'"):
+        compiler.cubin(SOURCE)
+
+
+def test_a_kernel_that_is_started_ahead_is_compiled_once(right, monkeypatch):
+    threads, compile_kernel = [], compiler.compile_kernel
+    monkeypatch.setattr(
+        compiler,
+        "compile_kernel",
+        lambda source: (threads.append(threading.current_thread()), compile_kernel(source))[1],
+    )
+    compiler.start_compiling(SOURCE)
+    compiler.start_compiling(SOURCE)
+    assert compiler.cubin(SOURCE) == right
+    assert len(threads) == 1 and threads[0] is not threading.current_thread()
+
+
+def test_an_error_in_the_background_reaches_the_caller():
+    compiler.start_compiling(broken := dataclasses.replace(SOURCE, code="nonsense"))
+    with pytest.raises(RuntimeError, match="could not compile fill"):
+        compiler.cubin(broken)

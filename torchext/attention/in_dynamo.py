@@ -24,8 +24,8 @@ from torchext.attention.request import Mod, Request
 
 @torch.compiler.allow_in_graph
 def _open_mod(kind: str, q: Tensor) -> tuple[Tensor, ...]:
-    indices = [q.new_empty((), dtype=torch.int64) for _ in range(4)]
-    return (q.new_empty((), dtype=torch.float32), *indices) if kind == "score" else (*indices,)
+    dtypes = [torch.float32] * (kind == "score") + [torch.int64] * 4
+    return tuple(torch.empty((), dtype=dtype, device=q.device) for dtype in dtypes)
 
 
 @torch.compiler.allow_in_graph
@@ -38,13 +38,11 @@ def _attend(
     *leading: Any,
 ) -> tuple[Tensor, ...]:
     call = _request(blocks, extras, *leading).without_mods()
-    results = op.allocate(count, *call)
-    # Dynamo can then tell whether the results need gradients.
-    inputs = [t for t in (score, *call.tensors()) if isinstance(t, Tensor) and t.requires_grad]
-    link = sum(tensor.sum() for tensor in inputs)
-    return *(
-        t + link.to(t.dtype) if isinstance(link, Tensor) else t for t in results[:2]
-    ), *results[2:]
+    results = op.with_results(count)(*call)
+    if not (isinstance(score, Tensor) and score.requires_grad):
+        return results
+    # Dynamo can then tell that the results need gradients.
+    return *(t + score.sum().to(t.dtype) for t in results[:2]), *results[2:]
 
 
 @torch.compiler.allow_in_graph

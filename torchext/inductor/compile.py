@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import fx
 
+from torchext.inductor import decisions
 from torchext.inductor.attention import swap_attention
 from torchext.inductor.settings import split_options
 
@@ -22,16 +23,24 @@ class _Backend:
         options: dict[str, Any] | None = None,
     ) -> Callable[..., Any]:
         # These are slow to import.
+        from torch._functorch import config as autograd_config
         from torch._inductor import config
         from torch._inductor.compile_fx import compile_fx
 
         from torchext.inductor.post_grad import PostGradPass
 
         settings, inductor_config = split_options(mode, options or {})
-        swap_attention(module, settings)
         users = inductor_config.get("post_grad_custom_pre_pass", config.post_grad_custom_pre_pass)
         inductor_config["post_grad_custom_pre_pass"] = PostGradPass(settings, users)
-        return compile_fx(module, example_inputs, config_patches=inductor_config)  # type: ignore[return-value]
+        # A cached graph skips the pass, and a backward is otherwise compiled when it first runs.
+        uncached = {"enable_autograd_cache": False, "force_non_lazy_backward_lowering": True}
+        is_heard = bool(decisions.listeners)
+        inductor_config |= (
+            {"fx_graph_cache": False, "fx_graph_remote_cache": False} if is_heard else {}
+        )
+        with decisions.unless_abandoned(), autograd_config.patch(uncached if is_heard else {}):
+            swap_attention(module, settings)
+            return compile_fx(module, example_inputs, config_patches=inductor_config)  # type: ignore[return-value]
 
     def reset(self) -> None:
         """Called by `torch.compiler.reset`, which frees Inductor's CUDA graphs in the same way."""

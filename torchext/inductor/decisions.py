@@ -56,6 +56,18 @@ def listening() -> Iterator[list[Decision]]:
         listeners.pop()
 
 
+@contextlib.contextmanager
+def unless_abandoned() -> Iterator[None]:
+    """Forgets the decisions of a compile that raises, as when Dynamo starts a graph again."""
+    counts = [(each, len(each)) for each in listeners]
+    try:
+        yield
+    except BaseException:
+        for each, count in counts:
+            del each[count:]
+        raise
+
+
 def require_gpu(
     device: torch.device, settings: Settings, rivals: Container[int] = ()
 ) -> devices.Gpu | None:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torchext.mx import op
 from torchext.mx.folding import mx_fold
 from torchext.mx.formats import FORMATS
+from torchext.mx.routing import route
 from torchext.runtime.checks import check_choice
 
 # alpha, limit and up_offset, in min(gate, limit) * sigmoid(alpha * that) * (clamp(up) + up_offset).
@@ -134,17 +135,9 @@ class MXExperts(nn.Module):
                 "[T, top_k] and [T, top_k]"
             )
         check_choice("MXExperts", "expert_ids", expert_ids.dtype, (torch.int32, torch.int64))
-        experts, (tokens, top_k) = len(self.down.data), expert_ids.shape
-        ids, order = expert_ids.where(expert_ids >= 0, experts).flatten().sort(stable=True)
-        each_expert = torch.arange(experts, dtype=ids.dtype, device=x.device)
-        offs = torch.searchsorted(ids, each_expert, right=True, out_int32=True)
-        inner = self.gate_up(x.index_select(0, order // top_k), offs, self.fast, self.swiglu)
-        places = torch.empty_like(order).scatter_(
-            0, order, torch.arange(len(order), device=x.device)
-        )
-        results = self.down(inner, offs, self.fast).index_select(0, places)
-        weights = expert_weights.to(x.dtype).unsqueeze(1)
-        return (weights @ results.view(tokens, top_k, x.shape[1])).squeeze(1)
+        routes = route(expert_ids, len(self.down.data))
+        inner = self.gate_up(routes.spread(x), routes.offs, self.fast, self.swiglu)
+        return routes.combine(self.down(inner, routes.offs, self.fast), expert_weights)
 
     def extra_repr(self) -> str:
         return f"format={self.down.format!r}, swiglu={self.swiglu}, fast={self.fast}"

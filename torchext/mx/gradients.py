@@ -1,5 +1,6 @@
 """The gradients of the ragged products, each of which is another ragged product."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -16,11 +17,18 @@ def _is_mx(tensor: Tensor | None) -> bool:
     return tensor is not None and tensor.dtype not in HALVES
 
 
+@functools.singledispatch
+def offsets_like(w: Tensor, offs: Tensor) -> Tensor:
+    """For a sharded w they are sharded alike, so that a rank sums only its experts' gradients."""
+    return offs
+
+
 def gradient_like(
-    w: Tensor, x: Tensor, d_out: Tensor, outer: Callable[[Tensor, Tensor], Tensor]
+    w: Tensor, x: Tensor, d_out: Tensor, offs: Tensor, outer: Callable[..., Tensor]
 ) -> Tensor:
     """Of w, in w's own layout, so that nothing has to copy it."""
-    return outer(x.T, d_out) if w.stride(2) == 1 else outer(d_out.T, x).mT
+    offs = offsets_like(w, offs)
+    return outer(x.T, d_out, offs) if w.stride(2) == 1 else outer(d_out.T, x, offs).mT
 
 
 class RaggedMatmul(torch.autograd.Function):
@@ -46,7 +54,7 @@ class RaggedMatmul(torch.autograd.Function):
             weights = w.mT if w_scale is None else _ops.mx_dequantize(w.mT, w_scale, x.dtype, True)
             gradients[0] = _ops.ragged_matmul(d_out, weights, offs)
         if wanted[1]:
-            gradients[1] = gradient_like(w, x, d_out, lambda a, b: _ops.ragged_outer(a, b, offs))
+            gradients[1] = gradient_like(w, x, d_out, offs, _ops.ragged_outer)
         if wanted[5]:
             ones = d_out.new_ones(len(d_out), 8)[:, :1].T
             gradients[5] = _ops.ragged_outer(ones, d_out, offs, None, None, torch.float32)[:, 0]

@@ -28,9 +28,7 @@ class _GroupedProduct(torch.autograd.Function):
         if ctx.needs_input_grad[0]:
             d_x = op.mx_quantized_product(d_out, w.mT, offs, ctx.fast)
         if ctx.needs_input_grad[1]:
-            d_w = gradient_like(
-                w, x, d_out, lambda a, b: op.mx_quantized_product(a, b, offs, ctx.fast)
-            )
+            d_w = gradient_like(w, x, d_out, offs, lambda *t: op.mx_quantized_product(*t, ctx.fast))
         return d_x, d_w, None, None
 
 

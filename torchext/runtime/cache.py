@@ -1,17 +1,22 @@
 """Compiled kernels on disk.
 
 An entry is a digest followed by its payload, and appears by a rename. So processes need no lock,
-and an entry that is cut short or damaged reads as missing.
+and an entry that is cut short or damaged reads as missing. Its time of change is that of its last
+use, by which the folder is kept within its limit.
 """
 
 import contextlib
 import hashlib
 import os
+import re
 import uuid
 import warnings
 from pathlib import Path
+from typing import NamedTuple
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
+_DEFAULT_MIB = 1024
+_OURS = re.compile(r".*[0-9a-f]{32}\.(kernel|tmp)")  # the folder may hold other files
 
 
 def folder() -> Path:
@@ -20,21 +25,58 @@ def folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "torchext"
 
 
+def limit() -> int:
+    """In bytes."""
+    chosen = os.environ.get("TORCHEXT_CACHE_MIB") or str(_DEFAULT_MIB)
+    if not chosen.isdecimal():
+        raise ValueError(f"TORCHEXT_CACHE_MIB is {chosen!r}; it must be a whole number of MiB")
+    return int(chosen) * 2**20
+
+
+class Entry(NamedTuple):
+    used: float
+    size: int
+    path: Path
+
+
+def entries() -> list[Entry]:
+    """The least recently used first."""
+    found = []
+    with contextlib.suppress(OSError):
+        for path in folder().iterdir():
+            with contextlib.suppress(OSError):  # another process has removed it
+                if _OURS.fullmatch(path.name):
+                    found.append(Entry((status := path.stat()).st_mtime, status.st_size, path))
+    return sorted(found)
+
+
+def shrink_to(size: int) -> None:
+    kept = 0
+    for entry in reversed(entries()):
+        kept += entry.size
+        if kept > size or not size:
+            with contextlib.suppress(OSError):
+                entry.path.unlink()
+
+
 def _digest(key: str, payload: bytes) -> bytes:
     return hashlib.sha256(key.encode() + payload).digest()
 
 
 def read(key: str) -> bytes | None:
+    path = folder() / f"{key}.kernel"
     try:
-        entry = (folder() / f"{key}.kernel").read_bytes()
+        entry = path.read_bytes()
     except OSError:
         return None
+    with contextlib.suppress(OSError):
+        os.utime(path)
     payload = entry[_DIGEST_BYTES:]
     return payload if entry[:_DIGEST_BYTES] == _digest(key, payload) else None
 
 
 def write(key: str, payload: bytes) -> None:
-    draft = folder() / f"{uuid.uuid4().hex}.tmp"
+    draft, most = folder() / f"{uuid.uuid4().hex}.tmp", limit()
     try:
         draft.parent.mkdir(parents=True, exist_ok=True)
         draft.write_bytes(_digest(key, payload) + payload)
@@ -47,3 +89,4 @@ def write(key: str, payload: bytes) -> None:
             "every process compiles anew. Set TORCHEXT_CACHE_DIR to a writable folder.",
             stacklevel=1,
         )
+    shrink_to(most)

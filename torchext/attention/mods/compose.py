@@ -1,4 +1,6 @@
-"""Programs that the launch plan makes for itself."""
+"""Programs that are made of others."""
+
+from dataclasses import replace
 
 from torchext.attention.mods.program import Op, Program
 
@@ -32,3 +34,16 @@ def within_blocks(mask: Program | None, table_slot: int, first_int: int) -> Prog
         partial = emit(Op("and", "bool", (partial, mask.result)))
     result = emit(Op("or", "bool", (full, partial)))
     return Program(tuple(ops), result)
+
+
+def with_offsets(program: Program, first_int: int) -> Program:
+    """Adds the two ints from `first_int` on to the batch and the head, for a shard of those."""
+    ops: list[Op] = []
+    moved: list[int] = []
+    for op in program.ops:
+        ops.append(replace(op, operands=tuple(moved[operand] for operand in op.operands)))
+        if op.code in ("batch", "head"):
+            ops.append(Op("int", "i64", slot=first_int + (op.code == "head")))
+            ops.append(Op("add", "i64", (len(ops) - 2, len(ops) - 1)))
+        moved.append(len(ops) - 1)
+    return Program(tuple(ops), moved[program.result])

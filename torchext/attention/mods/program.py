@@ -94,6 +94,15 @@ def serialize(rows: Sequence[Sequence[Any]], result: int) -> str:
     return json.dumps({"version": VERSION, "ops": rows, "result": result}, separators=(",", ":"))
 
 
+def text_of(program: Program) -> str:
+    def arguments(op: Op) -> list[Any]:
+        if op.code == "const":
+            return [float(op.constant).hex() if op.type in FLOATS else op.constant]
+        return [*[op.slot] * (op.code in SLOTTED), *op.operands]
+
+    return serialize([(op.code, op.type, *arguments(op)) for op in program.ops], program.result)
+
+
 def integer_range(type_name: str) -> tuple[int, int]:
     if type_name == "bool":
         return 0, 1

@@ -1,0 +1,5 @@
+import sys
+
+from torchext.cli import main
+
+sys.exit(main())

@@ -1,0 +1,39 @@
+"""`python -m torchext`."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from torchext.cli import check
+from torchext.runtime import cache
+
+
+def _show_cache(clear: bool) -> int:
+    limit = cache.limit()
+    if clear:
+        before = cache.entries()
+        cache.shrink_to(0)
+        print(f"Removed {len(before) - len(cache.entries())} entries.")
+    entries = cache.entries()
+    print(f"Folder:  {cache.folder()}")
+    print(f"Entries: {len(entries)}")
+    print(f"Size:    {sum(each.size for each in entries) / 2**20:.1f} of {limit / 2**20:g} MiB")
+    if clear and entries:
+        print(f"Could not remove {len(entries)} entries.", file=sys.stderr)
+    return int(clear and bool(entries))
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m torchext")
+    commands = parser.add_subparsers(dest="command", required=True)
+    checking = commands.add_parser("check", help="print the versions and the GPU, and test each op")
+    checking.add_argument(
+        "--gpu", type=int, help="its index; by default the first, if there is one"
+    )
+    caching = commands.add_parser("cache", help="show the cache of compiled kernels")
+    caching.add_argument("--clear", action="store_true", help="remove its entries")
+    given = parser.parse_args(arguments)
+    try:
+        return check.run(given.gpu) if given.command == "check" else _show_cache(given.clear)
+    except ValueError as error:
+        parser.error(str(error))
