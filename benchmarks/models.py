@@ -15,7 +15,7 @@ from families import FAMILIES, Family, build, padded_tokens, training_inputs
 from harness import Calls, check, main, progress, record
 
 BACKENDS = ("inductor", "ext")
-PROMPTS, PROMPT_LENGTH, NEW_TOKENS = 8, 1024, 64
+PROMPTS, PROMPT_LENGTH, NEW_TOKENS = 8, 1024, 32
 
 
 def training_steps(family: Family, backends: tuple[str, ...] = BACKENDS) -> Calls:
@@ -55,7 +55,11 @@ def _measure(call: Callable[[], Any]) -> tuple[float, float]:
     start = time.perf_counter()
     call()
     torch.cuda.synchronize()
-    return (time.perf_counter() - start) * 1e3, torch.cuda.max_memory_allocated() / 2**30
+    elapsed, peak = (
+        time.perf_counter() - start,
+        torch.cuda.memory_stats()["requested_bytes.all.peak"],
+    )
+    return elapsed * 1e3, peak / 2**30
 
 
 def compare(label: str, calls: Calls, rounds: int = 21) -> float:
@@ -68,12 +72,14 @@ def compare(label: str, calls: Calls, rounds: int = 21) -> float:
     (theirs, their_peak), (ours, our_peak) = (
         map(statistics.median, zip(*found[backend], strict=True)) for backend in BACKENDS
     )
+    # The host's speed drifts, so each round is compared by itself.
+    ratio = statistics.median(a[0] / b[0] for a, b in zip(*found.values(), strict=True))
     print(
-        f"{label:20} inductor {theirs:7.2f} ms {their_peak:6.3f} GiB   "
-        f"ext {ours:7.2f} ms {our_peak:6.3f} GiB   {theirs / ours:.3f}x",
+        f"{label:20} inductor {theirs:7.2f} ms {their_peak:7.4f} GiB   "
+        f"ext {ours:7.2f} ms {our_peak:7.4f} GiB   {ratio:.3f}x",
         flush=True,
     )
-    return theirs / ours
+    return ratio
 
 
 def check_results(name: str, steps: Calls) -> None:
@@ -94,7 +100,7 @@ def generation() -> None:
     cases = [(n, c) for n, f in FAMILIES.items() if f.generator for c in ("dynamic", "static")]
     for name, cache in progress(cases):
         torch.compiler.reset()
-        compare(f"{name}, {cache}", generations(FAMILIES[name], cache))
+        compare(f"{name}, {cache}", generations(FAMILIES[name], cache), rounds=31)
 
 
 def first_step() -> None:

@@ -124,3 +124,13 @@ def test_a_stack_by_a_stack_is_declined():
     x = torch.ones(2, 16, 16, dtype=BF16)
     with pytest.raises(Exception, match="no kernel for operands of 3 and 3 dimensions"):
         compiled(lambda x: torch._grouped_mm(x, x))(x)
+
+
+@pytest.mark.parametrize(("rows", "is_last"), [(16, True), (512, False)])
+def test_a_weight_gradient_larger_than_its_operands_comes_last(rows, is_last):
+    def gradients(x, w, offs):
+        return torch._grouped_mm(x.T, x, offs).mT, torch._grouped_mm(x, w, offs)
+
+    x, w = torch.randn(rows, 64).bfloat16(), torch.randn(2, 64, 64).bfloat16()
+    order = ops_of(rewritten(gradients, x, w, offsets([8, rows - 8], "cpu")))
+    assert order == ["ragged_outer", "ragged_matmul"][:: -1 if is_last else 1]

@@ -7,6 +7,10 @@ import torch
 import torch.nn.functional as F
 
 from tests.inductor.swapping import Swapped, assert_same_meaning
+from tests.sim import simulate
+from torchext.inductor import decisions
+from torchext.inductor.attention import swap_attention
+from torchext.inductor.settings import Settings
 
 B, H, L, S, D = 2, 4, 20, 28, 8
 LEAST = torch.finfo(torch.float32).min
@@ -287,3 +291,32 @@ def test_other_softmaxes_are_no_candidates():
     swapped = Swapped(function)
     assert_same_meaning(swapped, function, *tensors())
     assert not swapped.calls()
+
+
+@pytest.mark.parametrize(
+    ("shape", "trains", "reason"),
+    [
+        ((2048, 8, 8, 8), False, "most of each tile empty"),
+        ((512, 8, 32, 32), True, "most of each tile empty"),
+        ((512, 8, 32, 32), False, None),
+        ((2, 4, 16, 16), True, None),
+        ((1, 8, 64, 4096), False, "most of the GPU idle"),
+        ((1, 8, 1, 4096), False, None),
+        ((2, 4, 4096, 8), True, "most of the GPU idle"),
+        ((2, 4, 4096, 8), False, None),
+    ],
+)
+def test_shapes_at_which_ours_is_slower_are_declined(shape, trains, reason):
+    q, k = (
+        torch.empty(*shape[:2], n, 64, dtype=torch.bfloat16, requires_grad=trains)
+        for n in shape[2:]
+    )
+
+    def backend(module, example_inputs):
+        swap_attention(module, Settings(strict=True))
+        return lambda *inputs: (None,)
+
+    with simulate("sm90", multiprocessors=132), decisions.listening() as made:
+        torch.compile(attend, backend=backend, dynamic=False)(q, k, k)
+    ((_, _, outcome),) = made
+    assert reason in str(outcome) if reason else isinstance(outcome, decisions.Swap)

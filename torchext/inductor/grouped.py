@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import fx
 
-from torchext.inductor.aten_graph import Replacement, aten, swap_to, value
+from torchext.inductor.aten_graph import RESHAPES, Replacement, aten, only_user, swap_to, value
 from torchext.inductor.decisions import Declined, report_refusal, report_swap, require_gpu
+from torchext.inductor.dynamo_graph import hint
 from torchext.inductor.settings import Settings
 from torchext.mx import op
 from torchext.mx.formats import SCALE
@@ -69,6 +70,28 @@ def _swap(node: fx.Node, arguments: dict[str, Any]) -> None:
     replacement.finish(swapped)
 
 
+def _bytes(node: Any) -> int:
+    return hint(value(node).numel()) * value(node).element_size()
+
+
+def _way_out(node: fx.Node) -> list[fx.Node]:
+    """The node and its views, if nothing but the graph's output reads them."""
+    way = [node]
+    while (user := only_user(way[-1])) and user.target in (aten.permute.default, *RESHAPES):
+        way.append(user)
+    return way if [user.op for user in way[-1].users] == ["output"] else []
+
+
+def _defer_weight_gradients(graph: fx.Graph) -> None:
+    """One that is larger than its operands is best made last, as Inductor does with its own op."""
+    products = graph.find_nodes(op="call_function", target=op.ragged_outer)
+    held = {node: sum(map(_bytes, node.args[:2])) for node in products}
+    if not graph.find_nodes(op="call_function", target=aten.copy_.default):
+        for node in sorted(held, key=held.__getitem__, reverse=True):
+            for each in _way_out(node) if held[node] < _bytes(node) else ():
+                graph.output_node().prepend(each)
+
+
 def swap_grouped_products(graph: fx.Graph, settings: Settings) -> None:
     for node in list(graph.nodes):
         name = str(node.target).removeprefix("aten.").removesuffix(".default")
@@ -82,3 +105,4 @@ def swap_grouped_products(graph: fx.Graph, settings: Settings) -> None:
                 _swap(node, arguments)
         except Declined as reason:
             report_refusal(node, reason, settings)
+    _defer_weight_gradients(graph)

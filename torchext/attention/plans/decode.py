@@ -6,8 +6,8 @@ from torchext.attention.plans import coverage
 from torchext.attention.plans.planner import Planner, without_mods
 from torchext.attention.plans.tiles import row_bytes
 from torchext.attention.problem import FP8
-from torchext.runtime.launch import Field, Pointer, f32, i32
-from torchext.runtime.planning import MOST_EVICTED_FIRST, Config
+from torchext.runtime.launch import Field, f32, i32
+from torchext.runtime.planning import MOST_EVICTED_FIRST, Config, pointer
 from torchext.runtime.specs import ceil_div
 
 MOST_QUERIES = 16
@@ -51,12 +51,15 @@ def plan(planner: Planner, output: Field, config: Config) -> None:
     cache_bytes = planner.batch * planner.kv_heads * planner.kv_len * (qk_row + v_row)
 
     rows = planner.batch * planner.heads * planner.q_len * (parts > 1)
-    workspace = (planner.workspace((rows, parts, n), torch.float32) for n in (2, planner.v_dim))
+    workspaces = (  # even an empty one would cost the host some microseconds
+        planner.workspace((rows, parts, n), torch.float32) if rows else None
+        for n in (2, planner.v_dim)
+    )
     results = (
         output,
         planner.sizes(),
         planner.extras(),
-        *(Pointer(w.slot) for w in workspace),
+        *map(pointer, workspaces),
         *i32(parts),
     )
     declaration, arguments = planner.mod_arguments()

@@ -14,7 +14,7 @@ from torchext.attention.flex import WHOLE_LENGTH_BLOCK
 from torchext.attention.mods import tracing
 from torchext.attention.mods.stand_ins import Traced
 from torchext.attention.request import Mod, Request
-from torchext.inductor.attention import emit, masks, terms
+from torchext.inductor.attention import emit, masks, speed, terms
 from torchext.inductor.attention.elements import Elements
 from torchext.inductor.attention.operands import Operand, as_heads, without_copies
 from torchext.inductor.attention.terms import BATCH, HEAD, KV, SCORE, Q, make
@@ -22,6 +22,7 @@ from torchext.inductor.decisions import EVERY_GPU, Declined, Swap, require_gpu
 from torchext.inductor.dynamo_graph import argument, example, fixed, is_same
 from torchext.inductor.rewrite import Rewrite
 from torchext.inductor.settings import Settings
+from torchext.runtime.device import Gpu
 
 _SDPA = (
     torch.nn.functional.scaled_dot_product_attention,
@@ -65,8 +66,12 @@ def _sdpa_scores(rewrite: Rewrite) -> masks.Scores:
     return masks.Scores(make("add", SCORE.dtype, SCORE, term), visible)
 
 
-def _swap_sdpa(rewrite: Rewrite, nodes: Sequence[fx.Node]) -> Swap:
+def _swap_sdpa(rewrite: Rewrite, nodes: Sequence[fx.Node], gpu: Gpu | None) -> Swap:
+    """With a GPU, it must be faster there."""
     node, tensors = rewrite.node, _sdpa_operands(rewrite, nodes)
+    if gpu:
+        rival = "plain" if argument(node, 3, "attn_mask") is None else "masked"
+        speed.require_a_gain(gpu, tensors, rewrite.result.requires_grad, rival)
     scale = None if (given := argument(node, 6, "scale")) is None else float(fixed(given))
     dropout_p = float(fixed(argument(node, 4, "dropout_p", default=0.0)))
     out, swap = emit.attend_to_scores(rewrite, tensors, scale, _sdpa_scores(rewrite), dropout_p)
@@ -129,4 +134,6 @@ def swap(rewrite: Rewrite, settings: Settings) -> Swap:
     nodes = [argument(node, at, name) for at, name in enumerate(("query", "key", "value"))]
     gpu = require_gpu(rewrite.result.device, settings, EVERY_GPU)
     emit.require_kernel(gpu, rewrite.result.dtype, *(example(nodes[at]).shape[-1] for at in (0, 2)))
-    return _swap_flex(rewrite) if node.target is _FLEX else _swap_sdpa(rewrite, nodes)
+    if node.target is _FLEX:
+        return _swap_flex(rewrite)
+    return _swap_sdpa(rewrite, nodes, None if settings.force else gpu)

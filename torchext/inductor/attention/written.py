@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, fx
 
-from torchext.inductor.attention import emit, masks, views
+from torchext.inductor.attention import emit, masks, speed, views
 from torchext.inductor.attention.elements import Elements
 from torchext.inductor.attention.operands import (
     PRODUCTS,
@@ -323,6 +323,8 @@ def swap(rewrite: Rewrite, span: Span, settings: Settings) -> Swap:
         if not rewrite.keeps_its_value(operand.node, operand.reader):
             raise Declined(f"`{operand.node.name}` is changed in place", "change a copy")
     tensors = [as_heads(rewrite, *side, frame.batch) for side in (queries, keys, values)]
+    if gpu and not settings.force:
+        speed.require_a_gain(gpu, tensors, rewrite.result.requires_grad, "written")
     given = masks.Scores(term, empty_rows_are_nan=True, has_sinks=has_sinks)
     out, swapped = emit.attend_to_scores(rewrite, tensors, scale, given, dropout_p, sinks)
 
