@@ -69,6 +69,7 @@ STYLES = {
     "filled": lambda q, k, v, m: (q @ k.mT).masked_fill(~m, -1e9).softmax(-1) @ v,
     "filled, then scaled": lambda q, k, v, m: ((q @ k.mT).where(m, -1e20) / 3).softmax(-1) @ v,
     "infinite": lambda q, k, v, m: (q @ k.mT).masked_fill(m == 0, -math.inf).softmax(-1) @ v,
+    "logarithm": lambda q, k, v, m: (q @ k.mT + m.float().log()).softmax(-1) @ v,
     "capped": lambda q, k, v, m: ((q @ k.mT).tanh() + torch.where(m, 0.0, LEAST)).softmax(-1) @ v,
     "beside a bias": lambda q, k, v, m: (
         (q @ k.mT + torch.where(m, k[:1, :, None, :, 0], LEAST)).softmax(-1) @ v

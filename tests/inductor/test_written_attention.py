@@ -59,6 +59,11 @@ def changes_its_result(q, k, v):
     return out.mul_(2)
 
 
+def by_windows(q, k, v):
+    scores = (q @ k.mT).view(B, 2, 2, L, S) + torch.arange(2)[:, None, None] * torch.arange(S)
+    return scores.view(B, H, L, S).softmax(-1) @ v
+
+
 def asks_for_sizes(q, k, v):
     scores = q @ k.mT
     weights = F.dropout(scores.softmax(-1), 0.5, training=False)
@@ -103,6 +108,7 @@ FORMS = {
     ),
     "second product as bias": lambda q, k, v: (q @ k.mT + q @ k.flip(2).mT).softmax(-1) @ v,
     "in place": in_place,
+    "regrouped": by_windows,
     "stabilised": stabilised,
     "result changed in place": changes_its_result,
     "result viewed": lambda q, k, v: (
@@ -281,6 +287,25 @@ def test_what_would_change_is_declined(reason, function):
     torch.compiler.reset()
     swapped = Swapped(function, strict=False)
     assert_same_meaning(swapped, function, *given)
+    assert not swapped.calls()
+
+
+def test_a_write_to_the_result_of_an_earlier_swap_is_seen():
+    def function(q, k, v):
+        q = attend(q, k, k)
+        scores = q @ k.mT
+        q.mul_(2)
+        return scores.softmax(-1) @ v
+
+    swapped = Swapped(function, strict=False)
+    assert_same_meaning(swapped, function, *(each.detach() for each in tensors()))
+    assert len(swapped.calls()) == 1
+
+
+def test_a_graph_that_cannot_be_read_is_left_alone(monkeypatch):
+    monkeypatch.setattr("torchext.inductor.attention.masks.masked", lambda *args: {}["missing"])
+    swapped = Swapped(FORMS["bmm"], strict=False)
+    assert_same_meaning(swapped, FORMS["bmm"], *tensors())
     assert not swapped.calls()
 
 

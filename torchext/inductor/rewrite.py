@@ -50,7 +50,7 @@ class Rewrite:
         self._nodes: dict[int, tuple[Any, fx.Node]] = {}  # holds the values, to keep ids unique
         self._values: dict[fx.Node, Any] = {}
         self._undoing: list[Callable[[], Any]] = []
-        self._is_sharing = False
+        self._is_sharing, self.can_be_undone = False, True
         result = example(self.node)
         self.result: Tensor = result if isinstance(result, Tensor) else result[0]
         self.time = edits.writes.order[self.node]
@@ -184,6 +184,7 @@ class Rewrite:
         return self._evaluate(function, *args, **fx.map_arg(node.kwargs, example))  # type: ignore[arg-type]
 
     def replace(self, node: fx.Node, value: Tensor) -> None:
+        self.can_be_undone = False
         node.replace_all_uses_with(self.node_of(value))
         self.graph.erase_node(node)
 

@@ -5,12 +5,17 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 from torch._subclasses import FakeTensor
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from torchext.inductor.attention import fused, written
+from torchext.inductor.attention.span import find_span
 from torchext.inductor.decisions import Declined, report_refusal, report_swap
 from torchext.inductor.dynamo_graph import example, walk
 from torchext.inductor.rewrite import Edits, Rewrite
 from torchext.inductor.settings import Settings
+
+# PyTorch's API has more spellings than anyone can list, and none may break a compile.
+_UNFORESEEN = (TypeError, ValueError, AttributeError, LookupError, GuardOnDataDependentSymNode)
 
 
 def _require_plain_tensors(*nodes: fx.Node) -> None:
@@ -25,22 +30,25 @@ def _require_plain_tensors(*nodes: fx.Node) -> None:
 def swap_attention(module: fx.GraphModule, settings: Settings) -> None:
     autocast = {kind: torch.is_autocast_enabled(kind) for kind in ("cpu", "cuda")}
     sites = {site.node: site for site in walk(module, autocast)}
-    if not any(node.target in fused.TARGETS or written.find_span(node) for node in sites):
+    if not any(node.target in fused.TARGETS or find_span(node) for node in sites):
         return
     edits = Edits(list(sites))
     edits.writes.follow_in_place_results()
     owners: set[Any] = {node.graph.owning_module for node in sites}
     for node in sites:
-        span = None if node._erased else written.find_span(node)
+        span = None if node._erased else find_span(node)
         if not span and node.target not in fused.TARGETS:
             continue
         rewrite = Rewrite(sites[span.second if span else node], edits)
         try:
             _require_plain_tensors(*(span or [node]))
             swap = written.swap(rewrite, span, settings) if span else fused.swap(rewrite, settings)
-        except Declined as reason:
+        except (Declined, *_UNFORESEEN) as error:
+            if not rewrite.can_be_undone:
+                raise
             rewrite.undo()
-            report_refusal(node, reason, settings)
+            reason = Declined(f"its graph could not be read ({error!r})", "please report this")
+            report_refusal(node, error if isinstance(error, Declined) else reason, settings)
         else:
             report_swap(node, swap)
     for owner in owners:

@@ -111,6 +111,8 @@ class Elements:
         is_real = term.dtype.is_floating_point
         if is_real and learns and not example(node).requires_grad and node not in self._scores:
             return None
+        if term.name == "cast" and _is_short_float(term.dtype):
+            return None
         # A value for each query or for each key takes little memory, and keeps its rounding there.
         is_small = not all(any(i.reads(position) for i in index) for position in (Q, KV))
         is_selected = term.name in ("load", "constant", "where") or term.reads(SCORE)

@@ -115,4 +115,5 @@ def replace(rewrite: Rewrite, node: fx.Node, out: Tensor) -> None:
         moved = rewrite.method("permute", out, order)
         dense = rewrite.call(torch.clone, moved, memory_format=torch.contiguous_format)
         out = rewrite.method("permute", dense, [order.index(dim) for dim in range(len(order))])
+        rewrite.node_of(out).meta["example_value"] = original  # by which its writes are known
     rewrite.replace(node, out)

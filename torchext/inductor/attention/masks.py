@@ -134,49 +134,55 @@ def _hides_no_row(conditions: list[Term], q_len: Any, kv_len: Any) -> bool:
     return is_same(q_len, kv_len) and all(map(terms.holds_on_the_diagonal, conditions))
 
 
+def _may_be_huge(bias: Term) -> bool:
+    def is_suspect(part: Term) -> bool:
+        is_table = part.name == "load" and part.dtype.is_floating_point and part.reads(Q, KV)
+        values = [number(x) for x in part.args] if part.dtype.is_floating_point else []
+        is_large = any(type(x) is float and abs(x) >= -mask_ops.HUGE for x in values)
+        return is_table or is_large or part.name.startswith("log")
+
+    return any(is_suspect(part) for part in bias.parts if part.dtype.is_floating_point)
+
+
+def _conditions(fills: list[_Fill]) -> list[Term]:
+    return [each for fill in fills for each in terms.conditions_of(fill.visible)]
+
+
+def _by_row(term: Term, fill: _Fill, shift: Term) -> Term:
+    """The only fill follows from the row, so its mask need not be evaluated for each score."""
+    chosen = make("where", _REAL, make("ne", torch.bool, shift, 0.0), shift, fill.otherwise)
+    return terms.substituted(term, {fill.term: shift if number(fill.otherwise) == 0 else chosen})
+
+
 def _part(rewrite: Rewrite, scores: Scores, shape: tuple[Any, ...]) -> tuple[Term, list[Term]]:
     """The score, and the conditions for it to be visible."""
     fills: list[_Fill] = []
-    term, conditions = scores.term, terms.conditions_of(scores.visible)
-    _bias(term, fills)
-    # Beside a sink, a hidden row has no weight at all.
-    plain = [
-        fill
-        for fill in fills
-        if scores.has_sinks or (fill.value == -math.inf and not scores.empty_rows_are_nan)
-    ]
-    conditions += [each for fill in plain for each in terms.conditions_of(fill.visible)]
-    term, fills = _without(plain, term), []
-    bias = terms.cast(_bias(term, fills), _REAL)
-    filled = [each for fill in fills for each in terms.conditions_of(fill.visible)]
-    rest = _without(fills, term)
-    tables = [x for x in _bias(rest, []).parts if x.name == "load" and x.dtype.is_floating_point]
-    has_tables = any(table.reads(Q, KV) for table in tables)
-    if scores.has_sinks or (not has_tables and _hides_no_row([*conditions, *filled], *shape[2:])):
-        return rest, [*conditions, *filled]
-    if not fills and not (
-        has_tables and (scores.empty_rows_are_nan or rewrite.result.requires_grad)
+    _bias(scores.term, fills)
+    # A row that these hide gives zeros, as the op's own mask does.
+    gives_zeros = () if scores.empty_rows_are_nan else (-math.inf,)
+    plain = [fill for fill in fills if scores.has_sinks or fill.value in gives_zeros]
+    conditions = [*terms.conditions_of(scores.visible), *_conditions(plain)]
+    term, fills = _without(plain, scores.term), []
+    bias, rest = terms.cast(_bias(term, fills), _REAL), _without(fills, term)
+    other_bias, every_condition = _bias(rest, []), [*conditions, *_conditions(fills)]
+    if scores.has_sinks or (
+        not _may_be_huge(other_bias) and (not fills or _hides_no_row(every_condition, *shape[2:]))
     ):
+        return rest, every_condition
+    if not (fills or scores.empty_rows_are_nan or rewrite.result.requires_grad):
         return term, conditions
 
     hidden = terms.constant(-math.inf, _REAL)
     shift = _shift(rewrite, make("where", _REAL, terms.all_of(conditions), bias, hidden), shape)
-    is_hidden = make("ne", torch.bool, shift, 0.0)
-    if (
-        len(fills) == 1
-        and number(_bias(rest, [])) == 0
-        and fills[0].value in map(number, fills[0].term.args)
-    ):
-        # The fill follows from the row alone, so the mask need not be evaluated for each score.
-        (fill,) = fills
-        by_row = make("where", _REAL, is_hidden, shift, fill.otherwise)
-        term = terms.substituted(
-            term, {fill.term: shift if number(fill.otherwise) == 0 else by_row}
-        )
+    if fills:
+        is_hidden = make("ne", torch.bool, shift, 0.0)
+        conditions.append(make("or", torch.bool, terms.all_of(_conditions(fills)), is_hidden))
+    is_unscaled = len(fills) == 1 and fills[0].value in map(number, fills[0].term.args)
+    if is_unscaled and number(other_bias) == 0:
+        term = _by_row(term, fills[0], shift)
     if not scores.empty_rows_are_nan:
         shift = make("where", _REAL, make("eq", torch.bool, shift, -math.inf), _NOTHING, shift)
-    either = [make("or", torch.bool, terms.all_of(filled), is_hidden)] if fills else []
-    return make("sub", _REAL, term, shift), [*conditions, *either]
+    return make("sub", _REAL, term, shift), conditions
 
 
 def masked(rewrite: Rewrite, scores: Scores, shape: tuple[Any, ...]) -> Masked:

@@ -1,6 +1,7 @@
 """Expressions for one element of a tensor, in terms of a score's position."""
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ _FOLDS: dict[str, Callable[..., Any]] = {
     for name in ("add", "sub", "mul", "neg", "eq", "ne", "lt", "le", "gt", "ge")
 }
 _FOLDS |= {"truediv": lambda a, b: a / b, "cast": lambda a: a, "logical_not": operator.not_}
+_FOLDS["log"] = lambda a: math.log(a) if a > 0 else -math.inf if a == 0 else math.nan
 _OPPOSITES = {"eq": "ne", "ne": "eq", "lt": "ge", "ge": "lt", "gt": "le", "le": "gt"}
 _Q, _KV = sympy.symbols("q kv", integer=True, nonnegative=True)
 
@@ -25,6 +27,7 @@ class Term:
     """`name` is one of a mod's operations or inputs, or else one of these.
 
     constant: a number. size: a symbolic integer. cast: its operand as `dtype`.
+    merged: the first index times a size, plus the second.
     load: a graph's node, how often it has been written, and an index for each dimension.
     """
 
@@ -62,7 +65,7 @@ BATCH, HEAD, Q, KV = (Term(name, torch.int64) for name in list(INPUTS)[1:])
 
 
 def constant(value: Any, dtype: torch.dtype) -> Term:
-    if dtype.is_floating_point and dtype.itemsize < 4:
+    if dtype.is_floating_point:
         with torch._subclasses.fake_tensor.unset_fake_temporarily():
             value = torch.tensor(value, dtype=torch.float64, device="cpu").to(dtype).item()
     kind = float if dtype.is_floating_point else bool if dtype == torch.bool else int

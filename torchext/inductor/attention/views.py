@@ -51,6 +51,12 @@ def _split(flat: Term, size: Term) -> tuple[Term, Term]:
     return _arithmetic("floordiv", flat, size), _arithmetic("mod", flat, size)
 
 
+def _merged(outer: Term, inner: Term, size: Term) -> Term:
+    if outer.name == "floordiv" and (outer, inner) == _split(outer.args[0], size):
+        return outer.args[0]
+    return Term("merged", torch.int64, (outer, inner, size))
+
+
 def reshaped(index: Index, shape: Sequence[Any], source_shape: Sequence[Any]) -> Index | None:
     """None if queries or keys share a dimension with something else."""
     given = [(i, n) for i, n in zip(index, shape, strict=True) if not is_same(n, 1)]
@@ -63,10 +69,7 @@ def reshaped(index: Index, shape: Sequence[Any], source_shape: Sequence[Any]) ->
             is_regrouped = True
             if hint(count) < hint(source_count) and given:
                 inner, size = given.pop(0)
-                flat, count = (
-                    Term("merged", torch.int64, (flat, inner, integer(size))),
-                    count * size,
-                )
+                flat, count = _merged(flat, inner, integer(size)), count * size
             elif hint(count) > hint(source_count) and wanted:
                 dims.append(wanted.pop(0))
                 source_count = source_count * source_shape[dims[-1]]
