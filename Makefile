@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 CXX_FILES := $(wildcard csrc/*/*.cuh csrc/*/*.cpp csrc/*/*.h tests/*/*.h tests/*/*.cpp tests/sim/*/*.h tests/sim/*/*.cpp tests/sim/*/*.cu)
 
-.PHONY: test lint format demo benchmark blackwell
+.PHONY: test lint format demo examples benchmark blackwell
 
 test: lint
 	$(BIN)/pytest -q -n auto --maxprocesses 8
@@ -21,11 +21,16 @@ format: .venv/installed
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
 
+examples: .venv/installed
+	for script in examples/*.py; do $(BIN)/python $$script || exit; done
+
 benchmark: .venv/installed
 	$(BIN)/python benchmarks/attention.py
 	$(BIN)/python benchmarks/attention_training.py
 	$(BIN)/python benchmarks/integer.py
 	$(BIN)/python benchmarks/mx.py
+	$(BIN)/python benchmarks/models.py
+	$(BIN)/python benchmarks/chart.py
 
 # For the owner of an sm_100 or sm_103. A check that fails or hangs ends the run.
 blackwell: .venv/installed

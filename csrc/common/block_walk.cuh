@@ -209,4 +209,15 @@ EXT_DEVICE void walk_tile(const AttentionSizes& sizes, KeyLimits limits, const B
   }
 }
 
+// The same for each tile that a persistent thread block claims, and then for the end.
+template <int Rows, int Keys, class Params, class Publish>
+EXT_DEVICE void walk_own_tiles(const Params& params, Publish publish) {
+  for (u32 index = blockIdx.x; index < params.order.tiles; index = params.order.claim_next()) {
+    const QueryTile tile = params.order.template locate<Rows>(index, params.sizes.heads);
+    walk_tile<Rows, Keys>(params.sizes, params.extras.limits(params.sizes, tile.batch),
+                          params.blocks, tile, publish);
+  }
+  publish(Step{Step::kEnd});
+}
+
 }  // namespace ext

@@ -151,12 +151,7 @@ struct AttentionForward {
       if (step.flags & Step::kMasked) shared.mask_columns[slot].fill(params.mod_args, step);
       shared.step_ring.full(n++).arrive_as_warp();
     };
-    for (u32 index = blockIdx.x; index < params.order.tiles; index = params.order.claim_next()) {
-      const QueryTile tile = params.order.template locate<kRows>(index, params.sizes.heads);
-      walk_tile<kRows, kKeys>(params.sizes, params.extras.limits(params.sizes, tile.batch),
-                              params.blocks, tile, publish);
-    }
-    publish(Step{Step::kEnd});
+    walk_own_tiles<kRows, kKeys>(params, publish);
   }
 
   // A half from which the block is hidden has all of it clipped.

@@ -20,7 +20,7 @@
 //   v     the loader and TMA; consumers        8 consumer warps, when O is complete; the loader
 // Only TMA writes the tiles and only wgmma reads them, so there is no proxy fence.
 //
-// Shared memory is the struct Shared; attention/tiles.py chooses sizes that fit.
+// Shared memory is the struct Shared; plans/tiles.py chooses sizes that fit.
 #pragma once
 
 #include "common/apply_mods.cuh"
@@ -120,12 +120,7 @@ struct AttentionForward {
         shared.mask_columns[slot].fill(params.mod_args, batch, head, step.kv_start);
       shared.step_ring.full(n++).arrive_as_warp();
     };
-    for (u32 index = blockIdx.x; index < params.order.tiles; index = params.order.claim_next()) {
-      const QueryTile tile = params.order.template locate<kRows>(index, params.sizes.heads);
-      walk_tile<kRows, kKeys>(params.sizes, params.extras.limits(params.sizes, tile.batch),
-                              params.blocks, tile, publish);
-    }
-    publish(Step{Step::kEnd});
+    walk_own_tiles<kRows, kKeys>(params, publish);
   }
 
   // Loads in the order of use: K(n), then V(n - 1).

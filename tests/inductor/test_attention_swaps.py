@@ -19,8 +19,7 @@ from tests.attention.accuracy import (
     random_qkv,
     trainable,
 )
-from torchext.inductor.attention import swap_attention
-from torchext.inductor.settings import Settings
+from tests.inductor.swapping import Swapped
 
 sdpa = F.scaled_dot_product_attention
 
@@ -31,15 +30,6 @@ pytestmark = pytest.mark.only_on("sm90")
 def compiled(function, device, strict=True, **arguments):
     options = {"ext.force": device == "cpu", "ext.strict": strict}
     return torch.compile(function, backend="ext", fullgraph=True, options=options, **arguments)
-
-
-def swapped_without_inductor(function, graphs):
-    def backend(module, example_inputs):
-        swap_attention(module, Settings(force=True, strict=True))
-        graphs.append(module)
-        return module
-
-    return torch.compile(function, backend=backend, fullgraph=True)
 
 
 @pytest.mark.only_on("definition", "sm90", "sm80")
@@ -169,9 +159,7 @@ def test_every_mod_through_pytorchs_flex(kind, name, op_runs):
     mods = catalogue.make(kind, name, "cpu")
     mask = create_block_mask(mods["mask_mod"], *catalogue.SHAPE, "cpu") if kind == "mask" else None
     tensors = random_qkv("cpu", catalogue.LENGTH, heads=catalogue.HEADS, dim=16)
-    attend = swapped_without_inductor(
-        lambda *t: flex_attention(*t, mods.get("score_mod"), mask), []
-    )
+    attend = Swapped(lambda *t: flex_attention(*t, mods.get("score_mod"), mask))
     assert_accurate(attend(*tensors), *tensors, **mods)
     assert len(op_runs) == 1
 

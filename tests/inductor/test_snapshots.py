@@ -8,16 +8,16 @@ from torch.nn.attention.flex_attention import AuxRequest, flex_attention
 
 from tests.attention.accuracy import random_qkv
 from tests.inductor import test_integer_swaps as integer
-from tests.inductor.test_attention_swaps import sdpa, swapped_without_inductor
+from tests.inductor.swapping import Swapped
+from tests.inductor.test_attention_swaps import sdpa
 from tests.integer.accuracy import random_layer
 
 expecttest = pytest.importorskip("expecttest")
 
 
 def rewritten(function, *inputs):
-    graphs = []
-    swapped_without_inductor(function, graphs)(*inputs)
-    code = re.sub(r";  .* = None", "", graphs[0].code)
+    (swapped := Swapped(function))(*inputs)
+    code = re.sub(r";  .* = None", "", swapped.graphs[0].code)
     # Only the lines that do not depend on PyTorch's version.
     kept = [
         line.strip()

@@ -1,37 +1,30 @@
-"""Runs the integer ops on a GPU. A repeated call only allocates its results and launches."""
+"""Runs the integer ops on a GPU."""
+
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchext.integer import product_plan, quantize_plan
 from torchext.integer.problem import Product
-from torchext.runtime import device as devices
-from torchext.runtime import driver, verdicts
-from torchext.runtime.specs import specs_of
+from torchext.runtime import verdicts
+from torchext.runtime.device import Gpu
+from torchext.runtime.launch import Plan
+from torchext.runtime.running import run_op
+
+
+def _product_plan(gpu: Gpu, *specs_and_settings: Any) -> Plan:
+    *specs, op, out_dtype = specs_and_settings
+    product = Product(op, out_dtype, *specs)
+    return verdicts.safe_plan(
+        "integer", gpu, product.a.device, lambda gpu: product_plan.plan(gpu, product)
+    )
 
 
 def multiply(op: str, out_dtype: torch.dtype | None, tensors: list[Tensor | None]) -> Tensor:
     """The tensors are in the order of Product."""
-    signature, addresses = driver.signature(tensors)
-    key = signature, op, out_dtype
-    ready = driver.prepared.get(key)
-    if ready is None:
-        product = Product(op, out_dtype, *specs_of(tensors, with_alignment=True))
-        device = product.a.device
-        gpu = devices.capable_gpu(op, device)
-        plan = verdicts.safe_plan(
-            "integer", gpu, device, lambda gpu: product_plan.plan(gpu, product)
-        )
-        ready = driver.remember(key, plan, device.index)
-    return driver.run(ready, addresses, (), ())[0]
+    return run_op(op, tensors, (op, out_dtype), _product_plan)[0]
 
 
 def quantize(x: Tensor, scale: Tensor | None) -> tuple[Tensor, ...]:
-    signature, addresses = driver.signature([x, scale])
-    key = signature, "i8_quantize"
-    ready = driver.prepared.get(key)
-    if ready is None:
-        gpu = devices.capable_gpu("i8_quantize", x.device)
-        plan = quantize_plan.plan(gpu, *specs_of([x, scale], with_alignment=True))
-        ready = driver.remember(key, plan, x.device.index)
-    return tuple(driver.run(ready, addresses, (), ()))
+    return tuple(run_op("i8_quantize", [x, scale], (), quantize_plan.plan))

@@ -1,9 +1,6 @@
-"""Runs the MX ops on a GPU. A repeated call only allocates its results and launches.
+"""Runs the MX ops on a GPU, with copies of the tensors that the kernels cannot read in place."""
 
-A tensor that the kernels cannot read in place is copied, and the call starts again with the copy.
-"""
-
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -18,32 +15,10 @@ from torchext.mx import (
     training_plan,
 )
 from torchext.runtime import device as devices
-from torchext.runtime import driver, verdicts
+from torchext.runtime import verdicts
 from torchext.runtime.launch import Plan
+from torchext.runtime.running import Tensors, run_op
 from torchext.runtime.specs import has_aligned_rows, spec_with_alignment, specs_of
-
-Tensors = list[Any]  # some may be None
-
-
-def _run(
-    op: str,
-    tensors: Tensors,
-    settings: Any,
-    plan: Callable[..., Plan],
-    readable: Callable[..., Tensors],
-) -> list[Tensor]:
-    """`plan` takes a GPU, the tensors' specs and the settings. `readable` takes the tensors."""
-    signature, addresses = driver.signature(tensors)
-    key = signature, op, settings
-    ready = driver.prepared.get(key)
-    if ready is None:
-        copies = readable(*tensors)
-        if any(copy is not given for copy, given in zip(copies, tensors, strict=True)):
-            return _run(op, copies, settings, plan, lambda *tensors: list(tensors))
-        gpu = devices.capable_gpu(op, tensors[0].device)
-        planned = plan(gpu, *specs_of(tensors, with_alignment=True), *settings)
-        ready = driver.remember(key, planned, tensors[0].device.index)
-    return driver.run(ready, addresses, (), ())
 
 
 def _copied(tensor: Tensor, width: int = 0) -> Tensor:
@@ -87,7 +62,7 @@ def quantize(x: Tensor, offs: Tensor | None, *settings: Any) -> tuple[Tensor, ..
         is_transposed = offs is None and rows_plan.has_columns(spec_with_alignment(x))
         return [x if is_transposed else _evenly_spaced(x), offs]
 
-    return tuple(_run("mx_quantize", [x, offs], settings, rows_plan.quantize, readable))
+    return tuple(run_op("mx_quantize", [x, offs], settings, rows_plan.quantize, readable))
 
 
 def dequantize(data: Tensor, scale: Tensor, *settings: Any) -> Tensor:
@@ -95,7 +70,7 @@ def dequantize(data: Tensor, scale: Tensor, *settings: Any) -> Tensor:
         problem.dequantize_result(*specs_of([data, scale]), *settings)
         return [_evenly_spaced(data), _dense(scale)]
 
-    return _run("mx_dequantize", [data, scale], settings, rows_plan.dequantize, readable)[0]
+    return run_op("mx_dequantize", [data, scale], settings, rows_plan.dequantize, readable)[0]
 
 
 def swizzle(scale: Tensor, offs: Tensor | None) -> Tensor:
@@ -103,7 +78,7 @@ def swizzle(scale: Tensor, offs: Tensor | None) -> Tensor:
         problem.swizzle_result(*specs_of([scale, offs]))
         return [_dense(scale), offs]
 
-    return _run("swizzle_scales", [scale, offs], (), rows_plan.swizzle, readable)[0]
+    return run_op("swizzle_scales", [scale, offs], (), rows_plan.swizzle, readable)[0]
 
 
 def round_columns(x: Tensor, offs: Tensor) -> Tensor:
@@ -111,7 +86,7 @@ def round_columns(x: Tensor, offs: Tensor) -> Tensor:
         problem.round_result(*specs_of([x, offs]))
         return [_aligned(x), offs]
 
-    return _run("mx_round_columns", [x, offs], (), rows_plan.round_columns, readable)[0]
+    return run_op("mx_round_columns", [x, offs], (), rows_plan.round_columns, readable)[0]
 
 
 def _plan_ragged(gpu: devices.Gpu, *call: Any) -> Plan:
@@ -143,7 +118,7 @@ def ragged_matmul(
         dtype, zeros = checked(), x.new_zeros(8, dtype=torch.bfloat16)
         operands = zeros.expand(len(x), 8), zeros.expand(len(w), w.shape[2], 8).mT
         return ragged_matmul([*operands, offs, None, None, bias], dtype, False, swiglu)
-    return _run("ragged_matmul", tensors, settings, _plan_ragged, readable)[0]
+    return run_op("ragged_matmul", tensors, settings, _plan_ragged, readable)[0]
 
 
 def ragged_outer(a: Tensor, b: Tensor, offs: Tensor, dtype: torch.dtype) -> Tensor:
@@ -154,7 +129,7 @@ def ragged_outer(a: Tensor, b: Tensor, offs: Tensor, dtype: torch.dtype) -> Tens
 
     if not len(b):
         return a.new_zeros(len(offs), len(a), b.shape[1], dtype=dtype)
-    return _run("ragged_outer", [a, b, offs], (dtype,), grouped_plan.outer, readable)[0]
+    return run_op("ragged_outer", [a, b, offs], (dtype,), grouped_plan.outer, readable)[0]
 
 
 def folded_product(a: Tensor, b: Tensor, offs: Tensor) -> Tensor:
@@ -166,4 +141,4 @@ def folded_product(a: Tensor, b: Tensor, offs: Tensor) -> Tensor:
             return [_aligned(a, is_transposed=True), _aligned(b), offs]
         return [_aligned(a), _aligned_either_way(b), offs]
 
-    return _run("mx_quantized_product", [a, b, offs], (), training_plan.plan, readable)[0]
+    return run_op("mx_quantized_product", [a, b, offs], (), training_plan.plan, readable)[0]

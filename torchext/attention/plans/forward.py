@@ -1,12 +1,13 @@
 """Plans the forward pass."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import torch
 
 from torchext.attention import outputs
 from torchext.attention.mods import monotony
+from torchext.attention.mods.functor import Functor
 from torchext.attention.plans import coverage, decode, tiles
 from torchext.attention.plans.planner import Planner, without_mods
 from torchext.attention.problem import FP8, Problem
@@ -51,6 +52,36 @@ def _transposed_values(planner: Planner) -> Placed:
     return values
 
 
+def _launch(
+    planner: Planner,
+    architecture: str,
+    mods: Sequence[Functor],
+    config: Config,
+    tensors: Sequence[Field],
+    blocks: Field,
+    rows: int,
+    threads: int,
+) -> None:
+    """`tensors` are q, k, v and the output. Blocks are persistent from sm90 on."""
+    is_persistent = architecture != "sm80"
+    declaration, arguments = planner.mod_arguments()
+    tile_count = ceil_div(planner.q_len, rows)
+    count, order = planner.tile_order(tile_count, planner.heads, planner.group, 2 - is_persistent)
+    planner.plan.counts = is_persistent
+    extras = planner.sizes(), planner.extras()
+    planner.launch(
+        f"ext_flex_attn_{architecture}",
+        f"{architecture}/attention_forward.cuh",
+        f"{architecture}::AttentionForward",
+        declaration + "".join(mod.code for mod in mods),
+        config,
+        (*tensors, *extras, order, blocks, f32(planner.log2_scale), arguments),
+        min(count, planner.gpu.multiprocessors) if is_persistent else count,
+        threads,
+        int(config["kSharedBytes"]),
+    )
+
+
 def _on_sm90(planner: Planner, output: Field, config: Config) -> None:
     problem = planner.problem
     is_fp8 = problem.q.dtype == FP8
@@ -67,32 +98,13 @@ def _on_sm90(planner: Planner, output: Field, config: Config) -> None:
     values = planner.tensor_map(planner.inputs["v"], chosen.keys)
     if is_fp8:
         values = planner.tensor_map(_transposed_values(planner), ceil_div(planner.v_dim, 16) * 16)
-    declaration, arguments = planner.mod_arguments()
-    count, order = planner.tile_order(
-        ceil_div(planner.q_len, chosen.rows), planner.heads, planner.group
-    )
-    planner.launch(
-        "ext_flex_attn_sm90",
-        "sm90/attention_forward.cuh",
-        "sm90::AttentionForward",
-        declaration + "".join(mod.code for mod in planner.forward_mods(streams=True)),
+    q = planner.tensor_map(planner.inputs["q"], chosen.rows)
+    k = planner.tensor_map(planner.inputs["k"], chosen.keys)
+    mods, config = (
+        planner.forward_mods(streams=True),
         config | {"Blocks": blocks_type} | chosen.config(),
-        (
-            planner.tensor_map(planner.inputs["q"], chosen.rows),
-            planner.tensor_map(planner.inputs["k"], chosen.keys),
-            values,
-            output,
-            planner.sizes(),
-            planner.extras(),
-            order,
-            blocks,
-            f32(planner.log2_scale),
-            arguments,
-        ),
-        min(count, planner.gpu.multiprocessors),
-        384,
-        chosen.shared_bytes,
     )
+    _launch(planner, "sm90", mods, config, (q, k, values, output), blocks, chosen.rows, 384)
 
 
 def has_sm100_kernel(gpu: Gpu, problem: Problem) -> bool:
@@ -107,28 +119,10 @@ def _on_sm100(planner: Planner, output: Field, config: Config) -> None:
     shape = tiles.for_sm100(*dims, score, mask, planner.gpu.shared_bytes)
     config |= {"Blocks": blocks_type, "Rises": "::Rises"}
     config["kMonotone"] = planner.score is None or rises is not None
-    declaration, arguments = planner.mod_arguments()
-    count, order = planner.tile_order(ceil_div(planner.q_len, 256), planner.heads, planner.group)
-    planner.plan.counts = True
-    planner.launch(
-        "ext_flex_attn_sm100",
-        "sm100/attention_forward.cuh",
-        "sm100::AttentionForward",
-        declaration + score.code + mask.code + planner.functor("Rises", rises).code,
-        config | shape,
-        (
-            *(planner.tensor_map(planner.inputs[name], 128) for name in "qkv"),
-            output,
-            planner.sizes(),
-            planner.extras(),
-            order,
-            (blocks, *i32(planner.q_len)),
-            f32(planner.log2_scale),
-            arguments,
-        ),
-        min(count, planner.gpu.multiprocessors),
-        512,
-        int(shape["kSharedBytes"]),
+    mods = score, mask, planner.functor("Rises", rises)
+    tensors = *(planner.tensor_map(planner.inputs[name], 128) for name in "qkv"), output
+    _launch(
+        planner, "sm100", mods, config | shape, tensors, (blocks, *i32(planner.q_len)), 256, 512
     )
 
 
@@ -138,35 +132,10 @@ def _on_sm80(planner: Planner, output: Field, config: Config) -> None:
         return tiles.for_sm80(planner.qk_dim, planner.v_dim, *mods, planner.gpu.shared_bytes)
 
     chosen, blocks_type, blocks = _tiles_and_blocks(planner, choose)
-    declaration, arguments = planner.mod_arguments()
-    count, order = planner.tile_order(
-        ceil_div(planner.q_len, chosen.rows), planner.heads, planner.group, 2
-    )
-    shape = {
-        "kFragments": chosen.rows // 64,
-        "kKeys": chosen.keys,
-        "kSharedBytes": chosen.shared_bytes,
-    }
-    planner.launch(
-        "ext_flex_attn_sm80",
-        "sm80/attention_forward.cuh",
-        "sm80::AttentionForward",
-        declaration + "".join(mod.code for mod in planner.forward_mods()),
-        config | {"Blocks": blocks_type} | shape,
-        (
-            *(planner.inputs[name].rows() for name in "qkv"),
-            output,
-            planner.sizes(),
-            planner.extras(),
-            order,
-            blocks,
-            f32(planner.log2_scale),
-            arguments,
-        ),
-        count,
-        128,
-        chosen.shared_bytes,
-    )
+    config |= {"Blocks": blocks_type, "kFragments": chosen.rows // 64, "kKeys": chosen.keys}
+    config["kSharedBytes"] = chosen.shared_bytes
+    tensors = *(planner.inputs[name].rows() for name in "qkv"), output
+    _launch(planner, "sm80", planner.forward_mods(), config, tensors, blocks, chosen.rows, 128)
 
 
 def plan(gpu: Gpu, problem: Problem, wide_ints: bool = False, count: int = 2) -> Plan:
