@@ -81,7 +81,9 @@ def test_dynamic_lengths(name, attention):
 
 @pytest.mark.parametrize(("name", "attention"), SOME_CASES)
 def test_checkpointing(name, attention):
-    model = build(name, attention)
+    # In fp32, the backward of transformers 5.17's default experts cannot be traced.
+    experts = {"experts_implementation": "batched_mm"} if name in ("qwen3_moe", "gpt_oss") else {}
+    model = build(name, attention, **experts)
     checkpoint_layers(model)
     swapped = Swapped(model, functional=True)
     assert_same_step(model, swapped, inputs_for(name, "left"))

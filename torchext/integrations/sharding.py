@@ -79,6 +79,7 @@ def run_on_shards(op: Any, arguments: dict[str, Any], rule: Rule) -> Any:
     def local(tensor: Any, labels: Labels) -> Any:
         if not isinstance(tensor, Tensor):
             return tensor
+        tensor = tensor.detach()  # autograd has already recorded the op
         if not isinstance(tensor, DTensor):
             tensor = DTensor.from_local(tensor, mesh, run_check=False)
         return tensor.redistribute(mesh, placements(tensor, labels, Replicate())).to_local()
