@@ -7,8 +7,10 @@ import pytest
 import torch
 import torch._inductor.compile_fx
 import torch.nn.functional as F
+from torch._inductor.utils import run_and_get_code
 
 from tests.attention.accuracy import assert_accurate, causal, random_qkv
+from torchext.attention import op
 
 # The backend does the same whatever runs the op.
 pytestmark = pytest.mark.only_on("sm90")
@@ -91,3 +93,28 @@ def test_reduce_overhead_replays_the_kernel(op_runs):
         tensors = random_qkv("cuda", 300)
         assert_accurate(compiled(*tensors), *tensors, mask_mod=causal)
     assert 0 < len(op_runs) <= 3  # later calls are replays
+
+
+def test_compiled_code_calls_attention_directly(device):
+    tensors = random_qkv(device, 1, 40)
+    compiled = torch.compile(attend, backend="ext", options={"ext.force": True})
+    out, (code,) = run_and_get_code(compiled, *tensors)
+    assert f"= {op.DIRECT_CALL}(" in code
+    assert_accurate(out, *tensors, mask_mod=causal)
+
+
+@pytest.mark.parametrize(
+    ("length", "options", "expected"),
+    [(270, {}, False), (272, {}, None), (270, {"comprehensive_padding": True}, True)],
+)
+def test_heads_of_an_odd_size_are_not_padded(length, options, expected, monkeypatch):
+    received = {}
+
+    def compile_fx(module, inputs, config_patches):
+        received.update(config_patches)
+        return module
+
+    monkeypatch.setattr(torch._inductor.compile_fx, "compile_fx", compile_fx)
+    compiled = torch.compile(attend, backend="ext", options={"ext.force": True} | options)
+    compiled(*random_qkv("cpu", length, dim=16))
+    assert received.get("comprehensive_padding") is expected

@@ -242,3 +242,13 @@ def test_the_lists_op(device):
     torch.library.opcheck(torch.ops.ext.mask_blocks, given)
     with pytest.raises(ValueError, match="reads captures"):
         torch.ops.ext.mask_blocks(*given[:3])
+
+
+def test_a_decoding_step_with_a_growing_cache_is_one_op(monkeypatch):
+    def function(q, k, v, real):
+        return STYLES["added"](q, k, v, real.bool()[:, None, None])
+
+    q, k, v, real = (each.detach() for each in problem(40))
+    real[0] = 0
+    swapped = check(function, monkeypatch, q[:, :, :1], k, v, real, dynamic=True)
+    assert swapped.calls() and not swapped.nodes(torch.ops.ext.hidden_row_fills)

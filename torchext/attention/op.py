@@ -159,7 +159,16 @@ def attend(call: Call, count: int, has_extras: bool) -> Sequence[Tensor]:
     return with_results(count)(*call)
 
 
+def _from_compiled_code(*args: Any, **kwargs: Any) -> Sequence[Tensor]:
+    """There the tensors are plain, and autograd has been dealt with."""
+    if args[0].is_cuda and not _is_watched():
+        return cuda.attend(Call(*args, **kwargs), 2)
+    return flex_attn(*args, **kwargs)
+
+
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+DIRECT_CALL = "torch.ops.ext.flex_attn._from_compiled_code"  # where that code needs no import
+torch.ops.ext.flex_attn._from_compiled_code = _from_compiled_code
 
 
 for _name, _count in (("flex_attn", 2), ("flex_attn_with_max", 3)):

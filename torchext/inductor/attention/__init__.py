@@ -9,7 +9,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from torchext.inductor.attention import fused, written
 from torchext.inductor.attention.span import find_span
-from torchext.inductor.decisions import Declined, report_refusal, report_swap
+from torchext.inductor.decisions import Declined, Swap, report_refusal, report_swap
 from torchext.inductor.dynamo_graph import example, walk
 from torchext.inductor.rewrite import Edits, Rewrite
 from torchext.inductor.settings import Settings
@@ -27,14 +27,15 @@ def _require_plain_tensors(*nodes: fx.Node) -> None:
         )
 
 
-def swap_attention(module: fx.GraphModule, settings: Settings) -> None:
+def swap_attention(module: fx.GraphModule, settings: Settings) -> list[Swap]:
     autocast = {kind: torch.is_autocast_enabled(kind) for kind in ("cpu", "cuda")}
     sites = {site.node: site for site in walk(module, autocast)}
     if not any(node.target in fused.TARGETS or find_span(node) for node in sites):
-        return
+        return []
     edits = Edits(list(sites))
     edits.writes.follow_in_place_results()
     owners: set[Any] = {node.graph.owning_module for node in sites}
+    swaps = []
     for node in sites:
         span = None if node._erased else find_span(node)
         if not span and node.target not in fused.TARGETS:
@@ -51,5 +52,7 @@ def swap_attention(module: fx.GraphModule, settings: Settings) -> None:
             report_refusal(node, error if isinstance(error, Declined) else reason, settings)
         else:
             report_swap(node, swap)
+            swaps.append(swap)
     for owner in owners:
         owner.recompile()
+    return swaps

@@ -171,6 +171,11 @@ def _part(rewrite: Rewrite, scores: Scores, shape: tuple[Any, ...]) -> tuple[Ter
         return rest, every_condition
     if not (fills or scores.empty_rows_are_nan or rewrite.result.requires_grad):
         return term, conditions
+    # A growing cache hides few keys from a decoding step, which would not repay another launch.
+    is_growing = is_same(shape[2], 1) and isinstance(shape[3], torch.SymInt)
+    is_finite = all(fill.value > -math.inf for fill in fills) and not _may_be_huge(other_bias)
+    if is_growing and is_finite and len(fills) == 1 and not rewrite.result.requires_grad:
+        return term, conditions
 
     hidden = terms.constant(-math.inf, _REAL)
     shift = _shift(rewrite, make("where", _REAL, terms.all_of(conditions), bias, hidden), shape)
