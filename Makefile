@@ -22,7 +22,7 @@ demo: .venv/installed
 	$(BIN)/python examples/demo.py
 
 examples: .venv/installed
-	for script in examples/*.py; do $(BIN)/python $$script || exit; done
+	ls examples/*.py | xargs -n 1 -P 2 $(BIN)/python
 
 benchmark: .venv/installed
 	$(BIN)/python benchmarks/attention.py

@@ -1,4 +1,4 @@
-"""A padded batch through transformers, first with the backend and then with no compile at all."""
+"""A padded batch through transformers, with the backend, and then with no compile at all."""
 
 import torch
 import transformers

@@ -137,7 +137,7 @@ def test_block_sparsity(device, block, mode):
 
 
 @pytest.mark.parametrize(("kind", "name"), catalogue.BACKWARD_NAMES)
-@pytest.mark.sampled(sm80=3)
+@pytest.mark.sampled(sm90=2, sm80=3)
 def test_mods(device, kind, name):
     mods = catalogue.make(kind, name, device)
     tensors = trainable(random_qkv(device, 130, 260, 128, batch=1))

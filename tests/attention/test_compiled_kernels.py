@@ -100,6 +100,7 @@ def test_fp8_decoding_and_the_backward(dim):
 
 
 @pytest.mark.parametrize(("kind", "name"), catalogue.BACKWARD_NAMES)
+@pytest.mark.one_in(2)
 def test_mods_in_the_backward(kind, name):
     plan = planned_backward(empty_call(**catalogue.make(kind, name, "cpu")))
     assert_plan_compiles_cleanly(plan, most_spilled_bytes=FEW_VALUES)

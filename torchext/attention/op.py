@@ -168,7 +168,7 @@ def _from_compiled_code(*args: Any, **kwargs: Any) -> Sequence[Tensor]:
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 DIRECT_CALL = "torch.ops.ext.flex_attn._from_compiled_code"  # where that code needs no import
-torch.ops.ext.flex_attn._from_compiled_code = _from_compiled_code
+torch.ops.ext.flex_attn._from_compiled_code = _from_compiled_code  # type: ignore[attr-defined]
 
 
 for _name, _count in (("flex_attn", 2), ("flex_attn_with_max", 3)):
