@@ -103,6 +103,12 @@ def test_weights_cannot_be_returned():
         build("llama", "ext")(**inputs_for("llama", "none"), output_attentions=True)
 
 
+def test_a_mask_of_two_dimensions_is_refused():
+    q, attention = torch.ones(1, 1, 4, 8), families.transformers.AttentionInterface()["ext"]
+    with pytest.raises(ValueError, match=r"shape \[1, 4\]"):
+        attention(torch.nn.Identity(), q, q, q, torch.ones(1, 4))
+
+
 def test_a_model_with_attention_of_its_own_fails_loudly():
     config = families.transformers.BloomConfig(vocab_size=100, hidden_size=32, n_head=2)
     with pytest.raises((TypeError, ValueError), match=r"BlockMask|ext"):

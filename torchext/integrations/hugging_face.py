@@ -43,6 +43,11 @@ def mask(**given: Any) -> BlockMask | Tensor:
 
 def _reading(table: Tensor) -> Mod:
     """For one that broadcasts to the scores."""
+    if table.ndim != 4:
+        raise ValueError(
+            f'attn_implementation="ext" got a mask or a bias of shape {list(table.shape)}; it must '
+            "broadcast to [batch, heads, queries, keys], and have four dimensions"
+        )
     kept = [dim for dim in range(4) if table.shape[dim] != 1] or [3]
     rows = table[tuple(slice(None) if dim in kept else 0 for dim in range(4))]
     return lambda *position: rows[tuple(position[dim] for dim in kept)]
