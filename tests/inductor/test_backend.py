@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -103,18 +104,43 @@ def test_compiled_code_calls_attention_directly(device):
     assert_accurate(out, *tensors, mask_mod=causal)
 
 
-@pytest.mark.parametrize(
-    ("length", "options", "expected"),
-    [(270, {}, False), (272, {}, None), (270, {"comprehensive_padding": True}, True)],
-)
-def test_heads_of_an_odd_size_are_not_padded(length, options, expected, monkeypatch):
+def config_for_inductor(tensors, options):
     received = {}
 
     def compile_fx(module, inputs, config_patches):
         received.update(config_patches)
         return module
 
-    monkeypatch.setattr(torch._inductor.compile_fx, "compile_fx", compile_fx)
-    compiled = torch.compile(attend, backend="ext", options={"ext.force": True} | options)
-    compiled(*random_qkv("cpu", length, dim=16))
-    assert received.get("comprehensive_padding") is expected
+    with mock.patch.object(torch._inductor.compile_fx, "compile_fx", compile_fx):
+        torch.compile(attend, backend="ext", options={"ext.force": True} | options)(*tensors)
+    return received
+
+
+@pytest.mark.parametrize(
+    ("length", "options", "expected"),
+    [(270, {}, False), (272, {}, None), (270, {"comprehensive_padding": True}, True)],
+)
+def test_heads_of_an_odd_size_are_not_padded(length, options, expected):
+    config = config_for_inductor(random_qkv("cpu", length, dim=16), options)
+    assert config.get("comprehensive_padding") is expected
+
+
+@pytest.mark.parametrize(
+    ("batch", "trains", "expected"), [(1024, False, False), (1023, False, None), (1024, True, None)]
+)
+def test_buffers_are_reused_in_training_and_with_small_queries(batch, trains, expected):
+    q = torch.randn(batch, 2, 16, 64, requires_grad=trains)
+    assert config_for_inductor((q, q, q), {}).get("allow_buffer_reuse") is expected
+
+
+@pytest.mark.parametrize("options", [{}, {"allow_buffer_reuse": True}])
+def test_a_dead_buffer_is_freed_ahead_of_large_attention(options):
+    def two_layers(x, up, down):
+        x = (x @ up).relu() @ down  # Inductor's estimate counts an in-place result twice
+        return (attend(x, x, x) @ up).relu() @ down
+
+    tensors = torch.randn(1024, 2, 16, 64), torch.randn(64, 320) / 8, torch.randn(320, 64) / 18
+    compiled = torch.compile(two_layers, backend="ext", options={"ext.force": True} | options)
+    out, (code,) = run_and_get_code(compiled, *tensors)
+    torch.testing.assert_close(out, two_layers(*tensors), atol=1e-4, rtol=1e-4)
+    assert code.count("empty_strided_cpu((32768, 320)") == (1 if options else 2)

@@ -1,5 +1,6 @@
 """The backend's entry point."""
 
+import math
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,7 +9,10 @@ from torch import fx
 
 from torchext.inductor import decisions
 from torchext.inductor.attention import swap_attention
+from torchext.inductor.dynamo_graph import hint
 from torchext.inductor.settings import split_options
+
+_OUTLASTS_AN_ALLOCATION = 8 * 2**20  # bytes, which a GPU takes some microseconds to pass over
 
 
 def _invites_padding(swap: decisions.Swap) -> bool:
@@ -19,6 +23,26 @@ def _invites_padding(swap: decisions.Swap) -> bool:
     """
     sizes = [tensor.shape[2] * tensor.shape[3] * tensor.element_size() for tensor in swap.args[:3]]
     return any(isinstance(size, int) and size % 128 for size in sizes)
+
+
+def _is_large_inference(swap: decisions.Swap) -> bool:
+    """Whether memory counts for more than the host's time.
+
+    Inductor saves an allocation by holding a dead buffer for the next layer. It does so up to an
+    estimate of the peak that is too high, which can use up all that a swap saves.
+    """
+    q = swap.args[0]
+    size = math.prod(map(hint, q.shape)) * q.element_size()
+    return not swap.trains and size >= _OUTLASTS_AN_ALLOCATION
+
+
+def _inductor_defaults(swaps: Sequence[decisions.Swap]) -> dict[str, bool]:
+    defaults = {}
+    if any(map(_invites_padding, swaps)):
+        defaults["comprehensive_padding"] = False
+    if swaps and all(map(_is_large_inference, swaps)):
+        defaults["allow_buffer_reuse"] = False
+    return defaults
 
 
 class _Backend:
@@ -51,8 +75,7 @@ class _Backend:
             {"fx_graph_cache": False, "fx_graph_remote_cache": False} if is_heard else {}
         )
         with decisions.unless_abandoned(), autograd_config.patch(uncached if is_heard else {}):
-            if any(map(_invites_padding, swap_attention(module, settings))):
-                inductor_config.setdefault("comprehensive_padding", False)
+            inductor_config = _inductor_defaults(swap_attention(module, settings)) | inductor_config
             return compile_fx(module, example_inputs, config_patches=inductor_config)  # type: ignore[return-value]
 
     def reset(self) -> None:
