@@ -36,17 +36,17 @@ def limit() -> int:
 class Entry(NamedTuple):
     used: float
     size: int
-    path: Path
+    path: str
 
 
 def entries() -> list[Entry]:
     """The least recently used first."""
     found = []
-    with contextlib.suppress(OSError):
-        for path in folder().iterdir():
-            with contextlib.suppress(OSError):  # another process has removed it
-                if _OURS.fullmatch(path.name):
-                    found.append(Entry((status := path.stat()).st_mtime, status.st_size, path))
+    with contextlib.suppress(OSError), os.scandir(folder()) as files:
+        for file in files:
+            if _OURS.fullmatch(file.name):
+                with contextlib.suppress(OSError):  # another process has removed it
+                    found.append(Entry((status := file.stat()).st_mtime, status.st_size, file.path))
     return sorted(found)
 
 
@@ -56,7 +56,7 @@ def shrink_to(size: int) -> None:
         kept += entry.size
         if kept > size or not size:
             with contextlib.suppress(OSError):
-                entry.path.unlink()
+                os.unlink(entry.path)
 
 
 def _digest(key: str, payload: bytes) -> bytes:

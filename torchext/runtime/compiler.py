@@ -76,8 +76,14 @@ def _options(source: KernelSource) -> list[bytes]:
     return [option.encode() for option in options]
 
 
+@functools.cache
+def _digest(header: bytes) -> str:
+    return hashlib.sha256(header).hexdigest()
+
+
 def cache_key(source: KernelSource) -> str:
-    parts = (source.code, _options(source), compiler_version(), headers())
+    digests = {name: _digest(header) for name, header in headers().items()}
+    parts = (source.code, _options(source), compiler_version(), digests)
     return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
