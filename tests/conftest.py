@@ -1,6 +1,7 @@
 import collections
 import contextlib
 import dataclasses
+import gc
 import os
 import tempfile
 import zlib
@@ -74,6 +75,12 @@ def pytest_collection_modifyitems(config, items):
     items[:] = sorted(
         filter(applies, items), key=lambda item: "compiled_kernels" not in item.nodeid
     )
+
+
+def pytest_collection_finish():
+    """Tracing and parsing make many objects, and each full collection would walk all of PyTorch."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 def pytest_runtest_setup(item):

@@ -13,9 +13,14 @@ MOST_SHARED_BYTES = 227 * 1024
 
 
 class SimulationError(AssertionError):
-    def __init__(self, kind, message):
-        super().__init__(f"{kind}: {message}")
-        self.kind = kind
+    """`annotate` improves the message. It is slow, and nobody reads a mutant's report."""
+
+    def __init__(self, kind, message, annotate=str):
+        super().__init__(kind, message)
+        self.kind, self._annotated = kind, functools.cache(lambda: annotate(message))
+
+    def __str__(self):
+        return f"{self.kind}: {self._annotated()}"
 
 
 @dataclass(frozen=True)
@@ -113,4 +118,6 @@ def run(text, name, grid, threads, shared_bytes, arguments, regions, schedule, a
         kind, message = fault.args
     except ptx.UnknownPtx as error:
         kind, message = "unknown instruction", str(error)
-    raise SimulationError(kind, _with_lines(message, text, annotate() if annotate else text))
+    raise SimulationError(
+        kind, message, lambda plain: _with_lines(plain, text, annotate() if annotate else text)
+    )

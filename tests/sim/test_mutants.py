@@ -62,7 +62,7 @@ class Trial:
                 for case in self.cases:
                     self.check(case, seed, edit=edit, **schedule)
         except AssertionError as error:
-            assert "unknown instruction" not in str(error), "the mutant is no valid kernel"
+            assert getattr(error, "kind", "") != "unknown instruction", f"no valid kernel: {error}"
             return True
         return False
 
