@@ -64,6 +64,8 @@ def test_every_scalar_form_runs_and_agrees_with_pytorch_on_a_sample():
         out = scalar_forms.run(inputs)
     samples = {
         "mul.lo.s64": lambda a, b: a * b,
+        "min.relu.s32": lambda a, b: torch.minimum(a.int(), b.int()).relu().long(),
+        "max.relu.s32": lambda a, b: torch.maximum(a.int(), b.int()).relu().long(),
         "div.rn.f64": lambda a, b: (a.view(torch.float64) / b.view(torch.float64)).view(
             torch.int64
         ),

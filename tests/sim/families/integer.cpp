@@ -38,6 +38,16 @@ Action multiply(Decoder& d) {
   });
 }
 
+template <bool Largest>
+Action extreme(Decoder& d) {
+  if (d.is_on_floats()) return {};
+  const bool relu = d.take("relu");
+  return apply<2>(d, [=](const Type& t, u64 a, u64 b) {
+    const u64 chosen = (widen(t, a) > widen(t, b)) == Largest ? a : b;
+    return relu && widen(t, chosen) < 0 ? 0 : chosen;
+  });
+}
+
 // The result for a zero divisor is not specified. The hardware gives all ones.
 template <bool Remainder>
 u64 divide(const Type& t, u64 a, u64 b) {
@@ -108,8 +118,8 @@ const Family kInteger = {
     {"sub", on<2>([](const Type&, u64 a, u64 b) { return a - b; })},
     {"neg", on<1>([](const Type&, u64 a) { return -a; })},
     {"abs", on<1>([](const Type& t, u64 a) { return t.extend(a) < 0 ? -a : a; })},
-    {"min", on<2>([](const Type& t, u64 a, u64 b) { return widen(t, a) < widen(t, b) ? a : b; })},
-    {"max", on<2>([](const Type& t, u64 a, u64 b) { return widen(t, a) > widen(t, b) ? a : b; })},
+    {"min", extreme<false>},
+    {"max", extreme<true>},
     {"mul", multiply<false>},
     {"mad", multiply<true>},
     {"div", on<2>(divide<false>)},

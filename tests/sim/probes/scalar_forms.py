@@ -27,7 +27,7 @@ _PATTERNS = {
     "T T T": "{add,sub,min,max,mul.lo,mul.hi,div,rem}.{s,u}{16,32,64} {and,or,xor}.b{16,32,64} "
     "{add,sub,mul,div}.{rn,rz,rm,rp}.{f32,f64} {add,mul}.rn{.ftz,.sat}.f32 copysign.{f32,f64} "
     "{add,sub,mul}.rn.{f16,f16x2,bf16,bf16x2} {min,max}.{f32,f64,f16x2,bf16x2,NaN.f32} "
-    "max.NaN.{f16x2,bf16x2}",
+    "max.NaN.{f16x2,bf16x2} {min,max}.relu.s32",
     "T T T T": "mad.{lo,hi}.{s,u}{32,64} fma.{rn,rz,rm,rp}.{f32,f64} prmt.b32 "
     "fma.rn.{ftz.f32,sat.f32,f16x2,bf16x2} shf.{l,r}.{wrap,clamp}.b32",
     "b64 T T": "mul.wide.{s,u}32",
