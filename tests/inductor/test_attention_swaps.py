@@ -142,14 +142,35 @@ def test_flex_with_mods_and_lse(device, dynamic, op_runs):
     assert len(op_runs) == 1
 
 
-def test_flex_follows_changing_numbers(device, op_runs):
+@pytest.fixture(params=["int", "int and float"])
+def float_change(request):
+    if request.param == "int":
+        return 0
+    q, factor = torch.zeros(1, 1, 4, 16), 1.5
+    attend = torch.compile(
+        lambda: flex_attention(q, q, q, lambda s, b, h, i, j: s * factor),
+        backend="eager",
+        fullgraph=True,
+    )
+    attend()
+    factor = 2.5
+    try:
+        attend()
+    except torch._dynamo.exc.TorchRuntimeError as error:
+        assert "SymFloat" in str(error)
+        pytest.skip("with any backend, this PyTorch cannot trace a changing float in its own mod")
+    torch.compiler.reset()
+    return 1 / 8
+
+
+def test_flex_follows_changing_numbers(device, float_change, op_runs):
     def score_mod(s, b, h, q, kv):
         return s * factor + (kv < limit)
 
     attend = compiled(lambda *t: flex_attention(*t, score_mod), device)
     tensors = random_qkv(device, 130)
     for step in range(10):  # more values than Dynamo would recompile for
-        factor, limit = 1 + step / 8, 10 + step
+        factor, limit = 1.5 + step * float_change, 10 + step
         assert_accurate(attend(*tensors), *tensors, score_mod)
     assert len(op_runs) == 10
 
