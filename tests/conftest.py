@@ -1,4 +1,3 @@
-import collections
 import contextlib
 import dataclasses
 import gc
@@ -9,6 +8,7 @@ import zlib
 import pytest
 import torch
 
+from tests import sampling
 from tests.sim import simulate
 from tests.sim.driver import COMPLETIONS
 from torchext.attention import reference, reference_backward
@@ -20,15 +20,12 @@ from torchext.runtime import driver
 _CAPABILITY = torch.cuda.is_available() and torch.cuda.get_device_capability()
 NATIVE = {(9, 0): "sm90", (10, 0): "sm100", (10, 3): "sm103"}.get(_CAPABILITY)
 HAS_HOPPER = NATIVE == "sm90"
-BLACKWELLS = ("sm100", "sm103")
-PLACES = ("definition", "sm90", "sm80", *BLACKWELLS)
-ARCHITECTURES = [pytest.param(name, marks=pytest.mark.kernel) for name in PLACES[1:]]
-BLACKWELL_SHARE = 16  # the simulator takes one case in so many for each
+ARCHITECTURES = [pytest.param(name, marks=pytest.mark.kernel) for name in sampling.SHARES]
 SEED = int(os.environ.get("TORCHEXT_TEST_SEED", "0"))
 
 
 def pytest_addoption(parser):
-    parser.addoption("--every-case", action="store_true", help="simulate all cases, not a share")
+    parser.addoption("--every-case", action="store_true", help="take all cases, not a share")
     parser.addoption("--completion", choices=COMPLETIONS, help="for every simulated launch")
 
 
@@ -43,38 +40,13 @@ def pytest_configure(config):
         torch.set_num_threads(1)
 
 
+@pytest.hookimpl(trylast=True)  # after -k and -m, so that a share is of what was asked for
 def pytest_collection_modifyitems(config, items):
-    seen = collections.Counter()
-
-    def is_next(key, place, share):
-        seen[key, place] += 1
-        return (seen[key, place] + PLACES.index(place) + SEED) % share == 0
-
-    def applies(item):
-        parameters = getattr(getattr(item, "callspec", None), "params", {})
-        place = parameters.get("device") or parameters.get("kernel_device")
-        if place not in PLACES:
-            share = item.get_closest_marker("one_in")
-            return (
-                not share
-                or config.getoption("every_case")
-                or is_next(item.function, PLACES[0], *share.args)
-            )
-        only, sampled = map(item.get_closest_marker, ("only_on", "sampled"))
-        is_blackwell = place in BLACKWELLS
-        follows = "sm90" if is_blackwell and not item.get_closest_marker("hopper_only") else place
-        if only and follows not in only.args:
-            return False
-        if NATIVE or config.getoption("every_case"):
-            return not NATIVE or place in ("definition", "sm80", NATIVE)
-        if sampled and not is_next(item.function, place, sampled.kwargs.get(follows, 1)):
-            return False
-        return not is_blackwell or is_next(item.module, place, BLACKWELL_SHARE)
-
+    chosen = [item for item in items if sampling.applies(item, NATIVE)]
+    if not config.getoption("every_case"):
+        chosen = sampling.share_of(chosen, NATIVE, SEED)
     # Those tests compile in full, and the simulator then finds their PTX.
-    items[:] = sorted(
-        filter(applies, items), key=lambda item: "compiled_kernels" not in item.nodeid
-    )
+    items[:] = sorted(chosen, key=lambda item: "compiled_kernels" not in item.nodeid)
 
 
 def pytest_collection_finish():

@@ -47,23 +47,27 @@ def assert_compiles_cleanly(call):
 
 
 @pytest.mark.parametrize(("dim", "v_dim"), DIMS)
+@pytest.mark.one_in(6)
 def test_head_dims(dim, v_dim):
     assert_compiles_cleanly(empty_call(dim=dim, v_dim=v_dim))
 
 
 @pytest.mark.parametrize("source", BLOCK_SOURCES)
 @pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.one_in(5)
 def test_block_sources(dim, source):
     assert_compiles_cleanly(empty_call(dim=dim, **BLOCK_SOURCES[source]))
 
 
 @catalogue.every_mod
+@pytest.mark.one_in(8)
 def test_mods(kind, name):
     assert_compiles_cleanly(empty_call(**catalogue.make(kind, name, "cpu")))
 
 
 @pytest.mark.parametrize("name", ["softcap", "alibi", "dense_bias"])
 @pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.one_in(5)
 def test_score_and_mask_together(dim, name):
     mods = catalogue.make("score", name, "cpu") | catalogue.make("mask", "documents", "cpu")
     assert_compiles_cleanly(empty_call(dim=dim, block=128, **mods))
@@ -83,6 +87,7 @@ OPTIONS = {
 
 @pytest.mark.parametrize("option", OPTIONS)
 @pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.one_in(6)
 def test_options(dim, option):
     call = empty_call(dim=dim)._replace(**OPTIONS[option])
     assert_compiles_cleanly(call)
@@ -90,6 +95,7 @@ def test_options(dim, option):
 
 
 @pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.one_in(3)
 def test_fp8_decoding_and_the_backward(dim):
     assert_compiles_cleanly(empty_call(dim=dim, dtype=torch.float8_e4m3fn))
     assert_compiles_cleanly(empty_call((2, 4, 1, 1024), dim))
@@ -100,7 +106,7 @@ def test_fp8_decoding_and_the_backward(dim):
 
 
 @pytest.mark.parametrize(("kind", "name"), catalogue.BACKWARD_NAMES)
-@pytest.mark.one_in(2)
+@pytest.mark.one_in(10)
 def test_mods_in_the_backward(kind, name):
     plan = planned_backward(empty_call(**catalogue.make(kind, name, "cpu")))
     assert_plan_compiles_cleanly(plan, most_spilled_bytes=FEW_VALUES)
@@ -110,6 +116,7 @@ def test_mods_in_the_backward(kind, name):
     "gpu", [A100, L4, Gpu("RTX 5090", (12, 0), 170, 99 * 1024)], ids=lambda g: g.name
 )
 @pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.one_in(5)
 def test_the_portable_kernels(gpu, dim):
     call = empty_call(dim=dim)
     for plan in (

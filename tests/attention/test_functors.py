@@ -75,6 +75,7 @@ def assert_same(result, expected):
 
 
 @catalogue.every_mod
+@pytest.mark.one_in(3)
 def test_functor_equals_the_python_function(kind, name, tmp_path):
     mods = catalogue.make(kind, name, "cpu")
     (mod,) = mods.values()
@@ -102,6 +103,7 @@ INTEGER_OPERATIONS = {
 
 @pytest.mark.parametrize("integer_type", [torch.int64, torch.int32, torch.uint8])
 @pytest.mark.parametrize("operation", INTEGER_OPERATIONS)
+@pytest.mark.one_in(2)
 def test_functor_equals_the_definition_at_the_edges(operation, integer_type, tmp_path):
     """A program has a result for a zero divisor, and for an index outside a table."""
     values = EDGES.to(integer_type)

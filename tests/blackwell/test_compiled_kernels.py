@@ -35,13 +35,14 @@ def assembled(plan, gpu):
 @both
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, FP8], ids=str)
 @pytest.mark.parametrize("dims", [(64, 64), (128, 128), (64, 128), (128, 64)], ids=str)
-@pytest.mark.one_in(3)
+@pytest.mark.one_in(8)
 def test_attentions_types_and_dims(gpu, dtype, dims):
     assembled(planned(empty_call(dim=dims[0], v_dim=dims[1], dtype=dtype), gpu), gpu)
 
 
 @both
 @pytest.mark.parametrize("source", BLOCK_SOURCES)
+@pytest.mark.one_in(5)
 def test_attentions_blocks_and_options(gpu, source):
     options = {name: value for each in OPTIONS.values() for name, value in each.items()}
     assembled(planned(empty_call(**BLOCK_SOURCES[source])._replace(**options), gpu), gpu)
@@ -49,7 +50,7 @@ def test_attentions_blocks_and_options(gpu, source):
 
 @both
 @catalogue.every_mod
-@pytest.mark.one_in(3)
+@pytest.mark.one_in(20)
 def test_attentions_mods(gpu, kind, name):
     assembled(planned(empty_call(**catalogue.make(kind, name, "cpu")), gpu), gpu)
 
@@ -58,7 +59,7 @@ def test_attentions_mods(gpu, kind, name):
 @pytest.mark.parametrize(
     "name", ["scaled", "zero_point", "i8", "i8_acc", "int16", "int32_acc", "int64"]
 )
-@pytest.mark.one_in(2)
+@pytest.mark.one_in(5)
 def test_integers(name, rows):
     assembled(product_plan.plan(B200, product(name, rows)), B200)
 
@@ -66,6 +67,7 @@ def test_integers(name, rows):
 @both
 @pytest.mark.parametrize("mean", [4, 512])
 @pytest.mark.parametrize("format", ["mxfp8", "mxfp4"])
+@pytest.mark.one_in(4)
 def test_mx(gpu, format, mean):
     assembled(mx.planned(gpu, mean, "mxfp8", format), gpu)
 
@@ -141,6 +143,7 @@ WITHOUT = {
 
 
 @pytest.mark.parametrize("idea", WITHOUT)
+@pytest.mark.one_in(2)
 def test_each_idea_saves_instructions(idea, monkeypatch):
     """docs/blackwell.md has the counts that this prints."""
     ours = [len(softmax_path(gpu)) for gpu in (B200, B300)]

@@ -29,6 +29,7 @@ def last_launch(simulation, name, *instructions):
 @pytest.mark.parametrize(
     ("dtype", "dim"), [(torch.bfloat16, 128), (torch.float16, 64), (FP8, 64)], ids=str
 )
+@pytest.mark.one_in(3)
 def test_attention(architecture, completion, dtype, dim):
     """Keys are walked last to first, so that the maxima grow and the sums are rescaled."""
     q, k, v = random_qkv("cpu", 600, 700, dim, batch=1, heads=2, kv_heads=1, dtype=torch.float32)
@@ -60,6 +61,7 @@ NOT_MONOTONE = {
 
 @pytest.mark.parametrize("scale", [0.25, -0.25])
 @pytest.mark.parametrize("name", [None, *MONOTONE])
+@pytest.mark.one_in(3)
 def test_load_reduce_gives_the_largest_new_score(name, scale):
     q, k, v = random_qkv("cpu", 40, 256, 64, batch=1, heads=2)
     mod = MONOTONE.get(name)
@@ -97,6 +99,7 @@ def test_each_half_of_a_tile_obeys_its_own_blocks(architecture):
 @both
 @every_completion
 @pytest.mark.parametrize("format", ["mxfp8", "mxfp4"])
+@pytest.mark.one_in(3)
 def test_gpt_osss_depth(architecture, completion, format):
     layer = mx.random_layer("cpu", [130, 0, 1], 328, 2880, "mxfp8", format, tail=2, bias=True)
     with simulate(architecture, completion=completion, multiprocessors=2) as simulation:

@@ -72,6 +72,7 @@ def test_packed_sequences(name, attention):
 
 
 @pytest.mark.parametrize(("name", "attention"), SOME_CASES)
+@pytest.mark.one_in(3)
 def test_dynamic_lengths(name, attention):
     swapped = Swapped(model := build(name, attention), dynamic=True)
     for length in (270, 44):
@@ -80,6 +81,7 @@ def test_dynamic_lengths(name, attention):
 
 
 @pytest.mark.parametrize(("name", "attention"), SOME_CASES)
+@pytest.mark.one_in(3)
 def test_checkpointing(name, attention):
     # In fp32, the backward of transformers 5.17's default experts cannot be traced.
     experts = {"experts_implementation": "batched_mm"} if name in ("qwen3_moe", "gpt_oss") else {}
@@ -91,6 +93,7 @@ def test_checkpointing(name, attention):
 
 
 @pytest.mark.parametrize(("name", "attention"), SOME_CASES)
+@pytest.mark.one_in(3)
 def test_autocast(name, attention):
     model, inputs = build(name, attention), inputs_for(name, "left")
     swapped, exact = Swapped(model), step(model, model, inputs)
@@ -106,6 +109,7 @@ def test_autocast(name, attention):
 @pytest.mark.parametrize(
     ("name", "attention"), [("gpt2", "eager"), ("bert", "sdpa"), ("t5", "eager")]
 )
+@pytest.mark.one_in(3)
 def test_dropout_moves_into_the_op(name, attention):
     swapped = Swapped(model := build(name, attention, dropout=True))
     assert all(each.isfinite().all() for each in step(model, swapped, inputs_for(name, "right")))
@@ -128,6 +132,7 @@ def test_returned_weights_are_declined():
     [(*case, "dynamic") for case in SOME_CASES if case[0] in GENERATORS]
     + [("llama", "sdpa", "static"), ("gemma2", "eager", "static")],
 )
+@pytest.mark.one_in(3)
 def test_generate(name, attention, cache, op_runs):
     model = build(name, attention, generates=True)
     inputs = families.padded("left", 9)
@@ -209,6 +214,9 @@ def test_pretrained_models_keep_their_perplexity(name, attention, layers):
         return torch.nn.functional.cross_entropy(logits.float(), tokens[0, 13:]).exp().item()
 
     expected = perplexity(model)
+    for module in model.modules():  # the CPU's fp16 product is slow unless the depth is contiguous
+        if isinstance(module, transformers.Conv1D):
+            module.weight.data = module.weight.T.contiguous().T
     with simulate("sm90") as simulation:
         found = perplexity(Swapped(model.half()))
     print(f"{name}: perplexity {found:.3f} in fp16 on the kernels, and {expected:.3f} in fp32")

@@ -38,6 +38,7 @@ def assert_compiles_cleanly(plan, gpu):
 @pytest.mark.parametrize(
     "name", ["scaled", "zero_point", "i8", "i8_acc", "int16", "int32_acc", "int64"]
 )
+@pytest.mark.one_in(5)
 def test_many_rows(gpu, name):
     opcodes = assert_compiles_cleanly(product_plan.plan(gpu, product(name, 4096)), gpu)
     assert opcodes >= ({"IGMMA", "UTMALDG"} if gpu is H100 else {"IMMA", "LDSM", "LDGSTS"})
@@ -45,6 +46,7 @@ def test_many_rows(gpu, name):
 
 @pytest.mark.parametrize("gpu", [H100, L4], ids=lambda gpu: gpu.name)
 @pytest.mark.parametrize("m", [1, 64, 256])
+@pytest.mark.one_in(3)
 def test_fewer_rows(gpu, m):
     assert_compiles_cleanly(product_plan.plan(gpu, product("zero_point", m)), gpu)
 

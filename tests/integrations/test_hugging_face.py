@@ -56,6 +56,7 @@ def test_a_mask_of_the_users_own(kind):
 
 
 @pytest.mark.parametrize("name", ["gemma2", "t5", "gpt_oss"])
+@pytest.mark.one_in(3)
 def test_it_compiles_into_one_graph(name):
     options = {"experts_implementation": "ext"} if name in EXPERTS else {}
     model, inputs = build(name, "ext", **options).bfloat16(), inputs_for(name, "left")

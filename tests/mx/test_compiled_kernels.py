@@ -47,12 +47,14 @@ def assert_compiles_cleanly(plan, gpu):
     ids=lambda x: getattr(x, "name", x),
 )
 @pytest.mark.parametrize("kinds", [(BF16, "mxfp4"), ("mxfp8", "mxfp8"), (BF16, BF16)], ids=str)
+@pytest.mark.one_in(5)
 def test_the_exact_route(gpu, mean, kinds):
     assert_compiles_cleanly(planned(gpu, mean, *kinds), gpu)
 
 
 @pytest.mark.parametrize("mean", [64, 512])
 @pytest.mark.parametrize("format", ["mxfp8", "mxfp4"])
+@pytest.mark.one_in(4)
 def test_the_fast_route(format, mean):
     assert_compiles_cleanly(planned(H100, mean, "mxfp8", format, fast=True), H100)
 

@@ -3,6 +3,7 @@
 import functools
 import re
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from tests import kernels
 from tests.attention.accuracy import assert_accurate, causal, random_qkv
 from tests.sim import ptx, simulate
 from tests.sim.mutation_targets import TARGETS
-from torchext.runtime import compiler
+from torchext.runtime import compiler, driver
 
 _ORDERING = re.compile(
     r"(?:@\S+\s+)?(?:mbarrier\.try_wait|bar(?:rier)?\.(?:cta\.)?(?:sync|red)|barrier\.cluster\.wait"
@@ -99,6 +100,7 @@ def _matches(parts, texts):
 @pytest.mark.parametrize(
     "target", TARGETS, ids=lambda t: f"{t.architecture}-{t.kernel}-{t.workload.__name__}"
 )
+@pytest.mark.one_in(8)
 def test_every_wait_and_fence_is_needed(target):
     trial = Trial(target)
     launch, *others = map(trial.check, trial.cases)
@@ -116,8 +118,19 @@ def test_every_wait_and_fence_is_needed(target):
     assert used == set(target.harmless), "a reason is left over"
 
 
+def _code_of(target):
+    """Nothing is compiled or run."""
+    with (
+        simulate(target.architecture, multiprocessors=target.multiprocessors),
+        mock.patch.object(driver, "prepare") as prepare,
+    ):
+        next(iter(target.workload()))()
+    sources = (call.args[0].kernel for call in prepare.call_args_list)
+    return next(source.code for source in sources if source.name == target.kernel)
+
+
 def test_every_kernel_that_waits_is_a_target():
-    targeted = "".join(trial.check(trial.cases[0]).source.code for trial in map(Trial, TARGETS))
+    targeted = "".join(map(_code_of, TARGETS))
     for path, header in compiler.headers().items():
         for kernel in re.split(r"\n(?=struct )", header.decode()):
             if "void run(const Params&" in kernel and re.search("__syncthreads|wait", kernel):
