@@ -170,7 +170,8 @@ struct Schedule {
   u32 starved_warps;  // a bit for each warp of a block: it runs only when no other can
   u32 resident_blocks;
   u64 most_instructions;
-  bool needs_tensor_fences;  // PTX asks for tcgen05.fence, but Triton does without
+  // Asks for tcgen05.fence, and for a wait before a load's registers are read. Triton has neither.
+  bool strict_tensor_order;
 };
 
 class Machine {
