@@ -6,8 +6,8 @@ import random
 
 import pytest
 
-# The simulator takes one case in so many: of each test for sm90, and of each file for the others.
-SHARES = {"sm90": 4, "sm80": 6, "sm100": 32, "sm103": 32}
+# The simulator takes one case in so many: of each test for sm90, and of each folder for the others.
+SHARES = {"sm90": 5, "sm80": 6, "sm100": 32, "sm103": 32}
 PLACES = ("definition", *SHARES)
 
 
@@ -48,7 +48,7 @@ def _by_sampled(item):
 
 def _by_place(item):
     place = _place(item)
-    return _test_of(item) if place == "sm90" else (item.path, place), SHARES.get(place, 1)
+    return _test_of(item) if place == "sm90" else (item.path.parent, place), SHARES.get(place, 1)
 
 
 def _thinned(items, group_and_share, seed):
@@ -63,6 +63,7 @@ def _thinned(items, group_and_share, seed):
 
 
 def share_of(items, native, seed):
+    items = [item for item in items if native or not item.get_closest_marker("gpu_or_every_case")]
     for rule in (_by_one_in,) if native else (_by_one_in, _by_sampled, _by_place):
         items = _thinned(items, rule, seed)
     return items

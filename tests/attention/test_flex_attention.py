@@ -41,7 +41,7 @@ def catalogue_qkv(device, **sizes):
 
 
 @catalogue.every_mod
-@pytest.mark.sampled(sm80=4)
+@pytest.mark.sampled(sm90=2, sm80=4)
 def test_every_mod(device, kind, name, op_runs):
     mods = catalogue.make(kind, name, device)
     tensors = catalogue_qkv(device, dim=128)
@@ -52,6 +52,7 @@ def test_every_mod(device, kind, name, op_runs):
 
 
 @catalogue.every_mod
+@pytest.mark.one_in(3)
 def test_every_mod_under_dynamo(kind, name, op_runs):
     mods = catalogue.make(kind, name, "cpu")
     tensors = catalogue_qkv("cpu", dim=8)

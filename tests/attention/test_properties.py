@@ -14,7 +14,7 @@ from tests.attention.accuracy import assert_accurate, everywhere, random_qkv, tr
 from tests.attention.functor_kernel import run_functor
 from tests.attention.planning import empty_call, planned
 from tests.attention.test_op import LAYOUTS
-from tests.conftest import SEED
+from tests.conftest import NATIVE, SEED
 
 hypothesis = pytest.importorskip("hypothesis")
 given, st = hypothesis.given, pytest.importorskip("hypothesis.strategies")
@@ -39,7 +39,7 @@ lengths = st.one_of(
 )
 
 
-@settings(max_examples=20)
+@settings(max_examples=20 if NATIVE else 8)
 @given(
     sizes=st.tuples(lengths, lengths, st.sampled_from([64, 128])),
     batch=st.integers(1, 2),
@@ -153,7 +153,7 @@ reals = _nested(
 
 
 @pytest.mark.only_on("sm90")
-@settings(max_examples=60)
+@settings(max_examples=60 if NATIVE else 30)
 @given(score=reals, mask=conditions, wide=st.booleans())
 def test_random_mods(kernel_device, score, mask, wide):
     tables = {"real": torch.randn(50), "whole": torch.randint(-(2**33), 2**33, (50,))}

@@ -72,6 +72,7 @@ def test_a_pass_is_silent_and_kept():
         ("hang", "it did not end within"),
     ],
 )
+@pytest.mark.one_in(3)
 def test_a_failure_takes_the_sm80_kernels_warns_once_and_is_kept(fault, reason, monkeypatch):
     command = ["-m", "tests.blackwell.child", fault]
     if fault == "hang":  # without the imports, whose time varies

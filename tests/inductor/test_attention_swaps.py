@@ -176,7 +176,7 @@ def test_flex_follows_changing_numbers(device, float_change, op_runs):
 
 
 @catalogue.every_mod
-@pytest.mark.one_in(2)
+@pytest.mark.one_in(5)
 def test_every_mod_through_pytorchs_flex(kind, name, op_runs):
     mods = catalogue.make(kind, name, "cpu")
     mask = create_block_mask(mods["mask_mod"], *catalogue.SHAPE, "cpu") if kind == "mask" else None

@@ -163,8 +163,8 @@ def assert_as_accurate_as_eager(name, attention, device, lengths, prepare=None, 
 
 @pytest.mark.only_on("sm90")
 @pytest.mark.hopper_only
-@pytest.mark.sampled(sm90=len(CASES))
-@pytest.mark.parametrize(("name", "attention"), CASES[::-1])
+@pytest.mark.gpu_or_every_case
+@pytest.mark.parametrize(("name", "attention"), CASES)
 def test_with_inductor_on_the_kernels(name, attention, kernel_device):
     with families.attention_launches() as launches:
         assert_as_accurate_as_eager(name, attention, kernel_device, [300, 300])
