@@ -28,11 +28,13 @@ EXT_DEVICE void reorder_tokens(u32 address, u32 panel_bytes, bool has_second) {
       load_shared(pieces[b], (line ^ 16 * (b % 2 * 4 + w)) + b / 2 * panel_bytes);
   }
   __syncwarp();
+  // One address serves all four stores, which keeps a warp within 32 registers.
+  const u32 first = (line ^ w % 2 * 64) + w / 2 * panel_bytes;
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     const u32 words[] = {token_pair<Weights>(pieces[0], i), token_pair<Weights>(pieces[1], i),
                          token_pair<Weights>(pieces[2], i), token_pair<Weights>(pieces[3], i)};
-    store_shared((line ^ 16 * (w % 2 * 4 + i)) + w / 2 * panel_bytes, words);
+    store_shared(first ^ 16 * i, words);
   }
 }
 

@@ -33,7 +33,7 @@ def planned(gpu, mean, x_kind, w_kind, fast=False):
 
 
 def assert_compiles_cleanly(plan, gpu):
-    """A loader that is down to 32 registers keeps two values in memory."""
+    """A loader that is down to 32 registers may keep two values in memory."""
     for launch in plan.launches:
         log = kernels.compiled(launch.kernel).log
         assert not re.search(r"C75\d\d|warning", log), log
