@@ -63,7 +63,10 @@ def _thinned(items, group_and_share, seed):
 
 
 def share_of(items, native, seed):
-    items = [item for item in items if native or not item.get_closest_marker("gpu_or_every_case")]
+    if not native:
+        items = [
+            each for each in items if not each.get_closest_marker("gpu_or_every_case")
+        ] or items
     for rule in (_by_one_in,) if native else (_by_one_in, _by_sampled, _by_place):
         items = _thinned(items, rule, seed)
     return items
