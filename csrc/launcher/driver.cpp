@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 
+#include <map>
 #include <stdexcept>
 #include <string>
 
@@ -17,9 +18,14 @@ void* find_symbol(void* library, const char* name) {
   return symbol;
 }
 
-Driver open_driver() {
+void* open_library() {
   void* library = dlopen("libcuda.so.1", RTLD_NOW);
   if (!library) throw std::runtime_error(std::string("cannot open the CUDA driver: ") + dlerror());
+  return library;
+}
+
+Driver open_driver() {
+  void* library = open_library();
   Driver functions;
 // cuda.h renames some functions (cuMemAlloc_v2), so names are expanded before they are quoted.
 #define EXT_QUOTE(name) #name
@@ -45,20 +51,32 @@ void check(CUresult result, const char* action) {
                            (text ? text : "unknown error"));
 }
 
-CUcontext primary_context(int device) {
-  CUdevice handle;
-  CUcontext context;
-  check(driver().cuInit(0), "start");
-  check(driver().cuDeviceGet(&handle, device), "find the device");
-  check(driver().cuDevicePrimaryCtxRetain(&context, handle), "open the device");
-  return context;
+int driver_version() {
+  int version = 0;
+  reinterpret_cast<decltype(&cuDriverGetVersion)>(
+      find_symbol(open_library(), "cuDriverGetVersion"))(&version);
+  return version;
 }
 
-ContextScope::ContextScope(CUcontext context) {
+// Python's lock guards the table.
+const Device& open_device(int index) {
+  static std::map<int, Device> opened;
+  if (const auto found = opened.find(index); found != opened.end()) return found->second;
+  Device device;
+  check(driver().cuInit(0), "start");
+  check(driver().cuDeviceGet(&device.handle, index), "find the device");
+  check(driver().cuDevicePrimaryCtxRetain(&device.primary_context, device.handle),
+        "open the device");
+  return opened[index] = device;
+}
+
+ContextScope::ContextScope(const Device& device) {
   CUcontext current;
   check(driver().cuCtxGetCurrent(&current), "read the current context");
-  if (current == context) return;
-  check(driver().cuCtxPushCurrent(context), "select the device");
+  if (current == device.primary_context) return;
+  CUdevice owner;
+  if (current && driver().cuCtxGetDevice(&owner) == CUDA_SUCCESS && owner == device.handle) return;
+  check(driver().cuCtxPushCurrent(device.primary_context), "select the device");
   pushed_ = true;
 }
 

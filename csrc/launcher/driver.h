@@ -7,19 +7,22 @@ namespace ext {
 
 #define EXT_DRIVER_FUNCTIONS(X) \
   X(cuCtxGetCurrent)            \
+  X(cuCtxGetDevice)             \
   X(cuCtxPopCurrent)            \
   X(cuCtxPushCurrent)           \
   X(cuDeviceGet)                \
   X(cuDevicePrimaryCtxRetain)   \
-  X(cuFuncGetParamInfo)         \
-  X(cuFuncSetAttribute)         \
   X(cuGetErrorString)           \
   X(cuInit)                     \
+  X(cuKernelGetFunction)        \
+  X(cuKernelGetParamInfo)       \
+  X(cuKernelSetAttribute)       \
   X(cuLaunchKernel)             \
+  X(cuLibraryGetKernel)         \
+  X(cuLibraryLoadData)          \
   X(cuMemAlloc)                 \
   X(cuMemsetD32Async)           \
-  X(cuModuleGetFunction)        \
-  X(cuModuleLoadData)           \
+  X(cuStreamGetId)              \
   X(cuStreamIsCapturing)        \
   X(cuTensorMapEncodeTiled)     \
   X(cuThreadExchangeStreamCaptureMode)
@@ -35,14 +38,22 @@ const Driver& driver();
 // Throws std::runtime_error, naming `action`, unless `result` is success.
 void check(CUresult result, const char* action);
 
-// The context that PyTorch uses for a device.
-CUcontext primary_context(int device);
+// As 1000 x major + 10 x minor. It needs none of the functions above, which an old driver lacks.
+int driver_version();
 
-// Makes a context current for a scope. A new thread has none, and a tensor may be on another
-// device.
+struct Device {
+  CUdevice handle;
+  CUcontext primary_context;
+};
+
+const Device& open_device(int index);
+
+// Makes a context of that device current for a scope. A new thread has none, and a tensor may be
+// on another device. One that is current already stays: in a green context, the null stream is
+// that context's own.
 class ContextScope {
  public:
-  explicit ContextScope(CUcontext context);
+  explicit ContextScope(const Device& device);
   ContextScope(const ContextScope&) = delete;
   ~ContextScope();
 

@@ -7,6 +7,7 @@
 #include <array>
 #include <cstdint>
 #include <cstring>
+#include <optional>
 #include <stdexcept>
 #include <string>
 #include <vector>
@@ -21,24 +22,29 @@ namespace {
 
 constexpr size_t kMaxParameterBytes = 4096;
 
+// It is loaded as a library, which belongs to no one context.
 struct Kernel {
-  Kernel(int device, const std::string& cubin, const std::string& name, int shared_bytes)
-      : context(primary_context(device)), shared_bytes(shared_bytes) {
-    ContextScope scope(context);
+  Kernel(int index, const std::string& cubin, const std::string& name, int shared_bytes)
+      : device(open_device(index)), shared_bytes(shared_bytes) {
+    ContextScope scope(device);
     RelaxedCaptureScope relaxed;
-    CUmodule module;  // Never unloaded: a captured graph may outlive every Python reference.
-    check(driver().cuModuleLoadData(&module, cubin.data()), "load a kernel");
-    check(driver().cuModuleGetFunction(&function, module, name.c_str()), "find a kernel");
-    check(driver().cuFuncSetAttribute(function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-                                      shared_bytes),
+    CUlibrary library;  // Never unloaded: a captured graph may outlive every Python reference.
+    check(driver().cuLibraryLoadData(&library, cubin.data(), nullptr, nullptr, 0, nullptr, nullptr,
+                                     0),
+          "load a kernel");
+    check(driver().cuLibraryGetKernel(&handle, library, name.c_str()), "find a kernel");
+    CUfunction loaded;  // Now, and not in the first launch, which may be captured.
+    check(driver().cuKernelGetFunction(&loaded, handle), "load a kernel");
+    check(driver().cuKernelSetAttribute(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                                        shared_bytes, handle, device.handle),
           "reserve shared memory");
     size_t offset;
-    check(driver().cuFuncGetParamInfo(function, 0, &offset, &parameter_bytes),
+    check(driver().cuKernelGetParamInfo(handle, 0, &offset, &parameter_bytes),
           "read a kernel's parameter");
   }
 
-  CUcontext context;
-  CUfunction function;
+  Device device;
+  CUkernel handle;
   int shared_bytes;
   size_t parameter_bytes;
 };
@@ -61,6 +67,7 @@ struct TensorMap {
   std::vector<cuuint64_t> sizes;
   std::vector<cuuint64_t> byte_strides;  // of every dimension but the innermost
   std::vector<cuuint32_t> box;
+  bool is_small;  // runtime/launch.py says what that means
 
   void encode(char* parameter, uint64_t address) const {
     static constexpr cuuint32_t kEveryElement[] = {1, 1, 1, 1, 1};
@@ -77,6 +84,9 @@ struct TensorMap {
               kEveryElement, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
               CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
           "encode a tensor map");
+    // NVIDIA's workaround for sporadic MMU faults on Blackwell, from the notes of driver 595.71.05.
+    if (is_small)
+      reinterpret_cast<CUtensorMap*>(parameter + patch.first)->opaque[1] &= ~(1ull << 21);
   }
 };
 
@@ -108,7 +118,7 @@ struct Launch {
                                " bytes of parameters, but its kernel takes " +
                                std::to_string(kernel.parameter_bytes));
     }
-    ContextScope scope(kernel.context);
+    ContextScope scope(kernel.device);
     alignas(CUtensorMap) char bytes[kMaxParameterBytes];
     std::copy(parameter.begin(), parameter.end(), bytes);
     for (auto [offset, index] : pointers) {
@@ -121,7 +131,8 @@ struct Launch {
       map.encode(bytes, item<uint64_t>(addresses, map.patch.second));
     void* arguments[] = {bytes};
     py::gil_scoped_release unlocked;  // a full queue makes the launch wait
-    check(driver().cuLaunchKernel(kernel.function, blocks, 1, 1, threads, 1, 1, kernel.shared_bytes,
+    check(driver().cuLaunchKernel(reinterpret_cast<CUfunction>(kernel.handle), blocks, 1, 1,
+                                  threads, 1, 1, kernel.shared_bytes,
                                   reinterpret_cast<CUstream>(stream), arguments, nullptr),
           "launch a kernel");
   }
@@ -129,7 +140,7 @@ struct Launch {
 
 // Zeroed words that live as long as the process, outside PyTorch's allocator and graph pools.
 uint64_t allocate_counters(int device, uintptr_t stream, size_t count) {
-  ContextScope scope(primary_context(device));
+  ContextScope scope(open_device(device));
   RelaxedCaptureScope relaxed;
   CUdeviceptr address;
   check(driver().cuMemAlloc(&address, count * sizeof(uint32_t)), "allocate a counter");
@@ -138,12 +149,18 @@ uint64_t allocate_counters(int device, uintptr_t stream, size_t count) {
   return address;
 }
 
-bool is_capturing(uintptr_t stream) {
-  if (!stream) return false;  // The default stream cannot be captured.
-  CUstreamCaptureStatus status;
-  check(driver().cuStreamIsCapturing(reinterpret_cast<CUstream>(stream), &status),
-        "query a stream");
-  return status != CU_STREAM_CAPTURE_STATUS_NONE;
+// A number that no other stream ever has, or none while the stream is being captured. Handles will
+// not do: the per-thread stream's is the same in every thread, and the null one in every context.
+std::optional<uint64_t> stream_identity(int device, uintptr_t handle) {
+  ContextScope scope(open_device(device));
+  const auto stream = reinterpret_cast<CUstream>(handle);
+  CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
+  // The null stream cannot be captured.
+  if (stream) check(driver().cuStreamIsCapturing(stream, &status), "query a stream");
+  if (status != CU_STREAM_CAPTURE_STATUS_NONE) return {};
+  unsigned long long identity;
+  check(driver().cuStreamGetId(stream, &identity), "identify a stream");
+  return identity;
 }
 
 }  // namespace
@@ -156,12 +173,13 @@ PYBIND11_MODULE(_launcher, module) {
   py::class_<Kernel>(module, "Kernel")
       .def(py::init<int, const std::string&, const std::string&, int>());
   py::class_<TensorMap>(module, "TensorMap")
-      .def(py::init<Patch, int, Sizes, Sizes, std::vector<cuuint32_t>>());
+      .def(py::init<Patch, int, Sizes, Sizes, std::vector<cuuint32_t>, bool>());
   py::class_<Launch>(module, "Launch")
       .def(py::init<Kernel, unsigned, unsigned, std::string, Patches, Patches, Patches,
                     std::vector<TensorMap>>())
       .def("run", &Launch::run);
   module.def("allocate_counters", &allocate_counters);
-  module.def("is_capturing", &is_capturing);
+  module.def("driver_version", &driver_version);
+  module.def("stream_identity", &stream_identity);
   module.def("signature", &signature);
 }

@@ -1,9 +1,10 @@
 """Compiles kernels with NVRTC. It needs neither a GPU nor a CUDA toolkit."""
 
-import contextlib
 import functools
 import hashlib
+import logging
 import os
+import re
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any
 
 from torchext.runtime import cache
 
+_log = logging.getLogger("torchext")
 _OPTIONS = ("--std=c++17", "-default-device", "-Xptxas=-v")
 
 
@@ -71,6 +73,12 @@ def compiler_version() -> tuple[int, ...]:
     return tuple(_nvrtc("nvrtcVersion"))
 
 
+@functools.cache
+def known_architectures() -> tuple[int, ...]:
+    """Such as 90 for sm_90."""
+    return tuple(*_nvrtc("nvrtcGetSupportedArchs"))
+
+
 def _options(source: KernelSource) -> list[bytes]:
     options = [*_OPTIONS, f"--gpu-architecture={source.target}", *["-lineinfo"] * source.line_info]
     return [option.encode() for option in options]
@@ -119,26 +127,57 @@ def _cached_or_compiled(source: KernelSource) -> bytes:
     key = cache_key(source)
     code = cache.read(key)
     if code is None:
-        code = compile_kernel(source).cubin
-        cache.write(key, code)
+        compiled = compile_kernel(source)
+        if note := re.search(r"C75\d\d.*", compiled.log):
+            _log.warning("%s will be slow, for ptxas says: %s", source.name, note[0])
+        cache.write(key, code := compiled.cubin)
     return code
 
 
-@functools.cache
-def _workers(process: int) -> tuple[ThreadPoolExecutor, dict[KernelSource, Future[bytes]]]:
-    """By process, since threads do not survive a fork. NVRTC releases the interpreter's lock."""
-    return ThreadPoolExecutor(min(8, os.cpu_count() or 1), "torchext-nvrtc"), {}
+class _Compiles:
+    """Those that are under way or not yet collected, so that threads share them."""
+
+    def __init__(self) -> None:
+        # NVRTC releases the interpreter's lock.
+        self.pool = ThreadPoolExecutor(min(8, os.cpu_count() or 1), "torchext-nvrtc")
+        self.results: dict[KernelSource, Future[bytes]] = {}
+
+    def claim(self, source: KernelSource) -> tuple[Future[bytes], bool]:
+        """The kernel's future, and whether the caller is the one to fulfil it."""
+        result = self.results.setdefault(source, own := Future[bytes]())
+        return result, result is own
+
+
+def _fulfil(result: Future[bytes], source: KernelSource) -> None:
+    try:
+        result.set_result(_cached_or_compiled(source))
+    except BaseException as error:  # even an interrupt must not leave the others waiting
+        result.set_exception(error)
+
+
+_compiles: dict[int, _Compiles] = {}  # by process, since threads do not survive a fork
+
+
+def _own_compiles() -> _Compiles:
+    return _compiles.get(os.getpid()) or _compiles.setdefault(os.getpid(), _Compiles())
 
 
 def start_compiling(source: KernelSource) -> None:
     """In the background, for a later call of `cubin`."""
-    pool, started = _workers(os.getpid())
-    if source not in started:
-        with contextlib.suppress(RuntimeError):  # the interpreter is shutting down
-            started[source] = pool.submit(_cached_or_compiled, source)
+    result, is_new = _own_compiles().claim(source)
+    if is_new:
+        try:
+            _own_compiles().pool.submit(_fulfil, result, source)
+        except RuntimeError:  # the interpreter is shutting down
+            _fulfil(result, source)
 
 
 def cubin(source: KernelSource) -> bytes:
     """The machine code, from the disk cache when it is there."""
-    started = _workers(os.getpid())[1].pop(source, None)
-    return started.result() if started else _cached_or_compiled(source)
+    result, is_new = _own_compiles().claim(source)
+    if is_new:
+        _fulfil(result, source)
+    try:
+        return result.result()
+    finally:
+        _own_compiles().results.pop(source, None)

@@ -2,11 +2,21 @@
 
 import functools
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
+from torchext.runtime import _launcher, compiler
+
 BLACKWELLS = ((10, 0), (10, 3))
+OLDEST_DRIVER, OLDEST_NVRTC = (12, 4), (12, 6)
+_FIRST_NVRTC = {
+    (10, 0): (12, 8),
+    (12, 0): (12, 8),
+    (10, 3): (12, 9),
+    (12, 1): (12, 9),
+    (11, 0): (13, 0),
+}
 
 
 @dataclass(frozen=True)
@@ -16,10 +26,13 @@ class Gpu:
     multiprocessors: int
     shared_bytes: int = 227 * 1024  # that one block may have
     portable: bool = False  # use the sm80 kernels even if it has its own
+    obstacle: str | None = None  # why this installation cannot run kernels on it
 
     @property
     def architecture(self) -> str | None:
         """The folder of csrc/ that has a kernel for each of its calls."""
+        if self.obstacle:
+            return None
         if self.capability == (9, 0) and not self.portable:
             return "sm90"
         return "sm80" if self.capability >= (8, 0) else None
@@ -27,19 +40,19 @@ class Gpu:
     @property
     def has_tensor_memory(self) -> bool:
         """Whether it takes the kernels of csrc/sm100/, where there is one for a call."""
-        return self.capability in BLACKWELLS and not self.portable
+        return self.capability in BLACKWELLS and not (self.portable or self.obstacle)
 
     @property
     def is_measured(self) -> bool:
         """Whether the kernels' speed is known on its generation."""
-        return self.capability == (9, 0)
+        return self.capability == (9, 0) and not self.obstacle
 
     @property
     def limitation(self) -> str | None:
         """Why it can run none of the kernels, or None."""
         major, minor = self.capability
         reason = f"the kernels need sm_80 or later, and {self.name} is sm_{major}{minor}"
-        return None if self.architecture else reason
+        return None if self.architecture else self.obstacle or reason
 
     @property
     def target(self) -> str:
@@ -47,16 +60,53 @@ class Gpu:
         return f"sm_{major}{minor}{'a' * (self.architecture == 'sm90' or self.has_tensor_memory)}"
 
 
+def _dotted(version: tuple[int, ...]) -> str:
+    return ".".join(map(str, version))
+
+
+def oldest_nvrtc(capability: tuple[int, int]) -> tuple[int, int]:
+    return _FIRST_NVRTC.get(capability, OLDEST_NVRTC)
+
+
+def driver_version() -> tuple[int, int]:
+    """The newest CUDA that the driver serves."""
+    version = _launcher.driver_version()
+    return version // 1000, version % 1000 // 10
+
+
+def _obstacle(name: str, capability: tuple[int, int]) -> str | None:
+    try:
+        nvrtc, known = compiler.compiler_version(), compiler.known_architectures()
+    except (ImportError, RuntimeError) as error:
+        return f"NVRTC cannot be loaded ({error})"
+    needed = oldest_nvrtc(capability)
+    if nvrtc < needed or 10 * capability[0] + capability[1] not in known:
+        wanted = f"NVRTC {_dotted(needed)} or later" if nvrtc < needed else "another NVRTC"
+        return (
+            f"{name} needs {wanted}, and this is {_dotted(nvrtc)}; install a PyTorch that is built "
+            "for a newer CUDA"
+        )
+    # The driver also has to load what this NVRTC makes.
+    if (driver := driver_version()) < (needed := max(OLDEST_DRIVER, (nvrtc[0], 0))):
+        return (
+            f"the kernels need a driver for CUDA {_dotted(needed)} or later, and this one is for "
+            f"{_dotted(driver)}; update it"
+        )
+    return None
+
+
 @functools.cache
 def describe(index: int) -> Gpu:
     found = torch.cuda.get_device_properties(index)
+    capability = found.major, found.minor
+    gpu = Gpu(found.name, capability, found.multi_processor_count)
+    if torch.version.hip:
+        return replace(gpu, obstacle=f"the kernels need CUDA, and {found.name} runs on ROCm")
+    if gpu.architecture and (obstacle := _obstacle(found.name, capability)):
+        return replace(gpu, obstacle=obstacle)
     chosen = os.environ.get("TORCHEXT_ARCH", "")
-    facts = (
-        (found.major, found.minor),
-        found.multi_processor_count,
-        found.shared_memory_per_block_optin,  # type: ignore[attr-defined]
-    )
-    gpu = Gpu(found.name, *facts, portable=chosen == "sm80")
+    shared_bytes = found.shared_memory_per_block_optin  # type: ignore[attr-defined]
+    gpu = replace(gpu, shared_bytes=shared_bytes, portable=chosen == "sm80")
     if chosen not in ("", "sm100" if gpu.has_tensor_memory else gpu.architecture):
         raise ValueError(
             f"TORCHEXT_ARCH is {chosen!r}; it must be unset, or name kernels that {gpu.name} "

@@ -50,7 +50,9 @@ def prepare(launch: Launch, device: int) -> Ready:
         return [(offset, slot.slot) for offset, slot in layout.slots if type(slot) is kind]
 
     tensor_maps = [
-        _launcher.TensorMap((offset, m.slot), m.element_bytes, m.sizes, m.byte_strides, m.box)
+        _launcher.TensorMap(
+            (offset, m.slot), m.element_bytes, m.sizes, m.byte_strides, m.box, m.is_small
+        )
         for offset, m in layout.slots
         if isinstance(m, TensorMap)
     ]
@@ -86,8 +88,10 @@ _COUNTERS_OF_A_STREAM = 4096
 _spare_counters: dict[int, list[int]] = collections.defaultdict(list)  # by device
 
 
-@functools.cache
-def _stream_counter(device: int, stream: int) -> int:
+_stream_counters: dict[tuple[int, int], int] = {}  # by device and the stream's identity
+
+
+def _new_counter(device: int, stream: int) -> int:
     first = _launcher.allocate_counters(device, stream, _COUNTERS_OF_A_STREAM)
     _spare_counters[device] += range(first + 4, first + 4 * _COUNTERS_OF_A_STREAM, 4)
     return first
@@ -100,8 +104,10 @@ def work_counter(device: int, stream: int) -> tuple[int, torch.Tensor | None]:
     be replayed on any stream, so a captured launch gets a word of its own: a spare one for good,
     or else one that the graph has to clear on each replay.
     """
-    if not _launcher.is_capturing(stream):
-        return _stream_counter(device, stream), None
+    if (identity := _launcher.stream_identity(device, stream)) is not None:
+        if (device, identity) not in _stream_counters:
+            _stream_counters[device, identity] = _new_counter(device, stream)
+        return _stream_counters[device, identity], None
     try:
         return _spare_counters[device].pop(), None
     except IndexError:

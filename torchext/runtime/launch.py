@@ -49,6 +49,13 @@ class TensorMap:
     box: tuple[int, ...]
     offset: int = 0  # in bytes
 
+    @property
+    def is_small(self) -> bool:
+        """Whether it spans under 128 KiB. Such a map needs NVIDIA's workaround on Blackwell."""
+        row = self.sizes[0] * self.element_bytes or self.sizes[0] // 2
+        outer = zip(self.sizes[1:], self.byte_strides, strict=True)
+        return row + sum((size - 1) * stride for size, stride in outer) < 128 * 1024
+
 
 Slot: TypeAlias = Pointer | IntArgument | FloatArgument | TensorMap
 Field: TypeAlias = "Fixed | Slot | tuple[Field, ...]"
