@@ -1,13 +1,17 @@
 """Hand-written CUDA kernels as `torch.ops.ext.*`, and `torch.compile(backend="ext")`."""
 
+from typing import TYPE_CHECKING, Any
+
 import torchext.integer.op  # noqa: F401
 from torchext.attention.block_mask import create_block_mask
 from torchext.attention.flex import flex_attention
-from torchext.inductor.explain import explain
 from torchext.integrations import register_when_imported as _register_when_imported
 from torchext.mx.experts import MXExperts
 from torchext.mx.folding import mx_fold
 from torchext.mx.training import mx_grouped_mm
+
+if TYPE_CHECKING:
+    from torchext.inductor.explain import explain
 
 __all__ = [
     "MXExperts",
@@ -17,5 +21,15 @@ __all__ = [
     "mx_fold",
     "mx_grouped_mm",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """Imports the backend when it is first asked for, since it needs PyTorch's compiler."""
+    if name not in ("explain", "inductor"):
+        raise AttributeError(f"module 'torchext' has no attribute {name!r}")
+    from torchext.inductor.explain import explain
+
+    return explain if name == "explain" else globals()[name]
+
 
 _register_when_imported()

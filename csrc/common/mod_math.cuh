@@ -135,6 +135,11 @@ EXT_DEVICE i64 int_pow(i64 base, i64 exponent) {
   return result;
 }
 
+template <class Element>
+EXT_DEVICE f32 rounded_to(f32 value) {
+  return Element{rounded_bits<Element>(value)};
+}
+
 // A product that the compiler will not fuse with a sum, for values that are compared or rounded.
 EXT_DEVICE f32 exact_mul(f32 a, f32 b) { return __fmul_rn(a, b); }
 EXT_DEVICE f64 exact_mul(f64 a, f64 b) { return __dmul_rn(a, b); }

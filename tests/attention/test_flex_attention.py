@@ -1,5 +1,6 @@
 """`torchext.flex_attention`, called directly and inside `torch.compile`."""
 
+import itertools
 import math
 import threading
 import types
@@ -23,6 +24,7 @@ from tests.attention.accuracy import (
 )
 from torchext.attention import plain
 from torchext.attention.request import Request
+from torchext.inductor import compile as our_backend
 
 pytestmark = pytest.mark.filterwarnings("error:torchext")
 BACKENDS = [None, "ext", "inductor"]
@@ -243,7 +245,7 @@ def test_an_unsupported_operation_under_compile_names_its_line():
     def attend(q):
         return torchext.flex_attention(q, q, q, lambda s, b, h, q, kv: torch.lgamma(s))
 
-    with pytest.raises(Exception, match=r"(?s)`lgamma` is not supported.*test_flex_attention.py"):
+    with pytest.warns(UserWarning, match=r"`lgamma` is not supported.*test_flex_attention.py"):
         compiled(attend, "inductor")(random_qkv("cpu", 8)[0])
 
 
@@ -287,7 +289,7 @@ def test_autocast(device, backend, op_runs):
     [
         ("query has 4 heads and key has 2; pass enable_gqa=True", {"enable_gqa": False}),
         ("cannot both be given", {"return_lse": True, "return_aux": AuxRequest()}),
-        ("causal must be None, 'top_left' or 'bottom_right', but is True", {"causal": True}),
+        ("causal must be .* or 'bottom_right', but is 'top'", {"causal": "top"}),
         ("dropout_p must be between 0 and 1", {"dropout_p": 2.0}),
         (r"sinks must have shape \[4\], but has \[2\]", {"sinks": torch.zeros(2)}),
     ],
@@ -296,6 +298,63 @@ def test_bad_arguments(message, arguments):
     tensors = random_qkv("cpu", 8, heads=4, kv_heads=2)
     with pytest.raises(ValueError, match=message):
         torchext.flex_attention(*tensors, **{"enable_gqa": True} | arguments)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"kv_lengths": [3]},
+        {"sinks": 1.0},
+        {"q_scale": 0.5},
+        {"mask_mod": torch.ones(8, 8)},
+        {"score_mod": "softcap"},
+        {"scale": "1"},
+        {"dropout_p": "0.1"},
+        {"return_aux": True},
+    ],
+    ids=lambda arguments: next(iter(arguments)),
+)
+def test_an_argument_of_the_wrong_type_is_named(arguments):
+    ((name, value),) = arguments.items()
+    with pytest.raises(TypeError, match=f"{name} must be .*, but is a {type(value).__name__}"):
+        torchext.flex_attention(*random_qkv("cpu", 8), **arguments)
+
+
+@pytest.mark.parametrize("flag", [False, True])
+def test_causal_may_be_a_bool(flag):
+    tensors = random_qkv("cpu", 8, 12)
+    out = torchext.flex_attention(*tensors, causal=flag)
+    assert_accurate(out, *tensors, mask_mod=causal if flag else None)
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(4))), ids=str)
+def test_the_output_is_laid_out_as_pytorchs(order):
+    q = torch.randn([(2, 3, 40, 16)[dim] for dim in order])
+    q = q.permute([order.index(dim) for dim in range(4)])
+    out, expected = torchext.flex_attention(q, q, q), torch_flex.flex_attention(q, q, q)
+    torch.testing.assert_close(out, expected, check_stride=True)
+
+
+@pytest.mark.parametrize("backend", BACKENDS[:2])
+@pytest.mark.only_on("sm90")
+def test_a_length_first_output_can_be_viewed(device, backend):
+    def attend(q):
+        return torchext.flex_attention(q, q, q).permute(2, 0, 1, 3).view(-1, 192)
+
+    q = torch.randn(40, 2, 3, 64).to(device, torch.bfloat16).permute(1, 2, 0, 3)
+    out = compiled(attend, backend, dynamic=True)(q)
+    assert_accurate(out.view(40, 2, 3, 64).permute(1, 2, 0, 3), q, q, q)
+
+
+def test_dynamic_sizes_are_traced_once(monkeypatch):
+    def counting(*args, **kwargs):
+        traces.append(None)
+        return swap_attention(*args, **kwargs)
+
+    traces, swap_attention = [], our_backend.swap_attention
+    monkeypatch.setattr(our_backend, "swap_attention", counting)
+    compiled(lambda *t: torchext.flex_attention(*t), "ext", dynamic=True)(*random_qkv("cpu", 40))
+    assert len(traces) == 1
 
 
 def with_one_warning(reason, function, *args, **kwargs):
@@ -325,16 +384,17 @@ def test_a_large_dim_with_an_extra_keyword_goes_to_the_definition(kernel_device)
 
 
 @pytest.mark.parametrize("backend", BACKENDS[:2])
-def test_training_with_an_unsupported_operation_takes_a_slower_route(backend, op_runs):
-    tensors, bias = trainable(random_qkv("cpu", 40)), torch.randn(40)
+@pytest.mark.parametrize("trains", [False, True])
+def test_an_unsupported_operation_takes_a_slower_route(backend, trains, op_runs):
+    tensors, bias = [t.requires_grad_(trains) for t in random_qkv("cpu", 40)], torch.randn(40)
 
     def mod(s, b, h, q, kv):
-        return torch.atan(s) + bias[kv]
+        return torch.asinh(s) + bias[kv]
 
     attend = compiled(lambda *t: torchext.flex_attention(*t, mod, mask_mod=causal), backend)
-    with pytest.warns(UserWarning, match="`atan` is not supported. Using the plain definition"):
+    with pytest.warns(UserWarning, match="`asinh` is not supported.* Using the plain definition"):
         out = attend(*tensors)
-    assert_accurate(out, *tensors, mod, causal, gradients=True)
+    assert_accurate(out, *tensors, mod, causal, gradients=trains)
     assert not op_runs
 
 

@@ -1,6 +1,8 @@
 """What the op promises beyond its numbers: errors, tracing, streams, graphs and memory."""
 
+import contextlib
 import math
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -10,7 +12,14 @@ from torch.nn.attention.flex_attention import create_block_mask
 
 import torchext
 from tests.attention import catalogue
-from tests.attention.accuracy import assert_accurate, causal, deterministic, random_qkv, trainable
+from tests.attention.accuracy import (
+    assert_accurate,
+    causal,
+    deterministic,
+    poison_free_memory,
+    random_qkv,
+    trainable,
+)
 from torchext.attention.mods.recorder import Arguments
 from torchext.attention.plans import limits
 from torchext.attention.request import Request
@@ -187,6 +196,43 @@ def test_threads_on_their_own_streams():
     with ThreadPoolExecutor(4) as pool:
         for outputs, right in zip(pool.map(repeat, problems), expected, strict=True):
             assert all(torch.equal(out, right) for out in outputs)
+
+
+@pytest.mark.gpu
+def test_threads_on_the_per_thread_default_stream():
+    """Its handle is the same in both threads."""
+    q, k, v = random_qkv("cuda", 128, 32768, batch=1, heads=140)
+    expected, together = flex_attn(q, k, v), threading.Barrier(2)
+    torch.cuda.synchronize()
+    poison_free_memory("cuda")
+
+    def repeat(_):
+        with torch.cuda.stream(torch.cuda.ExternalStream(2)):
+            together.wait()
+            results = [flex_attn(q, k, v) for _ in range(20)]
+            torch.cuda.current_stream().synchronize()
+        return results
+
+    with ThreadPoolExecutor(2) as pool:
+        for results in list(pool.map(repeat, range(2))):
+            torch.testing.assert_close(results, [expected] * 20, atol=0, rtol=0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("by_stream", [False, True])
+def test_a_call_in_a_green_context_follows_the_work_before_it(by_stream):
+    q, k, v = random_qkv("cuda", 1000, heads=8)
+    expected, late = flex_attn(q, k, v)[0], torch.zeros_like(v)
+    green = torch.cuda.green_contexts.GreenContext.create(num_sms=16, device_id=0)
+    torch.cuda.synchronize()
+    with contextlib.ExitStack() as stack:
+        if by_stream:
+            stack.enter_context(torch.cuda.stream(green.Stream()))
+        else:
+            green.set_context()
+            stack.callback(green.pop_context)
+        torch.cuda._sleep(2 * 10**8)
+        assert torch.equal(flex_attn(q, k, late.copy_(v))[0], expected)
 
 
 @pytest.mark.gpu

@@ -1,3 +1,4 @@
+import contextlib
 import json
 import math
 import random
@@ -124,10 +125,16 @@ def uses_a_matrix(s, b, h, q, kv):
 )
 def test_an_unsupported_operation_is_named_with_its_line(mod, named):
     line = mod.__code__.co_firstlineno + 1
-    with pytest.raises(NotImplementedError, match=rf'(?s){named}.*test_programs.py", line {line}'):
+    with (
+        pytest.warns(UserWarning, match=rf'{named}.*test_programs.py", line {line}'),
+        contextlib.suppress(RuntimeError),  # PyTorch's route refuses some of them too
+    ):
         torchext.flex_attention(*random_qkv("cpu", 8), mod)
 
 
 def test_a_mask_must_return_a_boolean():
-    with pytest.raises(NotImplementedError, match="mask_mod, a boolean must be returned"):
+    with (
+        pytest.warns(UserWarning, match="mask_mod, a boolean must be returned"),
+        pytest.raises(RuntimeError, match="boolean masks"),
+    ):
         torchext.flex_attention(*random_qkv("cpu", 8), mask_mod=lambda b, h, q, kv: q - kv)

@@ -1,5 +1,6 @@
 """`torchext.create_block_mask`."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -7,10 +8,10 @@ from torch.nn.attention import flex_attention as torch_flex
 from torch.nn.attention.flex_attention import BlockMask
 
 from torchext.attention.mask_ops import list_blocks
-from torchext.attention.mods.recorder import Arguments
+from torchext.attention.mods.recorder import Arguments, UnsupportedModError
 from torchext.attention.mods.tracing import trace
 from torchext.attention.problem import LIST_NAMES
-from torchext.attention.request import Mod
+from torchext.attention.request import Mod, check_mod
 from torchext.runtime import device as devices
 
 _NAMES = (*LIST_NAMES, *(name.replace("kv_", "q_") for name in LIST_NAMES))
@@ -30,7 +31,9 @@ def create_block_mask(
     """PyTorch's `create_block_mask`, with the same result, and without a queries x keys tensor.
 
     On a CPU, inside `torch.compile`, and with options that PyTorch 2.11 lacks, it is PyTorch's.
+    So it is, with a warning, for a mask that no program can express.
     """
+    check_mod("mask_mod", mask_mod)
     if device is None:
         device = "cuda" if torch.cuda.is_available() else "cpu"
     blocks = (BLOCK_SIZE, BLOCK_SIZE) if isinstance(BLOCK_SIZE, int) else (*BLOCK_SIZE,)
@@ -44,13 +47,21 @@ def create_block_mask(
         where = devices.with_index(torch.device(device))
         if (gpu := devices.gpu_of(where)) and gpu.architecture:
             arguments = Arguments(where)
-            program = trace(mask_mod, "mask", arguments)
-            values = arguments.captures, arguments.ints, arguments.floats
-            found = list_blocks(gpu, sizes, where, program, *values, blocks, as_pytorch=True)
-            lists: dict[str, Any] = dict(zip(_NAMES, found, strict=True))
-            return BlockMask(
-                seq_lengths=(Q_LEN, KV_LEN), **lists, BLOCK_SIZE=blocks, mask_mod=mask_mod
-            )
+            try:
+                program = trace(mask_mod, "mask", arguments)
+            except UnsupportedModError as error:
+                warnings.warn(
+                    f"torchext.create_block_mask: {error.summary}. Using PyTorch's "
+                    "create_block_mask, which holds the whole mask in memory.",
+                    stacklevel=2,
+                )
+            else:
+                values = arguments.captures, arguments.ints, arguments.floats
+                found = list_blocks(gpu, sizes, where, program, *values, blocks, as_pytorch=True)
+                lists: dict[str, Any] = dict(zip(_NAMES, found, strict=True))
+                return BlockMask(
+                    seq_lengths=(Q_LEN, KV_LEN), **lists, BLOCK_SIZE=blocks, mask_mod=mask_mod
+                )
     return torch_flex.create_block_mask(
         mask_mod, B, H, Q_LEN, KV_LEN, device, BLOCK_SIZE, **newer_options
     )

@@ -1,14 +1,50 @@
 """Which weights dropout keeps: the same function as in csrc/common/attention_inputs.cuh."""
 
+import contextlib
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
+from torch.fx import traceback as fx_traceback
+from torch.utils.checkpoint import CheckpointPolicy
+
+from torchext.runtime.dispatch import define, register_composite
 
 _WORD = 2**32 - 1
 
 
-def new_seed(device: torch.device) -> Tensor:
-    """From PyTorch's generator, so that checkpointing repeats it and a graph's replay does not."""
-    return torch.randint(2**62, (1,), device=device)
+@contextlib.contextmanager
+def _partitioned_by(policy: CheckpointPolicy) -> Iterator[None]:
+    """Tags the nodes that are traced within, unless a checkpointed region does."""
+    meta = fx_traceback.get_current_meta()
+    if not fx_traceback.has_preserved_node_meta() or "recompute" in meta:
+        yield
+        return
+    meta["recompute"] = policy
+    try:
+        yield
+    finally:
+        del meta["recompute"]
+
+
+def _draw_seed(device: torch.device) -> Tensor:
+    """Draws from PyTorch's generator, so checkpointing repeats it and a graph's replay does not.
+
+    Short of memory, the partitioner recomputes even a node that it was told to save. It restores
+    the generator only for a draw that is tagged for recomputing. Inductor would merge `randint`
+    with other draws, and lose that tag.
+    """
+    with _partitioned_by(CheckpointPolicy.PREFER_RECOMPUTE):
+        drawn = torch.empty(1, dtype=torch.int64, device=device).random_(2**62)
+    if not fx_traceback.has_preserved_node_meta():
+        return drawn
+    with _partitioned_by(CheckpointPolicy.MUST_SAVE):
+        return drawn.abs()  # the same number, in a node that no pass removes
+
+
+define("dropout_seed(Device device) -> Tensor")
+register_composite("dropout_seed", _draw_seed)
+new_seed = torch.ops.ext.dropout_seed.default
 
 
 def drop_below(probability: float) -> int:

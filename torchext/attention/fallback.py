@@ -4,15 +4,15 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.nn.attention import flex_attention as torch_flex
 
 from torchext.attention import op, plain
 from torchext.attention.request import Request
+from torchext.runtime.dynamo_marks import assume_constant_result
 
 
-@torch.compiler.assume_constant_result
+@assume_constant_result
 def _warn(message: str) -> None:
     # PyTorch's own warning about an uncompiled call would only repeat the end of ours.
     shown: set[str] = getattr(torch_flex, "_WARNINGS_SHOWN", set())

@@ -1,6 +1,7 @@
 """`torchext.flex_attention`."""
 
 import math
+import numbers
 from collections.abc import Sequence
 from operator import index
 from typing import Any
@@ -10,18 +11,19 @@ from torch import Tensor
 from torch.nn.attention import flex_attention as torch_flex
 from torch.nn.attention.flex_attention import AuxOutput, AuxRequest, BlockMask
 
-from torchext.attention import dropout, fallback, in_dynamo, op
+from torchext.attention import dropout, fallback, op
 from torchext.attention.mods.recorder import Arguments, UnsupportedModError
 from torchext.attention.plans import limits
-from torchext.attention.problem import FP8
-from torchext.attention.request import Mod, Request
+from torchext.attention.problem import EXTRA_NAMES, FP8
+from torchext.attention.request import Mod, Request, check_mod
 from torchext.runtime import device as devices
 from torchext.runtime import driver
+from torchext.runtime.dynamo_marks import assume_constant_result, never_traced
 
 WHOLE_LENGTH_BLOCK = 2**30  # the block size of PyTorch's stand-in for no BlockMask
 
 
-@torch.compiler.assume_constant_result
+@assume_constant_result
 def _limitation(device: torch.device, dtype: torch.dtype, qk_dim: int, v_dim: int) -> str | None:
     key = device, dtype, qk_dim, v_dim
     if key in driver.prepared:
@@ -65,25 +67,26 @@ def _shape(name: str, tensor: Tensor) -> torch.Size:
     return shape
 
 
-@torch.compiler.assume_constant_result
-def _is_hopper_or_cpu(device: torch.device) -> bool:
-    gpu = devices.gpu_of(device)
-    return gpu is None or gpu.capability == (9, 0)
-
-
-def _takes_any_mod(request: Request, count: int) -> bool:
-    """Whether a mod that no program can express takes a slower route, instead of raising."""
-    q, k, v = request[:3]
-    trains = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
-    return trains or bool(request.extras) or count == 3 or not _is_hopper_or_cpu(q.device)
+def _number(name: str, value: Any) -> Any:
+    if isinstance(value, (float, int, torch.SymFloat, torch.SymInt)):
+        return value
+    is_scalar = isinstance(value, Tensor) and value.numel() == 1 and not value.requires_grad
+    if is_scalar or isinstance(value, numbers.Real):
+        return float(value)
+    raise TypeError(f"{name} must be a number, but is a {type(value).__name__}")
 
 
 def _extras(
-    device: torch.device, causal: str | None, dropout_p: float, *tensors: Any
+    device: torch.device, causal: str | bool | None, dropout_p: float, *tensors: Any
 ) -> tuple[Any, ...]:
+    for name, tensor in zip(EXTRA_NAMES[1:], tensors, strict=True):
+        if tensor is not None and not isinstance(tensor, Tensor):
+            raise TypeError(f"{name} must be a tensor or None, but is a {type(tensor).__name__}")
     kv_lengths, sinks, *scales = tensors
-    if causal not in (None, "top_left", "bottom_right"):
-        raise ValueError(f"causal must be None, 'top_left' or 'bottom_right', but is {causal!r}")
+    if isinstance(causal, Tensor) or causal not in (None, False, True, "top_left", "bottom_right"):
+        raise ValueError(
+            f"causal must be a bool, None, 'top_left' or 'bottom_right', but is {causal!r}"
+        )
     if kv_lengths is not None and kv_lengths.dtype not in (torch.int32, torch.int64):
         kv_lengths = kv_lengths.double().ceil().clamp(0, 2**31).long()
     if sinks is not None and not sinks.is_floating_point():
@@ -92,18 +95,28 @@ def _extras(
     return causal == "bottom_right", float(dropout_p), seed, kv_lengths, sinks, *scales
 
 
-@torch.compiler.disable
+@never_traced
 def _attend_now(request: Request, count: int) -> Sequence[Tensor] | str:
     """The results, or why the kernels cannot give them."""
-    if torch._C._are_functorch_transforms_active() and _takes_any_mod(request, count):
+    if torch._C._are_functorch_transforms_active():
         return "the kernels do not follow torch.func transforms"
     try:
         call = request.traced(Arguments(request.q.device))
     except UnsupportedModError as error:
-        if _takes_any_mod(request, count):
-            return error.problem
-        raise
+        return error.summary
     return op.attend(call, count, bool(request.extras))
+
+
+def _laid_out_like(out: Tensor, query: Tensor) -> Tensor:
+    """Orders the batch, the heads and the positions in memory as the query has them."""
+    strides = query.stride()
+    if strides[0] >= strides[1] > 0 and strides[0] >= strides[2]:  # as the op has it already
+        return out
+    order = [0, 1, 2, 3]
+    for i in (0, 1, 0):  # Dynamo cannot sort symbolic strides
+        if strides[order[i]] < strides[order[i + 1]]:
+            order[i], order[i + 1] = order[i + 1], order[i]
+    return out.permute(order).contiguous().permute([order.index(dim) for dim in range(4)])
 
 
 def flex_attention(
@@ -119,10 +132,10 @@ def flex_attention(
     *,
     return_aux: AuxRequest | None = None,
     mask_mod: Mod | None = None,
-    dropout_p: float = 0.0,
+    dropout_p: float = 0,  # with dynamic=True, a float would make Dynamo trace twice
     sinks: Tensor | None = None,
     kv_lengths: Tensor | None = None,
-    causal: str | None = None,
+    causal: str | bool | None = None,
     q_scale: Tensor | None = None,
     k_scale: Tensor | None = None,
     v_scale: Tensor | None = None,
@@ -130,10 +143,10 @@ def flex_attention(
     """PyTorch's `flex_attention` on torchext's kernels. It needs no `torch.compile`.
 
     `mask_mod` is a mask without a BlockMask; given both, a score must pass both. `sinks` holds one
-    logit a head, and `kv_lengths` the valid keys of each batch entry. `causal` is "top_left", or
-    "bottom_right" to let the last query see the last valid key. The three scales are for FP8.
-    `kernel_options` only reach PyTorch's kernels. A call that the kernels do not cover warns and
-    takes a slower route, as docs/attention.md describes.
+    logit a head, and `kv_lengths` the valid keys of each batch entry. `causal` is True or
+    "top_left", or "bottom_right" to let the last query see the last valid key. The three scales are
+    for FP8. `kernel_options` only reach PyTorch's kernels. A call that the kernels do not cover
+    warns and takes a slower route, as docs/attention.md describes.
     """
     _, heads, q_len, qk_dim = _shape("query", query)
     _, kv_heads, kv_len, _ = _shape("key", key)
@@ -142,8 +155,16 @@ def flex_attention(
         raise ValueError(
             f"query has {heads} heads and key has {kv_heads}; pass enable_gqa=True to share keys"
         )
+    if return_aux is not None and not isinstance(return_aux, AuxRequest):
+        raise TypeError(f"return_aux must be an AuxRequest, but is a {type(return_aux).__name__}")
     if return_lse and return_aux is not None:
         raise ValueError("return_lse and return_aux cannot both be given")
+    if score_mod is not None:
+        check_mod("score_mod", score_mod)
+    if mask_mod is not None:
+        check_mod("mask_mod", mask_mod)
+    if scale is not None:
+        scale = _number("scale", scale)
     device = query.device
     if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(device.type):
         dtype = torch.get_autocast_dtype(device.type)
@@ -152,8 +173,9 @@ def flex_attention(
         )
     extras: tuple[Any, ...] = ()
     if dropout_p or not (causal is kv_lengths is sinks is q_scale is k_scale is v_scale is None):
-        extras = _extras(device, causal, dropout_p, kv_lengths, sinks, q_scale, k_scale, v_scale)
-    is_causal = causal is not None
+        tensors = kv_lengths, sinks, q_scale, k_scale, v_scale
+        extras = _extras(device, causal, _number("dropout_p", dropout_p), *tensors)
+    is_causal = bool(causal)
     if block_mask is None:
         request = Request(query, key, value, scale, is_causal, score_mod, mask_mod, (), extras)
     else:
@@ -170,7 +192,9 @@ def flex_attention(
     # Under Dynamo, `index` makes the dims constants.
     results: Any = _limitation(device, query.dtype, index(qk_dim), index(v_dim))
     if results is None and torch.compiler.is_dynamo_compiling():
-        results = in_dynamo.attend(request, count, _takes_any_mod(request, count))
+        from torchext.attention import in_dynamo  # which imports Dynamo
+
+        results = in_dynamo.attend(request, count)
     elif results is None:
         results = _attend_now(request, count)
     if isinstance(reason := results, str):
@@ -185,7 +209,8 @@ def flex_attention(
             results = fallback.to_pytorch(
                 lambda: torch_flex.flex_attention(*shared, **options), reason
             )
+    out = _laid_out_like(results[0], query)
     if return_aux is not None:
         lse = results[1] if return_aux.lse else None
-        return results[0], AuxOutput(lse, results[2] if return_aux.max_scores else None)
-    return (results[0], results[1]) if return_lse else results[0]
+        return out, AuxOutput(lse, results[2] if return_aux.max_scores else None)
+    return (out, results[1]) if return_lse else out

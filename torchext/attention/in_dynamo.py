@@ -7,7 +7,7 @@ closing marker becomes `ext::flex_attn`.
 """
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -49,7 +49,8 @@ def _attend(
 def _getitem(tensor: Tensor, key: Any) -> Tensor:
     """Indexing, for its shape and type. The real thing would read each scalar index's value."""
     keys = key if isinstance(key, tuple | list) else (key,)
-    return tensor[tuple(0 if isinstance(k, Tensor) and k.ndim == 0 else k for k in keys)]
+    found = tensor[tuple(0 if isinstance(k, Tensor) and k.ndim == 0 else k for k in keys)]
+    return found.clone() if any(isinstance(k, Tensor) for k in keys) else found
 
 
 class _KeepIndexing(TorchFunctionMode):
@@ -87,10 +88,18 @@ def _run_the_op(module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
     return tracing.run_graph(module, inputs, execute)
 
 
+def _nodes_of_mod(module: fx.GraphModule, kind: str) -> Iterator[fx.Node]:
+    openings = module.graph.find_nodes(op="call_function", target=_open_mod)
+    node = next(each for each in openings if each.args[0] == kind).next
+    while node.target not in (_open_mod, _attend):
+        yield node
+        node = node.next
+
+
 def _run_the_definition(module: fx.GraphModule, inputs: Sequence[Any], reason: str) -> Any:
     (closing,) = module.graph.find_nodes(op="call_function", target=_attend)
 
-    def as_function(result: Any) -> Mod | None:
+    def as_function(kind: str, result: Any) -> Mod | None:
         def mod(*mod_inputs: Tensor) -> Any:
             values = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
 
@@ -100,10 +109,13 @@ def _run_the_definition(module: fx.GraphModule, inputs: Sequence[Any], reason: s
                 if node not in values:
                     args, kwargs = fx.map_arg((node.args, node.kwargs), value_of)
                     if node.target is _getitem:
-                        return operator.getitem(*args)  # type: ignore[arg-type]
-                    values[node] = tracing.execute(node, args, kwargs)
+                        values[node] = operator.getitem(*args)  # type: ignore[arg-type]
+                    else:
+                        values[node] = tracing.execute(node, args, kwargs)
                 return values[node]
 
+            for node in _nodes_of_mod(module, kind):  # in order, since some may work in place
+                value_of(node)
             return value_of(result)
 
         return None if result is None else mod
@@ -111,14 +123,14 @@ def _run_the_definition(module: fx.GraphModule, inputs: Sequence[Any], reason: s
     def execute(node: fx.Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if node is not closing:
             return tracing.execute(node, args, kwargs)
-        score_mod, mask_mod = map(as_function, closing.args[:2])
+        score_mod, mask_mod = map(as_function, ("score", "mask"), closing.args[:2])
         request = _request(*args[3:])._replace(score_mod=score_mod, mask_mod=mask_mod)
         return fallback.to_definition(request, reason)[: args[2]]
 
     return tracing.run_graph(module, inputs, execute)
 
 
-def _with_stand_ins(module: Callable[..., Any], takes_any_mod: bool = False) -> Callable[..., Any]:
+def _with_stand_ins(module: Callable[..., Any]) -> Callable[..., Any]:
     if not isinstance(module, fx.GraphModule):  # a mod broke the graph
         return module
 
@@ -126,18 +138,12 @@ def _with_stand_ins(module: Callable[..., Any], takes_any_mod: bool = False) -> 
         try:
             return _run_the_op(module, inputs)
         except UnsupportedModError as error:
-            if takes_any_mod:
-                return _run_the_definition(module, inputs, error.problem)
-            raise
+            return _run_the_definition(module, inputs, error.summary)
 
     return run
 
 
-def _with_stand_ins_if_possible(module: Callable[..., Any]) -> Callable[..., Any]:
-    return _with_stand_ins(module, takes_any_mod=True)
-
-
-def attend(request: Request, count: int, takes_any_mod: bool) -> tuple[Tensor, ...]:
+def attend(request: Request, count: int) -> tuple[Tensor, ...]:
     """At least `count` of out, lse and max_scores."""
     q, k, v, scale, causal, score_mod, mask_mod, blocks, extras = request
     count = max(count, 2)
@@ -150,10 +156,12 @@ def attend(request: Request, count: int, takes_any_mod: bool) -> tuple[Tensor, .
 
     def subgraph() -> tuple[Tensor, ...]:
         if not torch.compiler.is_dynamo_compiling():
-            return op.with_results(count)(*request.traced(Arguments(q.device)))
+            try:
+                return op.with_results(count)(*request.traced(Arguments(q.device)))
+            except UnsupportedModError as error:
+                return tuple(fallback.to_definition(request, error.summary)[:count])
         # Dynamo takes entering a mode for a side effect, which a subgraph may not have.
         score, mask = _disable_side_effect_safety_checks_for_current_subtracer(call_mods)
         return _attend(score, mask, count, blocks, extras, q, k, v, scale, causal)
 
-    wrapper = _with_stand_ins_if_possible if takes_any_mod else _with_stand_ins
-    return dynamo_bypassing_wrapper(wrapper, subgraph)
+    return dynamo_bypassing_wrapper(_with_stand_ins, subgraph)

@@ -14,6 +14,11 @@ _DEFAULTS = tuple(Call._field_defaults.values())
 _NO_BLOCKS, _NO_EXTRAS = _DEFAULTS[-14:-8], _DEFAULTS[-8:]
 
 
+def check_mod(name: str, mod: Any) -> None:
+    if not callable(mod):
+        raise TypeError(f"{name} must be a function, but is a {type(mod).__name__}")
+
+
 class Request(NamedTuple):
     q: Tensor
     k: Tensor

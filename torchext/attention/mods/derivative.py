@@ -72,8 +72,17 @@ def _share(g: _Value, mine: _Value, other: _Value, beaten: str) -> _Value:
     return g.like(0).where(mine.holds(beaten, other), (g * 0.5).where(mine.holds("eq", other), g))
 
 
+def _clamping(beaten: str) -> tuple[Callable[..., _Value], ...]:
+    """The rules of a minimum or a maximum whose first operand takes all of a tie."""
+    return (
+        lambda g, y, a, b: g.like(0).where(a.holds(beaten, b), g),
+        lambda g, y, a, b: g.where(a.holds(beaten, b)),
+    )
+
+
 def _by_exponent(g: _Value, y: _Value, a: _Value, b: _Value) -> _Value:
-    return (g * y * a.apply("log")).where(a.holds("ne", 0))
+    is_regular = a.holds("ne", 0).apply("or", b.holds("lt", 0))
+    return (g * y * a.apply("log")).where(is_regular)
 
 
 # For each operand, its term given g (the derivative by the op's result), y (that result) and the
@@ -91,6 +100,10 @@ _RULES: dict[str, tuple[Callable[..., _Value] | None, ...]] = {
     "fmod": (lambda g, y, a, b: g, lambda g, y, a, b: -(g * (a / b).apply("trunc"))),
     "min": (lambda g, y, a, b: _share(g, a, b, "gt"), lambda g, y, a, b: _share(g, b, a, "gt")),
     "max": (lambda g, y, a, b: _share(g, a, b, "lt"), lambda g, y, a, b: _share(g, b, a, "lt")),
+    "clamp_min": _clamping("lt"),
+    "clamp_max": _clamping("gt"),
+    "round_bf16": (lambda g, y, a: g,),
+    "round_f16": (lambda g, y, a: g,),
     "where": (None, lambda g, y, c, a, b: g.where(c), lambda g, y, c, a, b: g.like(0).where(c, g)),
     "cast": (lambda g, y, a: g.apply("cast", result_type=a.type),),
     "neg": (lambda g, y, a: -g,),
@@ -108,6 +121,8 @@ _RULES: dict[str, tuple[Callable[..., _Value] | None, ...]] = {
     "erf": (lambda g, y, a: g * (-(a * a)).apply("exp") * (2 / math.sqrt(math.pi)),),
     "sin": (lambda g, y, a: g * a.apply("cos"),),
     "cos": (lambda g, y, a: -(g * a.apply("sin")),),
+    "tan": (lambda g, y, a: g * (y * y + 1),),
+    "atan": (lambda g, y, a: g / (a * a + 1),),
 }
 
 

@@ -11,6 +11,8 @@ from torchext.attention.mods.program import DTYPES, INTEGERS, Op, Program, neede
 _RENAMED: dict[str, Callable[..., Tensor]] = {
     "min": torch.minimum,
     "max": torch.maximum,
+    "round_bf16": Tensor.bfloat16,
+    "round_f16": Tensor.half,
     "floordiv": torch.floor_divide,
     "truncdiv": lambda a, b: torch.div(a, b, rounding_mode="trunc"),
     "mod": torch.remainder,

@@ -54,7 +54,7 @@ _INTEGER_CALLS = {
 _FLOAT_FORMS = {
     **{code: (f"{code}({{0}})", 16) for code in FUNCTIONS},
     **{code: (f"{code}({{0}})", 4) for code in ("floor", "ceil", "trunc")},
-    **{code: (f"{code}({{0}})", 100) for code in ("sin", "cos")},
+    **{code: (f"{code}({{0}})", 100) for code in ("sin", "cos", "tan")},
     **{code: (f"{{0}} {_INFIX[code]} {{1}}", 1) for code in ("add", "sub")},
     "mul": ("exact_mul({0}, {1})", 1),
     "div": ("{0} / {1}", 12),
@@ -62,8 +62,10 @@ _FLOAT_FORMS = {
     "abs": ("fabs({0})", 0),
     "round": ("rint({0})", 4),
     "sigmoid": ("1 / (1 + exp(-{0}))", 28),
-    "min": ("minimum({0}, {1})", 2),
-    "max": ("maximum({0}, {1})", 2),
+    **dict.fromkeys(("min", "clamp_max"), ("minimum({0}, {1})", 2)),
+    **dict.fromkeys(("max", "clamp_min"), ("maximum({0}, {1})", 2)),
+    "round_bf16": ("rounded_to<bf16>({0})", 2),
+    "round_f16": ("rounded_to<f16>({0})", 2),
     "pow": ("pow({0}, {1})", 100),
     "floordiv": ("real_floor_div({0}, {1})", 100),
     "mod": ("real_floor_mod({0}, {1})", 100),
@@ -81,7 +83,7 @@ _FAST_FORMS = {
 }
 _PRODUCT = "{0} * {1}"
 _CONTINUOUS = FUNCTIONS | {"add", "sub", "mul", "div", "neg", "abs", "min", "max", "where"}
-_CONTINUOUS |= {"detach"}
+_CONTINUOUS |= {"detach", "clamp_min", "clamp_max"}
 
 
 def _make(

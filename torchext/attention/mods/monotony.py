@@ -8,7 +8,7 @@ from typing import NamedTuple
 from torchext.attention.mods.program import FLOATS, ROUNDINGS, Op, Program
 
 _RISING = ROUNDINGS | {"exp", "exp2", "expm1", "log", "log2", "log1p", "sqrt", "tanh", "sigmoid"}
-_RISING |= {"erf", "detach", "cast", "add", "min", "max"}
+_RISING |= {"erf", "detach", "cast", "add", "min", "max", "clamp_min", "clamp_max", "atan"}
 
 
 class _Direction(NamedTuple):

@@ -3,14 +3,22 @@
 Each takes a Recorder, and then PyTorch's own arguments, with a Ref for each tensor.
 """
 
+import functools
 import math
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 
 from torchext.attention.mods.program import COMPARISONS, FLOATS, FUNCTIONS, ROUNDINGS
-from torchext.attention.mods.recorder import Recorder, Ref, UnsupportedModError, type_of_dtype
+from torchext.attention.mods.recorder import (
+    Recorder,
+    Ref,
+    UnsupportedModError,
+    is_number,
+    type_of_dtype,
+)
 
 Operation = Callable[..., Ref]
 OPERATIONS: dict[str, Operation] = {}
@@ -87,12 +95,16 @@ for _names, _operation in {
     "invert bitwise_not": _unary("not"),
     "negative": _unary("neg"),
     "absolute": _unary("abs"),
+    "arctan": _unary("atan"),
     "not_equal": _comparison("ne"),
     "less": _comparison("lt"),
     "less_equal": _comparison("le"),
     "greater": _comparison("gt"),
     "greater_equal": _comparison("ge"),
     "bool": _conversion("bool"),
+    "byte": _conversion("u8"),
+    "char": _conversion("i8"),
+    "short": _conversion("i16"),
     "int": _conversion("i32"),
     "long": _conversion("i64"),
     "float half bfloat16": _conversion("f32"),
@@ -201,21 +213,50 @@ def _masked_fill(r: Recorder, input: Ref, mask: Any, value: Any) -> Ref:
     return r.where(mask, r.cast(value, input.type), input)
 
 
-@_named("clamp", "clip", "clamp_min")
+@functools.cache
+def _share_of_a_tie(function: str, side: str, by_number: bool) -> float:
+    """The part of the gradient that a value equal to its bound gets. PyTorch's releases differ."""
+
+    def ask() -> float:
+        value = torch.zeros((), requires_grad=True)
+        bound = 0.0 if by_number else torch.zeros(())
+        # Calling the node spares autograd's threads, which would not survive a fork.
+        found = getattr(torch, function)(value, **{side: bound}).grad_fn(torch.ones(()))
+        return (found[0] if isinstance(found, tuple) else found).item()
+
+    with ThreadPoolExecutor(1) as thread:  # which has none of the caller's modes
+        return thread.submit(ask).result()
+
+
+def _bounded(r: Recorder, function: str, side: str, input: Ref, bound: Any) -> Ref:
+    if bound is None:
+        return input
+    is_real = r.common_type(input, bound) in FLOATS
+    share = _share_of_a_tie(function, side, is_number(bound)) if is_real else 0.5
+    if share == 0.5:
+        return r.arithmetic("max" if side == "min" else "min", input, bound)
+    return r.arithmetic(f"clamp_{side}", *((input, bound) if share else (bound, input)))
+
+
+@_named("clamp", "clip")
 def _clamp(r: Recorder, input: Ref, min: Any = None, max: Any = None) -> Ref:
-    if min is not None:
-        input = r.arithmetic("max", input, min)
-    return input if max is None else r.arithmetic("min", input, max)
+    return _bounded(r, "clamp", "max", _bounded(r, "clamp", "min", input, min), max)
+
+
+@_named("clamp_min")
+def _clamp_min(r: Recorder, input: Ref, min: Any) -> Ref:
+    return _bounded(r, "clamp_min", "min", input, min)
 
 
 @_named("clamp_max")
 def _clamp_max(r: Recorder, input: Ref, max: Any) -> Ref:
-    return r.arithmetic("min", input, max)
+    return _bounded(r, "clamp_max", "max", input, max)
 
 
 @_named("relu")
 def _relu(r: Recorder, input: Ref, inplace: bool = False) -> Ref:
-    return r.arithmetic("max", input, r.constant(0, input.type))
+    code = "clamp_min" if input.type in FLOATS else "max"
+    return r.arithmetic(code, r.constant(0, input.type), input)
 
 
 @_named("leaky_relu")
@@ -232,8 +273,10 @@ def _silu(r: Recorder, input: Ref, inplace: bool = False) -> Ref:
 @_named("softplus")
 def _softplus(r: Recorder, input: Ref, beta: Any = 1.0, threshold: Any = 20.0) -> Ref:
     scaled = _mul(r, input, beta)
-    smooth = r.arithmetic("div", r.arithmetic("log1p", r.arithmetic("exp", scaled)), beta)
-    return r.where(r.compare("gt", scaled, threshold), input, smooth)
+    is_linear = r.compare("gt", scaled, threshold)
+    # There the exponential may be infinite, and its slope times zero would be NaN.
+    power = r.arithmetic("exp", r.where(is_linear, r.constant(0, scaled.type), scaled))
+    return r.where(is_linear, input, r.arithmetic("div", r.arithmetic("log1p", power), beta))
 
 
 @_named("gelu")

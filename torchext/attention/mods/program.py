@@ -13,6 +13,8 @@ import torch
 
 VERSION = 1
 MAX_OPS = 4096
+MAX_TEXT = 2**20  # characters, several times what the longest program needs
+MAX_COSTLY_OPS = 512
 
 DTYPES = {
     "bool": torch.bool,
@@ -41,8 +43,11 @@ COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
 ROUNDINGS = frozenset({"floor", "ceil", "trunc", "round"})
 FUNCTIONS = frozenset(
     {"exp", "exp2", "expm1", "log", "log2", "log1p", "sqrt", "rsqrt"}
-    | {"tanh", "sigmoid", "erf", "sin", "cos"}
+    | {"tanh", "sigmoid", "erf", "sin", "cos", "tan", "atan"}
 )
+NARROWINGS = {torch.bfloat16: "round_bf16", torch.float16: "round_f16"}
+# On floats each is a hundred instructions, and the compile time grows faster than their number.
+_COSTLY = frozenset({"sin", "cos", "tan", "pow", "floordiv", "mod", "fmod"})
 # Operations whose operands and result have one type: the operand count, and the types allowed.
 ARITHMETIC: dict[str, tuple[int, frozenset[str]]] = {
     **dict.fromkeys(FUNCTIONS | ROUNDINGS, (1, FLOATS)),
@@ -51,7 +56,8 @@ ARITHMETIC: dict[str, tuple[int, frozenset[str]]] = {
     **dict.fromkeys(("floordiv", "mod", "fmod"), (2, NUMBERS)),
     **dict.fromkeys(("and", "or", "xor"), (2, BITS)),
     **dict.fromkeys(("shl", "shr", "truncdiv"), (2, INTEGERS)),
-    "div": (2, FLOATS),
+    **dict.fromkeys(("div", "clamp_min", "clamp_max"), (2, FLOATS)),
+    **dict.fromkeys(NARROWINGS.values(), (1, frozenset({"f32"}))),
     "detach": (1, FLOATS),
     "not": (1, BITS),
 }
@@ -92,6 +98,14 @@ class Program:
 def serialize(rows: Sequence[Sequence[Any]], result: int) -> str:
     """A row is an op as the text has it: the code, the type, then the arguments."""
     return json.dumps({"version": VERSION, "ops": rows, "result": result}, separators=(",", ":"))
+
+
+def excess_cost(rows: Sequence[Sequence[Any]]) -> str | None:
+    """Why these ops would take minutes to compile, or None."""
+    count = sum(code in _COSTLY and type_name in FLOATS for code, type_name, *_ in rows)
+    if count <= MAX_COSTLY_OPS:
+        return None
+    return f"{count} of {sorted(_COSTLY)} on floats are too many; the limit is {MAX_COSTLY_OPS}"
 
 
 def text_of(program: Program) -> str:
@@ -162,12 +176,13 @@ def _parse_op(row: Any, earlier: list[Op]) -> Op:
 
 
 def _parse(text: str, result_type: str) -> Program:
+    _require(len(text) <= MAX_TEXT, f"it has {len(text)} characters, and the limit is {MAX_TEXT}")
     document = json.loads(text)
     _require(type(document) is dict and "version" in document, "it has no version")
     version = document["version"]
     _require(
         type(version) is int and version == VERSION,
-        f"it has version {version!r}, and this torchext reads version {VERSION}",
+        f"it has version {version!r:.40}, and this torchext reads version {VERSION}",
     )
     _require(set(document) == {"version", "ops", "result"}, "its keys are not version, ops, result")
     rows, result = document["ops"], document["result"]
@@ -178,6 +193,8 @@ def _parse(text: str, result_type: str) -> Program:
             ops.append(_parse_op(row, ops))
         except (ValueError, OverflowError) as error:
             raise ValueError(f"op {len(ops)}, {str(row)[:80]}: {error}") from None
+    if excess := excess_cost(rows):
+        raise ValueError(excess)
     _require(type(result) is int and 0 <= result < len(ops), "the result is not one of the ops")
     _require(ops[result].type == result_type, f"it gives {ops[result].type}, not {result_type}")
     program = Program(tuple(ops), result)

@@ -1,9 +1,10 @@
-"""Records typed ops, with PyTorch's rules of promotion.
+"""Records typed ops, which promote as `torch.result_type` says.
 
 Mods are traced on every call, which is why a result is never stale. To make that quick, the
 programs that a recorder has seen form a tree of prefixes, and tracing a known one walks down it.
 """
 
+import itertools
 import math
 import numbers
 from collections.abc import Callable
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor
 
 from torchext.attention.mods import program
-from torchext.attention.mods.program import ARITHMETIC, DTYPES, FLOATS, INTEGERS, TYPE_OF_DTYPE
+from torchext.attention.mods.program import ARITHMETIC, DTYPES, FLOATS, TYPE_OF_DTYPE
 
 
 class UnsupportedModError(NotImplementedError):
@@ -24,12 +25,18 @@ class UnsupportedModError(NotImplementedError):
         self.problem = problem
         self.line = line  # of the user's source, where known
 
+    @property
+    def summary(self) -> str:
+        """Both on one line, for a warning."""
+        return f"{self.problem} ({self.line})" if self.line else self.problem
+
 
 class Ref(NamedTuple):
     """The result of a recorded op."""
 
     position: int
     type: str
+    was_number: bool = False  # in the Python source
 
 
 class Prefix:
@@ -83,8 +90,6 @@ class Arguments:
         return self.compute(torch.mul, one, scalar)
 
 
-# Numbers are weak, as in PyTorch: they take the other operand's type if it is of their kind.
-_WEAK = {"int": "i64", "float": "f32"}
 _KINDS: dict[type, str] = {
     bool: "bool",
     int: "int",
@@ -94,17 +99,17 @@ _KINDS: dict[type, str] = {
 }
 
 
-def _promote(a: str, b: str) -> str:
-    if a in _WEAK and b in _WEAK:
-        return "float" if "float" in (a, b) else "int"
-    if a in _WEAK or b in _WEAK:
-        weak, strong = (a, b) if a in _WEAK else (b, a)
-        keeps = strong in FLOATS or (weak == "int" and strong in INTEGERS)
-        return strong if keeps else _WEAK[weak]
-    return TYPE_OF_DTYPE[torch.promote_types(DTYPES[a], DTYPES[b])]
+def _promotions() -> dict[tuple[str, str], str]:
+    """PyTorch's result type for each pair of kinds. A mod's tensors have no dimensions."""
+    examples: dict[str, Any] = {"int": 1, "float": 1.0}
+    examples |= {name: torch.empty((), dtype=kind, device="meta") for name, kind in DTYPES.items()}
+    return {
+        (a, b): TYPE_OF_DTYPE[torch.result_type(examples[a], examples[b])]
+        for a, b in itertools.product(examples, repeat=2)
+    }
 
 
-_PROMOTED = {(a, b): _promote(a, b) for a in (*DTYPES, *_WEAK) for b in (*DTYPES, *_WEAK)}
+_PROMOTED = _promotions()
 _INDEX_KINDS = {"int", "i64", "i32", "i16", "i8"}  # PyTorch takes bool and uint8 as masks
 _ON_BOOLS = {"add": "or", "max": "or", "mul": "and", "min": "and"}
 
@@ -125,14 +130,23 @@ def _kind(operand: Any) -> str:
     raise UnsupportedModError(f"a value of type {type(operand).__name__} is not supported")
 
 
+def is_number(operand: Any) -> bool:
+    """Whether PyTorch would see a Python number, and not a tensor."""
+    return type(operand) is not Ref or operand.was_number
+
+
 class Recorder:
     """An operand is a Ref or a number. Numbers become run-time arguments."""
 
-    __slots__ = ("arguments", "prefix")
+    __slots__ = ("aliases", "arguments", "keeps_doubles", "prefix", "undoing")
     arguments: Arguments  # of the call being traced
 
-    def __init__(self) -> None:
-        self.prefix = Prefix()
+    def __init__(self, keeps_doubles: bool) -> None:
+        """Without `keeps_doubles`, a lone captured double is read as fp32, which is far quicker."""
+        self.prefix, self.keeps_doubles = Prefix(), keeps_doubles
+        # For in-place operations: see mutation.py.
+        self.aliases: list[list[Any]] = []
+        self.undoing: list[Callable[[], None]] = []
 
     def emit(self, *row: Any) -> Ref:
         child = self.prefix.children.get(row)
@@ -181,8 +195,7 @@ class Recorder:
 
     @staticmethod
     def common_type(a: Any, b: Any) -> str:
-        promoted = _PROMOTED[_kind(a), _kind(b)]
-        return _WEAK.get(promoted, promoted)
+        return _PROMOTED[_kind(a), _kind(b)]
 
     def arithmetic(self, code: str, *operands: Any) -> Ref:
         type_name = self.common_type(operands[0], operands[-1])
@@ -198,8 +211,6 @@ class Recorder:
 
     def compare(self, code: str, a: Any, b: Any) -> Ref:
         type_name = self.common_type(a, b)
-        if type_name in INTEGERS:  # a number need not fit the other operand's type
-            type_name = "i64"
         return self.emit(
             code, "bool", self.cast(a, type_name).position, self.cast(b, type_name).position
         )
@@ -221,12 +232,13 @@ class Recorder:
         slot = self.arguments.capture(tensor)
         return self.emit("load", type_of_dtype(tensor.dtype), slot, *positions)
 
-    def scalar_tensor(self, tensor: Tensor) -> Any:
+    def scalar_tensor(self, tensor: Tensor) -> Ref:
         """An operand for a captured tensor with no dimensions."""
+        type_name = type_of_dtype(tensor.dtype)
+        if type_name == "f64" and not self.keeps_doubles:
+            type_name = "f32"
         if tensor.device.type == "cpu" != self.arguments.device.type:
             if type(tensor) is Tensor and not tensor.requires_grad:
-                return tensor.item()
+                return self.cast(tensor.item(), type_name)
             tensor = self.arguments.on_device(tensor, tensor.dtype)
-        value = self.load(tensor, [])
-        # As in PyTorch, a lone double does not widen what it meets.
-        return self.cast(value, "f32") if value.type == "f64" else value
+        return self.cast(self.load(tensor, []), type_name)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchext.attention.mods import mutation
 from torchext.attention.mods.operations import OPERATIONS
 from torchext.attention.mods.program import COMPARISONS, DTYPES, FLOATS, FUNCTIONS
 from torchext.attention.mods.recorder import Recorder, Ref, UnsupportedModError
@@ -41,7 +42,10 @@ class Traced:
             args = (args[1], args[0], *args[2:])
         elif name in _REFLECTED and not kwargs:
             name, args = name[1:], args[::-1]
-        return _call(_find_recorder((*args, *kwargs.values())), name, *args, **kwargs)
+        recorder = _find_recorder((*args, *kwargs.values()))
+        if kwargs.get("inplace") or name.endswith("_"):
+            return _call_in_place(recorder, name.removesuffix("_"), *args, **kwargs)
+        return _call(recorder, name, *args, **kwargs)
 
     def __getitem__(self, key: Any) -> "Traced":
         return _index(self.recorder, self, key)
@@ -132,17 +136,20 @@ class View(Traced):
 
 @functools.lru_cache(maxsize=512)
 def _function_name(function: Any) -> str:
+    """Its name in OPERATIONS, with an underscore after it if it works in place."""
     schema = getattr(function, "_schema", None)
     qualified = schema.name if schema else getattr(function, "_qualified_op_name", None)
     if qualified:
         namespace, name = qualified.split("::")
         # approx::tanh is attention-gym's name for the hardware's tanh.
-        return name.strip("_") if namespace == "aten" or qualified == "approx::tanh" else qualified
-    name = function.__name__
+        if namespace != "aten" and qualified != "approx::tanh":
+            return qualified
+    else:
+        name = function.__name__
     if not name.startswith("__"):
         return name
     name = name.strip("_")
-    return name[1:] if name[0] == "i" and name[1:] in _BINARY else name
+    return f"{name[1:]}_" if name[0] == "i" and name[1:] in _BINARY else name
 
 
 def _find_recorder(values: Sequence[Any]) -> Recorder:
@@ -155,7 +162,7 @@ def _find_recorder(values: Sequence[Any]) -> Recorder:
 
 def _operand(recorder: Recorder, value: Any) -> Any:
     """A Ref for a scalar and a Vector for a vector. Anything else is left as it is."""
-    if type(value) is Scalar:
+    if isinstance(value, Scalar):
         return value.ref
     if isinstance(value, Tensor):
         if value.ndim == 0:
@@ -165,6 +172,36 @@ def _operand(recorder: Recorder, value: Any) -> Any:
 
 
 def _call(recorder: Recorder, name: str, /, *args: Any, **kwargs: Any) -> Traced:
+    result = _record(recorder, name, *args, **kwargs)
+    if name in _MAY_ALIAS and args and isinstance(args[0], Traced):
+        is_converted = type(args[0]) is type(result) is Scalar and args[0].dtype != result.dtype
+        if not is_converted:
+            mutation.note_alias(recorder, args[0], result)
+    return result
+
+
+def _call_in_place(
+    recorder: Recorder, name: str, target: Any, /, *args: Any, **kwargs: Any
+) -> Traced:
+    if not isinstance(target, Traced):
+        raise UnsupportedModError(f"`{name}_` changes a captured tensor, which is not supported")
+    result = _record(recorder, name, target, *args, **kwargs)
+    old_type = _elements(_operand(recorder, target))[0].type
+    new = _elements(_operand(recorder, result))
+    if not torch.can_cast(DTYPES[new[0].type], DTYPES[old_type]):
+        return result  # PyTorch refuses this, so it can only mean a new value for the name
+    new = [recorder.cast(ref, old_type) for ref in new]
+    if type(target) is type(result) is Scalar:
+        mutation.overwrite(recorder, target, ref=new[0], position=new[0].position)
+    elif type(target) is Vector:
+        mutation.overwrite(recorder, target, refs=new)
+    else:
+        mutation.retire(recorder, target)
+        return Vector(recorder, new)
+    return target
+
+
+def _record(recorder: Recorder, name: str, /, *args: Any, **kwargs: Any) -> Traced:
     if name not in OPERATIONS and name not in _STRUCTURAL:
         raise UnsupportedModError(f"`{name}` is not supported")
     operands = [_operand(recorder, value) for value in args]
@@ -238,7 +275,9 @@ def _index(recorder: Recorder, source: Any, key: Any) -> Traced:
     elif type(source) is View:
         tensor, indices = source.tensor, source.indices.copy()
     elif type(source) is Vector and type(key) is int:
-        return Scalar(recorder, source.refs[key])
+        element = Scalar(recorder, source.refs[key])
+        mutation.note_alias(recorder, source, element)
+        return element
     elif type(source) is Scalar and all(k is None or k is ... for k in keys):
         return source
     else:
@@ -257,9 +296,15 @@ def _index(recorder: Recorder, source: Any, key: Any) -> Traced:
             raise UnsupportedModError(f"the index {k} is not supported beside a computed index")
         elif type(k) is not slice:
             indices[dim] = _operand(recorder, k)
-    if any(index is None for index in indices):
-        return View(recorder, tensor, indices)
-    return Scalar(recorder, recorder.load(tensor, indices))
+    is_open = any(index is None for index in indices)
+    part = (
+        View(recorder, tensor, indices)
+        if is_open
+        else Scalar(recorder, recorder.load(tensor, indices))
+    )
+    if type(source) is View and not any(isinstance(k, Traced | Tensor) for k in keys):
+        mutation.note_alias(recorder, source, part)
+    return part
 
 
 def _elements(value: Any) -> list[Ref]:
@@ -273,9 +318,27 @@ def _reduction(code: str) -> Callable[..., Traced]:
             refs = [r.cast(ref, "bool") for ref in refs]
         elif code == "add" and refs[0].type not in FLOATS:
             refs = [r.cast(ref, "i64") for ref in refs]
-        return Scalar(r, functools.reduce(lambda a, b: r.arithmetic(code, a, b), refs))
+        result = functools.reduce(lambda a, b: r.arithmetic(code, a, b), refs)
+        if code in ("min", "max") and result.type in FLOATS and len(refs) > 2:
+            result = _shared_among_ties(r, result, refs)
+        return Scalar(r, result)
 
     return reduce
+
+
+def _shared_among_ties(r: Recorder, extreme: Ref, refs: list[Ref]) -> Ref:
+    """The same value. Its gradient is split evenly, where pairs would halve it again and again."""
+
+    def total(terms: list[Ref]) -> Ref:
+        return functools.reduce(lambda a, b: r.arithmetic("add", a, b), terms)
+
+    value, zero = r.arithmetic("detach", extreme), r.constant(0, extreme.type)
+    ties = [r.compare("eq", ref, value) for ref in refs]
+    # Each is zero, but has its element's gradient.
+    parts = [r.arithmetic("sub", ref, value) for ref in refs]
+    parts = [r.where(tie, part, zero) for tie, part in zip(ties, parts, strict=True)]
+    mean = r.arithmetic("div", total(parts), total([r.cast(tie, extreme.type) for tie in ties]))
+    return r.where(OPERATIONS["isfinite"](r, value), r.arithmetic("add", value, mean), extreme)
 
 
 def _extreme(code: str, pairwise: str) -> Callable[..., Traced]:
@@ -312,6 +375,21 @@ _STRUCTURAL: dict[str, Callable[..., Traced]] = {
     "dot": _dot,
     "squeeze": _reshape,
     "unsqueeze": _reshape,
+}
+
+# In PyTorch their result may share its memory with their operand.
+_MAY_ALIAS = {"to", "type", "type_as", "pos", "contiguous", "detach", "squeeze", "unsqueeze"}
+_MAY_ALIAS |= {
+    "bool",
+    "byte",
+    "char",
+    "short",
+    "int",
+    "long",
+    "float",
+    "double",
+    "half",
+    "bfloat16",
 }
 
 _BINARY = {"add", "sub", "mul", "truediv", "floordiv", "mod", "pow"}
@@ -358,7 +436,8 @@ def _quick_operator(name: str, reflected: bool = False) -> Callable[..., Traced]
 
 
 def _method(name: str) -> Callable[..., Traced]:
-    return lambda self, *args, **kwargs: _call(self.recorder, name, self, *args, **kwargs)
+    call, name = (_call_in_place, name[:-1]) if name.endswith("_") else (_call, name)
+    return lambda self, *args, **kwargs: call(self.recorder, name, self, *args, **kwargs)
 
 
 for _name in (*_BINARY, *COMPARISONS):
@@ -367,6 +446,8 @@ for _name in (*_BINARY, *COMPARISONS):
         setattr(Traced, _dunder, _operator(_name, _reflected))
         if _name != "pow":  # whose ops depend on the exponent's value
             setattr(Scalar, _dunder, _quick_operator(_name, _reflected))
+for _name in _BINARY:
+    setattr(Traced, f"__i{_name}__", _method(f"{_name}_"))
 for _name in ("neg", "pos", "abs", "invert"):
     setattr(Traced, f"__{_name}__", _method(_name))
 # Every method of a tensor, so that an unsupported one is named as such. `__getattr__` would do too,

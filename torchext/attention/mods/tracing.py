@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from torchext.attention.mods.program import INPUTS, serialize
+from torchext.attention.mods import mutation
+from torchext.attention.mods.program import INPUTS, excess_cost, serialize
 from torchext.attention.mods.recorder import Arguments, Prefix, Recorder, UnsupportedModError
 from torchext.attention.mods.stand_ins import Scalar, single_value
 
@@ -24,7 +25,7 @@ class Tracer:
     def __init__(self, kind: str) -> None:
         self.kind = kind
         self.result_type = "bool" if kind == "mask" else "f32"
-        self.recorder = Recorder()
+        self.recorder = Recorder(keeps_doubles=kind == "mask")
         rows = [row for row in INPUTS.items() if kind == "score" or row[0] != "score"]
         self.inputs = tuple(Scalar(self.recorder, self.recorder.emit(*row)) for row in rows)
         self.start = self.recorder.prefix
@@ -50,9 +51,13 @@ class Tracer:
                 raise UnsupportedModError("a boolean must be returned")
             result = recorder.cast(value, self.result_type).position
         del recorder.arguments  # which would keep the captured tensors alive
+        if recorder.aliases or recorder.undoing:
+            mutation.restore(recorder)
         text = recorder.prefix.texts.get(result)
         if text is None:
             rows = recorder.prefix.rows()
+            if excess := excess_cost(rows):
+                raise UnsupportedModError(excess)
             text = "" if rows[result] in _CHANGE_NOTHING else serialize(rows, result)
             recorder.prefix.texts[result] = text
         return text
