@@ -7,6 +7,7 @@ from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
 
 from torchext.inductor.decisions import Swap
+from torchext.inductor.dynamo_graph import check_replacement
 from torchext.inductor.rewrite import inherited_meta
 
 aten = torch.ops.aten
@@ -51,6 +52,7 @@ class Replacement:
 
     def finish(self, result: fx.Node) -> None:
         """Also erases what only the old node needed."""
+        check_replacement(value(result), value(self.node))
         self.node.replace_all_uses_with(result)
         unused = [self.node]
         while unused:

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import warnings
 from collections.abc import Container, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -30,6 +31,17 @@ class FasterAsItIs(Declined):
 
     def __init__(self, reason: str) -> None:
         super().__init__(reason, _FORCE)
+
+
+@contextlib.contextmanager
+def declining_what_ops_refuse() -> Iterator[None]:
+    """An op's own checks name it. Any other error is a fault of ours, and passes on."""
+    try:
+        yield
+    except (ValueError, TypeError, NotImplementedError) as error:
+        if not str(error).startswith("ext::"):
+            raise
+        raise Declined(str(error)) from None
 
 
 class Swap(NamedTuple):
@@ -108,3 +120,17 @@ def report_refusal(node: fx.Node, reason: Declined, settings: Settings) -> None:
     if settings.strict and not isinstance(reason, FasterAsItIs):
         raise RuntimeError(f"ext.strict: {message}") from None
     log.info("%s", message)
+
+
+def report_fault(node: fx.Node, error: Exception, settings: Settings) -> None:
+    """For an error of our own, after which the node is as it was."""
+    if settings.strict:
+        raise error
+    description = _record(
+        node, Declined(f"torchext failed on it ({error!r})", "please report this")
+    )
+    warnings.warn(
+        f"torchext failed on {description}, and leaves it to PyTorch: {error!r}. Please report "
+        'this, with the traceback that options={"ext.strict": True} gives.',
+        stacklevel=1,
+    )

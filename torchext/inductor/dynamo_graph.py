@@ -11,6 +11,7 @@ from torch import Tensor, fx
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses import FakeTensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar, statically_known_true, sym_eq
+from torch.utils._pytree import tree_leaves
 
 from torchext.attention.mods.operations import OPERATIONS
 from torchext.runtime.specs import Spec
@@ -20,6 +21,9 @@ _MODULES_OF_BINDINGS = ("torch._C", "torch._VF")
 _AUGMENTED = {f"i{name}" for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")}
 _AUGMENTED |= {"iand", "ior", "ixor", "ilshift", "irshift", "imatmul"}
 _RESHAPING_IN_PLACE = {"t", "transpose", "squeeze", "unsqueeze", "resize", "as_strided", "set"}
+# They update statistics or weights, which neither their names nor their schemas admit.
+_QUIET_WRITERS = {"batch_norm", "native_batch_norm", "cudnn_batch_norm", "instance_norm"}
+_RENORMALISING = (torch.nn.functional.embedding, torch.nn.functional.embedding_bag)
 _SHAPE_QUERIES = {"size", "dim", "numel", "stride", "shape", "sym_size"}
 _ENTER, _EXIT = torch.amp.autocast_mode._enter_autocast, torch.amp.autocast_mode._exit_autocast
 
@@ -41,6 +45,13 @@ def is_same(a: Any, b: Any) -> bool:
 def hint(size: Any) -> int:
     """The size in the example, without a guard: this may only decide speed."""
     return size if isinstance(size, int) else size.node.hint or 2**20
+
+
+def check_replacement(new: Tensor, old: Tensor) -> None:
+    """Raises if a swap would change a result's shape, type or device, which is a fault of ours."""
+    found, wanted = ((list(map(hint, each.shape)), each.dtype, each.device) for each in (new, old))
+    if found != wanted:
+        raise AssertionError(f"torchext would replace a result of {wanted} by one of {found}")
 
 
 def hinted(tensor: Tensor) -> Spec:
@@ -162,23 +173,46 @@ def _storage(node: Any) -> int | None:
     return value.untyped_storage()._cdata if is_dense else None
 
 
-def _written_by(node: fx.Node) -> list[Any]:
+def _schemas(node: fx.Node) -> list[Any]:
+    """Of the overloads that the node may call."""
+    target = node.target
+    if spelling := _spelling(node):
+        target = (
+            target if isinstance(target, OpOverload) else getattr(torch.ops.aten, spelling, None)
+        )
+    if isinstance(target, OpOverloadPacket):
+        return [getattr(target, name)._schema for name in target.overloads()]
+    return [target._schema] if isinstance(target, OpOverload) else []
+
+
+def writes_elsewhere(node: fx.Node) -> list[Any]:
+    """The arguments that a function of PyTorch's changes, other than a first that is in place."""
+    name = name_of(node)
+    renormalises = node.target in _RENORMALISING and argument(node, 3, "max_norm") is not None
+    if name in _QUIET_WRITERS or renormalises:
+        return node.all_input_nodes
+    written = [node.kwargs.get("out")]
+    for schema in _schemas(node) if name else ():
+        for position, parameter in enumerate(schema.arguments):
+            if parameter.alias_info and parameter.alias_info.is_write and position:
+                by_position = len(node.args) if parameter.kwarg_only else position
+                written.append(argument(node, by_position, parameter.name))
+    return [each for each in tree_leaves(written) if isinstance(each, fx.Node)]
+
+
+def written_by(node: fx.Node) -> list[Any]:
     """The arguments that it may change."""
-    target: Any = node.target
     if not node.op.startswith("call") or _checkpointed(node):
         return []
-    if "out" in node.kwargs:
-        return node.all_input_nodes
     if _spelling(node):
-        first = source_of(node) if is_in_place(node) else []
-        return list(first) if isinstance(first, list | tuple) else [first]
-    if isinstance(target, OpOverloadPacket):
-        is_pure = not any(getattr(target, n)._schema.is_mutable for n in target.overloads())
-    elif isinstance(target, OpOverload):
-        is_pure = not target._schema.is_mutable
-    else:
-        is_pure = target is torch.ops.higher_order.flex_attention
-    return [] if is_pure else node.all_input_nodes
+        return [*tree_leaves(source_of(node) if is_in_place(node) else []), *writes_elsewhere(node)]
+    schemas = _schemas(node)
+    is_pure = schemas and not any(schema.is_mutable for schema in schemas)
+    return (
+        []
+        if is_pure or node.target is torch.ops.higher_order.flex_attention
+        else node.all_input_nodes
+    )
 
 
 class Writes:
@@ -189,7 +223,7 @@ class Writes:
         self._times: dict[int | None, list[float]] = collections.defaultdict(list)
         self._reshaped: set[int | None] = set()
         for node in nodes:
-            for storage in filter(None, map(_storage, _written_by(node))):
+            for storage in filter(None, map(_storage, written_by(node))):
                 self._times[storage].append(self.order[node])
                 if name_of(node) in _RESHAPING_IN_PLACE:
                     self._reshaped.add(storage)

@@ -6,7 +6,13 @@ import torch
 from torch import fx
 
 from torchext.inductor.aten_graph import RESHAPES, Replacement, aten, only_user, swap_to, value
-from torchext.inductor.decisions import Declined, report_refusal, report_swap, require_gpu
+from torchext.inductor.decisions import (
+    Declined,
+    declining_what_ops_refuse,
+    report_refusal,
+    report_swap,
+    require_gpu,
+)
 from torchext.inductor.dynamo_graph import hint
 from torchext.inductor.settings import Settings
 from torchext.mx import op
@@ -46,7 +52,7 @@ def _swap(node: fx.Node, arguments: dict[str, Any]) -> None:
     scales = arguments.get("scale_a"), arguments.get("scale_b")
     ranks, result, replacement = (value(a).dim(), value(b).dim()), value(node), Replacement(node)
     call, fast = replacement.call, arguments.get("use_fast_accum", False)
-    try:
+    with declining_what_ops_refuse():
         if offs is None and ranks == (2, 2):
             rows = result.shape[0]
             rows = rows if isinstance(rows, int) else call(aten.sym_size.int, a, 0)
@@ -64,8 +70,6 @@ def _swap(node: fx.Node, arguments: dict[str, Any]) -> None:
             raise Declined(
                 f"there is no kernel for operands of {ranks[0]} and {ranks[1]} dimensions"
             )
-    except (TypeError, ValueError) as error:
-        raise Declined(str(error)) from None
     report_swap(node, swap_to(swapped))
     replacement.finish(swapped)
 

@@ -13,7 +13,14 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch.utils._pytree import tree_leaves, tree_map
 
 from torchext.inductor.decisions import Declined
-from torchext.inductor.dynamo_graph import Site, Writes, attribute, changes_a_mode, example
+from torchext.inductor.dynamo_graph import (
+    Site,
+    Writes,
+    attribute,
+    changes_a_mode,
+    check_replacement,
+    example,
+)
 
 _DYNAMIC = (Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 _INHERITED_META = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")
@@ -184,6 +191,7 @@ class Rewrite:
         return self._evaluate(function, *args, **fx.map_arg(node.kwargs, example))  # type: ignore[arg-type]
 
     def replace(self, node: fx.Node, value: Tensor) -> None:
+        check_replacement(value, example(node))
         self.can_be_undone = False
         node.replace_all_uses_with(self.node_of(value))
         self.graph.erase_node(node)

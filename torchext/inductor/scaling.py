@@ -1,7 +1,6 @@
 """Recognises the scales, the bias and the casts that follow an int8 product."""
 
-import functools
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -22,6 +21,7 @@ from torchext.runtime.checks import FLOATS
 
 _MULTIPLY = (aten.mul.Tensor, aten.mul.Scalar)
 _DIVIDE = (aten.div.Tensor, aten.div.Scalar)
+_LARGEST_CONSTANT = 2.0**24
 
 
 def _unexpanded(node: Any) -> Any:
@@ -32,12 +32,15 @@ def _unexpanded(node: Any) -> Any:
 
 @dataclass
 class Scaling:
-    """The nodes after an [M, N] product, as far as each is the only user of the one before."""
+    """The nodes after an [M, N] product, as far as each is the only user of the one before.
+
+    The op applies one factor for the rows and one for the columns. A product of two tensors or a
+    reciprocal could leave fp32's range where eager's results do not, so it ends the fusion.
+    """
 
     last: fx.Node
-    # Each factor says whether it divides.
-    of_rows: list[tuple[fx.Node, bool]] = field(default_factory=list)
-    of_columns: list[tuple[fx.Node, bool]] = field(default_factory=list)
+    of_rows: fx.Node | None = None
+    of_columns: fx.Node | None = None
     constant: float = 1.0
     bias: fx.Node | None = None
     shape: Any = None  # the argument of the last reshape
@@ -74,11 +77,16 @@ class Scaling:
 
     def _scale(self, factor: Any, divides: bool) -> bool:
         if isinstance(factor, int | float) and factor:
-            self.constant *= 1 / factor if divides else factor
-        elif self._is_vector(factor, (*value(self.last).shape[:-1], 1)):
-            self.of_rows.append((factor, divides))
-        elif self._is_for_columns(factor):
-            self.of_columns.append((factor, divides))
+            constant = self.constant / factor if divides else self.constant * factor
+            if not 1 / _LARGEST_CONSTANT <= abs(constant) <= _LARGEST_CONSTANT:
+                return False
+            self.constant = constant
+        elif divides:
+            return False
+        elif not self.of_rows and self._is_vector(factor, (*value(self.last).shape[:-1], 1)):
+            self.of_rows = factor
+        elif not self.of_columns and self._is_for_columns(factor):
+            self.of_columns = factor
         else:
             return False
         return True
@@ -103,23 +111,16 @@ class Scaling:
             is_shaped = value(node).dim() == len(shape)
             return node if is_shaped else call(aten.reshape.default, node, shape)
 
-        def combined(factors: list[Any], shape: list[int], constant: float) -> fx.Node:
-            if not factors:
+        def scale(factor: fx.Node | None, shape: list[int], constant: float) -> fx.Node:
+            if not factor:
                 return call(
                     aten.full.default, [], constant, dtype=torch.float32, device=like.device
                 )
-            widens = len(factors) > 1 or factors[0][1] or constant != 1
-            terms = [
-                call(aten.reciprocal.default, vector(node, shape, widens))
-                if divides
-                else vector(node, shape, widens)
-                for node, divides in factors
-            ]
-            product = functools.reduce(functools.partial(call, aten.mul.Tensor), terms)
-            return product if constant == 1 else call(aten.mul.Tensor, product, constant)
+            factor = vector(factor, shape, constant != 1)
+            return factor if constant == 1 else call(aten.mul.Tensor, factor, constant)
 
-        a_scale = combined(self.of_rows, [-1, 1], self.constant)
-        b_scale = combined(self.of_columns, [-1], 1.0)
+        a_scale = scale(self.of_rows, [-1, 1], self.constant)
+        b_scale = scale(self.of_columns, [-1], 1.0)
         bias = self.bias and vector(self.bias, [-1], False)
         fused = call(op.i8_scaled_dot, a, b, a_scale, b_scale, bias, None, like.dtype)
         return fused if self.shape is None else call(aten.reshape.default, fused, self.shape)

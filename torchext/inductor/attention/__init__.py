@@ -9,13 +9,21 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from torchext.inductor.attention import fused, written
 from torchext.inductor.attention.span import find_span
-from torchext.inductor.decisions import Declined, Swap, report_refusal, report_swap
+from torchext.inductor.decisions import Declined, Swap, report_fault, report_refusal, report_swap
 from torchext.inductor.dynamo_graph import example, walk
 from torchext.inductor.rewrite import Edits, Rewrite
 from torchext.inductor.settings import Settings
 
 # PyTorch's API has more spellings than anyone can list, and none may break a compile.
-_UNFORESEEN = (TypeError, ValueError, AttributeError, LookupError, GuardOnDataDependentSymNode)
+_UNFORESEEN = (
+    TypeError,
+    ValueError,
+    AttributeError,
+    LookupError,
+    AssertionError,
+    ArithmeticError,
+    RecursionError,
+)
 
 
 def _require_plain_tensors(*nodes: fx.Node) -> None:
@@ -44,12 +52,18 @@ def swap_attention(module: fx.GraphModule, settings: Settings) -> list[Swap]:
         try:
             _require_plain_tensors(*(span or [node]))
             swap = written.swap(rewrite, span, settings) if span else fused.swap(rewrite, settings)
-        except (Declined, *_UNFORESEEN) as error:
+        except (Declined, GuardOnDataDependentSymNode, *_UNFORESEEN) as error:
             if not rewrite.can_be_undone:
                 raise
             rewrite.undo()
-            reason = Declined(f"its graph could not be read ({error!r})", "please report this")
-            report_refusal(node, error if isinstance(error, Declined) else reason, settings)
+            if isinstance(error, Declined):
+                report_refusal(node, error, settings)
+            elif isinstance(error, GuardOnDataDependentSymNode):
+                report_refusal(
+                    node, Declined("it depends on a size that the data decides"), settings
+                )
+            else:
+                report_fault(node, error, settings)
         else:
             report_swap(node, swap)
             swaps.append(swap)

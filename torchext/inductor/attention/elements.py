@@ -1,9 +1,8 @@
 """Finds the term for one element of a node, by following how the graph computes it.
 
-What cannot be followed, or would then be rounded differently, is read from memory instead.
+What cannot be followed is read from memory instead.
 """
 
-import inspect
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -12,20 +11,25 @@ from torch import Tensor, fx
 from torch._subclasses import FakeTensor
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from torchext.attention.mods.operations import OPERATIONS
-from torchext.attention.mods.program import COMPARISONS, TYPE_OF_DTYPE
-from torchext.inductor.attention import terms, views
+from torchext.attention.mods.program import TYPE_OF_DTYPE
+from torchext.inductor.attention import promotion, terms, views
 from torchext.inductor.attention.terms import KV, SCORE, Q, Term, cast, constant, make
 from torchext.inductor.attention.views import Index
 from torchext.inductor.decisions import Declined
-from torchext.inductor.dynamo_graph import argument, example, fixed, is_same, name_of, source_of
+from torchext.inductor.dynamo_graph import (
+    argument,
+    example,
+    fixed,
+    is_same,
+    name_of,
+    source_of,
+    writes_elsewhere,
+)
 from torchext.inductor.rewrite import Rewrite
 
-_DEEPEST = 100
-_SYNONYMS = {"multiply": "mul", "subtract": "sub", "div": "truediv", "divide": "truediv"}
-_SYNONYMS |= {"true_divide": "truediv", "bitwise_and": "and", "bitwise_or": "or"}
-_SYNONYMS |= {"bitwise_not": "invert", "less": "lt", "less_equal": "le", "greater": "gt"}
-_SYNONYMS |= {"greater_equal": "ge", "not_equal": "ne"}
+# Beyond these, nodes are read. So a swap's time stays linear in the graph, even where views make
+# the elements of one node many, and a program stays within its limits.
+_DEEPEST, _MOST_ELEMENTS = 80, 400
 # The position of the value among the arguments, for those that take one.
 _FILLED = {"full": 1, "full_like": 1, "new_full": 2, "tensor": 0, "scalar_tensor": 0}
 _FILLED_WITH = {f.format(n): v for n, v in (("zeros", 0), ("ones", 1)) for f in ("{}", "new_{}")}
@@ -34,15 +38,6 @@ _FILLED_WITH |= {"zeros_like": 0, "ones_like": 1}
 
 class _Opaque(Exception):
     """The node's elements have to be read."""
-
-
-def _is_short_float(dtype: torch.dtype) -> bool:
-    return dtype.is_floating_point and dtype.itemsize < 4
-
-
-def _is_unrounded(term: Term) -> bool:
-    exact = ("load", "constant", "where")
-    return any(_is_short_float(part.dtype) and part.name not in exact for part in term.parts)
 
 
 class Elements:
@@ -92,12 +87,13 @@ class Elements:
             pairs = zip(index, value.stride(), strict=True)
             index = tuple(terms.ZERO if is_same(stride, 0) else i for i, stride in pairs)
         version = self._writes.count(node, end=self._writes.order[reader])
-        return Term("load", value.dtype, (node, version, *index))
+        return terms.interned("load", value.dtype, node, version, *index)
 
     def _computed(self, node: fx.Node, index: Index) -> Term | None:
         if node in self.special:
             return self.special[node](index)
-        if self._depth == _DEEPEST or example(node).dtype not in TYPE_OF_DTYPE:
+        is_spent = len(self._known) > _MOST_ELEMENTS * (2 if node in self._scores else 1)
+        if is_spent or self._depth == _DEEPEST or example(node).dtype not in TYPE_OF_DTYPE:
             return None
         self._depth += 1
         try:
@@ -106,13 +102,16 @@ class Elements:
             return None
         finally:
             self._depth -= 1
-        loaded = [part.args[0] for part in term.parts if part.name == "load"]
+        if term.depth > _DEEPEST * (2 if node in self._scores else 1):
+            return None
+        loaded = [load.args[0] for load in term.loads()]
         learns = any(example(x).requires_grad and example(x).is_floating_point() for x in loaded)
         is_real = term.dtype.is_floating_point
         if is_real and learns and not example(node).requires_grad and node not in self._scores:
             return None
-        if term.name == "cast" and _is_short_float(term.dtype):
-            return None
+        is_narrowed = term.name == "cast" and terms.is_short_float(term.dtype)
+        if is_narrowed and any(load.varies_with_both for load in term.loads()):
+            return None  # fewer bytes to read, and in wide loads
         # A value for each query or for each key takes little memory, and keeps its rounding there.
         is_small = not all(any(i.reads(position) for i in index) for position in (Q, KV))
         is_selected = term.name in ("load", "constant", "where") or term.reads(SCORE)
@@ -122,7 +121,7 @@ class Elements:
         if isinstance(outer := self._rewrite.site.passed_as(node), fx.Node):
             return self._element(outer, index, node)
         name, dtype = name_of(node), example(node).dtype
-        if not name or "out" in node.kwargs:
+        if not name or writes_elsewhere(node):
             raise _Opaque
         if (inner := views.in_source(node, index)) is not None:
             return self._element(source_of(node), inner, node)
@@ -143,16 +142,12 @@ class Elements:
             return make("where", dtype, kept, element, constant(0, dtype))
         if name == "getitem":
             return self._gathered(node, index)
-        return self._pointwise(node, _SYNONYMS.get(name, name), index)
+        return self._pointwise(node, name, index)
 
     def _operand(self, given: Any, index: Index, reader: fx.Node) -> Any:
         value = example(given)
         if isinstance(value, Tensor):
-            term = self._element(given, index, reader)
-            decides = not example(reader).is_floating_point()
-            if decides and _is_unrounded(term) and not term.reads(SCORE):
-                return self._load(given, views.broadcast(index, value.shape), reader)
-            return term
+            return self._element(given, index, reader)
         if isinstance(value, torch.SymInt):
             return terms.integer(value)
         if isinstance(value, torch.SymFloat | torch.SymBool):
@@ -192,56 +187,16 @@ class Elements:
             raise _Opaque
         end = len(index) - (len(keys) - places[-1] - 1)
         found = [self._element(tensor, index[:end], node) for tensor in tensors]
-        parts = [part for each in found for part in each.parts]
-        if any(part.name == "load" and part.varies_with_both for part in parts):
+        if any(load.varies_with_both for each in found for load in each.loads()):
             raise _Opaque  # two reads for each score, where one will do
         inner = (*index[: places[0]], *found, *index[end:])
         read = self._element if all(map(terms.is_never_negative, found)) else self._load
         return read(table, inner, node)
 
     def _pointwise(self, node: fx.Node, name: str, index: Index) -> Term:
-        dtype, given = example(node).dtype, dict(node.kwargs)
-        if name in ("min", "max") and isinstance(example(argument(node, 1, "other")), Tensor):
-            name += "imum"
-        if name == "truediv" and given.get("rounding_mode"):
-            name = "div"
-        if name not in OPERATIONS and name != "rsub":
+        if (operation := promotion.operation_of(node, name)) is None:
             raise _Opaque
-        args = [self._operand(x, index, node) for x in node.args]
-        kwargs = {key: self._operand(x, index, node) for key, x in given.items()}
-        if name == "rsub" and not kwargs:
-            name, args = "sub", args[::-1]
-        if name == "where" and node.op == "call_method":
-            args[:2] = args[1::-1]
-        try:
-            bound = inspect.signature(OPERATIONS[name]).bind(None, *args, **kwargs)
-        except (TypeError, KeyError):
-            raise _Opaque from None
-        args, kwargs = list(bound.args[1:]), bound.kwargs
-        if name == "masked_fill":
-            name, args = "where", [args[1], args[2], args[0]]
-        if name == "where":
-            args[1:] = (self._as(x, dtype) for x in args[1:])
-        if name in COMPARISONS:  # a number takes the type of the tensor beside it
-            beside = next(example(x).dtype for x in node.all_input_nodes if _is_tensor(x))
-            if beside == torch.bool:
-                args = [
-                    cast(x, torch.int64) if getattr(x, "dtype", 0) == beside else x for x in args
-                ]
-            args = [self._as(x, beside) if _rounds_to(x, beside) else x for x in args]
-        if name.startswith("logical_"):
-            name = name.removeprefix("logical_").replace("not", "invert")
-            args = [self._as(x, torch.bool) for x in args]
-        if name == "invert" and args[0].dtype == torch.bool:
-            return cast(terms.negation(args[0]), dtype)
-        return make(
-            "and" if name == "mul" and dtype == torch.bool else name, dtype, *args, **kwargs
-        )
-
-
-def _is_tensor(node: fx.Node) -> bool:
-    return isinstance(example(node), Tensor)
-
-
-def _rounds_to(operand: Any, dtype: torch.dtype) -> bool:
-    return isinstance(operand, int | float) and _is_short_float(dtype)
+        operands = {x: self._operand(x, index, node) for x in node.all_input_nodes}
+        if (term := promotion.elementwise(node, operation, operands)) is None:
+            raise _Opaque
+        return term

@@ -1,6 +1,6 @@
 """Puts `ext::flex_attn` in the place of a node."""
 
-import contextlib
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from torchext.attention import cuda, op
+from torchext.attention import cuda, dropout, op
 from torchext.attention.call import Call
 from torchext.attention.mods.derivative import learnable_slots
 from torchext.attention.mods.recorder import UnsupportedModError
@@ -17,7 +17,7 @@ from torchext.attention.problem import check
 from torchext.attention.request import Request
 from torchext.inductor.attention import masks, views
 from torchext.inductor.attention.programs import GraphArguments, as_mod
-from torchext.inductor.decisions import Declined, Swap
+from torchext.inductor.decisions import Declined, Swap, declining_what_ops_refuse
 from torchext.inductor.dynamo_graph import example, hint, hinted, is_same, name_of, source_of
 from torchext.inductor.rewrite import Rewrite
 from torchext.runtime.device import Gpu
@@ -37,7 +37,7 @@ def _compile_ahead(call: Call, trains: bool) -> None:
     )
     slots = learnable_slots(call.score_program)
     learned = tuple(i for i, t in enumerate(call.captures or ()) if t.requires_grad and i in slots)
-    with contextlib.suppress(ValueError, NotImplementedError):  # the call itself will say so
+    with declining_what_ops_refuse():
         cuda.compile_ahead(problem, learned if trains else None)
 
 
@@ -47,11 +47,10 @@ def attend(rewrite: Rewrite, request: Request, count: int = 2) -> tuple[Tensor, 
     q, k, v = (t if t.dtype == dtype else rewrite.method("to", t, dtype) for t in request[:3])
     try:
         call = request._replace(q=q, k=k, v=v).traced(GraphArguments(rewrite))
-        check(call.problem())
     except UnsupportedModError as error:
         raise Declined(str(error), "keep to the operations in docs/mods.md") from None
-    except (ValueError, TypeError) as error:
-        raise Declined(str(error)) from None
+    with declining_what_ops_refuse():
+        check(call.problem())
     learns = rewrite.result.requires_grad and any(t.requires_grad for t in call.captures or ())
     if learns and torch.are_deterministic_algorithms_enabled():
         raise Declined(
@@ -77,12 +76,15 @@ def attend_to_scores(
         found = masks.masked(rewrite, scores, (*q.shape[:3], k.shape[2]))
     except UnsupportedModError as error:
         raise Declined(str(error), "keep to the operations in docs/mods.md") from None
-    seed = rewrite.call(torch.randint, 2**62, (1,), device=q.device) if dropout_p else None
+    seed = rewrite.call(dropout.new_seed, q.device) if dropout_p else None
     extras = found.bottom_right, dropout_p, seed, None, sinks, None, None, None
     mods = as_mod(rewrite, found.score), as_mod(rewrite, found.mask)
-    out, _, swap = attend(
+    out, results, swap = attend(
         rewrite, Request(q, k, v, scale, found.causal, *mods, found.blocks, extras)
     )
+    if found.needs_nan:
+        lse = rewrite.method("unsqueeze", rewrite.call(operator.getitem, results, 1), 3)
+        out = rewrite.method("masked_fill", out, rewrite.method("isneginf", lse), math.nan)
     return out, swap
 
 

@@ -43,9 +43,12 @@ def _sdpa_operands(rewrite: Rewrite, nodes: Sequence[fx.Node]) -> list[Tensor]:
     k, v = (without_copies(rewrite, each, "d", "h") for each in given)
     if not is_same(k.size("h"), v.size("h")):
         k, v = (without_copies(rewrite, each, "d", None) for each in given)
+    # The result's batch and heads may come from k, v or the mask alone.
+    sizes = (1, 1, *rewrite.result.shape)[-4:-2]
+    queries = as_heads(rewrite, without_copies(rewrite, q, "d", None), labels, sizes, sizes[0])
     return [
-        as_heads(rewrite, each, labels, (each.size("b"), each.size("h")), each.size("b"))
-        for each in (without_copies(rewrite, q, "d", None), k, v)
+        queries,
+        *(as_heads(rewrite, x, labels, (x.size("b"), x.size("h")), x.size("b")) for x in (k, v)),
     ]
 
 
@@ -60,10 +63,10 @@ def _sdpa_scores(rewrite: Rewrite) -> masks.Scores:
         return masks.Scores(SCORE, terms.all_of([visible, term]))
     if rewrite.site.autocast.get(rewrite.result.device.type) and example(mask).dtype != dtype:
         term = terms.cast(term, dtype)
-        if not terms.is_choice(term):  # a program would not round it
+        if any(load.varies_with_both for load in term.loads()):  # fewer bytes to read
             rounded = rewrite.node_of(rewrite.method("to", rewrite.value(mask), dtype))
             term = Elements(rewrite).at(rounded, (BATCH, HEAD, Q, KV), node)
-    return masks.Scores(make("add", SCORE.dtype, SCORE, term), visible)
+    return masks.Scores(make("add", SCORE.dtype, SCORE, terms.cast(term, SCORE.dtype)), visible)
 
 
 def _swap_sdpa(rewrite: Rewrite, nodes: Sequence[fx.Node], gpu: Gpu | None) -> Swap:

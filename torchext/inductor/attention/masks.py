@@ -1,9 +1,10 @@
 """Parts the term of a score into a mask, whose hidden blocks are skipped, and the rest.
 
 A model hides a score by filling it with minus infinity or with a huge negative number. Either
-gives it no weight, unless the whole row is hidden. Such a row keeps all its keys. Its fill is
-subtracted again, which leaves the softmax as it is: NaN for minus infinity, and otherwise weights
-whose lse is small enough for the backward to use.
+gives it no weight, unless the whole row is hidden or a later term cancels the fill. Where that
+cannot be ruled out from the graph, the device finds such rows, and they keep all their keys. A
+hidden row's fill is subtracted again, which leaves the softmax as it is: NaN for minus infinity,
+and otherwise weights whose lse is small enough for the backward's quick route.
 """
 
 import math
@@ -16,14 +17,16 @@ from torch import Tensor
 from torchext.attention import mask_ops
 from torchext.attention.mods.tracing import trace
 from torchext.attention.plans import coverage, decode
+from torchext.inductor.attention import fills as filling
 from torchext.inductor.attention import terms
+from torchext.inductor.attention.fills import Chain, Fill
 from torchext.inductor.attention.programs import GraphArguments, as_mod
-from torchext.inductor.attention.terms import BATCH, HEAD, KV, SCORE, TRUE, Q, Term, make, number
+from torchext.inductor.attention.terms import BATCH, HEAD, TRUE, Q, Term, make, number
 from torchext.inductor.dynamo_graph import hint, is_same
 from torchext.inductor.rewrite import Rewrite
 
 _REAL = torch.float32
-_NOTHING = terms.constant(0, _REAL)
+_NOTHING, _HIDDEN = terms.constant(0, _REAL), terms.constant(-math.inf, _REAL)
 
 
 class Scores(NamedTuple):
@@ -41,64 +44,13 @@ class Masked(NamedTuple):
     causal: bool
     bottom_right: bool
     blocks: tuple[Any, ...]
+    needs_nan: bool  # in the rows for which the op finds no key
 
 
-class _Fill(NamedTuple):
-    term: Term  # a `where`
-    visible: Term
-    otherwise: Term
-    value: float
-
-
-def split_scale(term: Term) -> tuple[float, Term]:
-    """The constant factors that come first, which the op applies for free, and the rest."""
-    scale = 1.0
-    while True:
-        uses = [part for part in term.parts if SCORE in part.operands()]
-        if len(uses) != 1 or (factor := _factor(uses[0], SCORE)) is None:
-            return scale, term
-        scale, term = scale * factor, terms.substituted(term, {uses[0]: SCORE})
-
-
-def _factor(term: Term, operand: Term) -> float | None:
-    """By which `term` multiplies its operand, if that is a positive constant."""
-    others = [number(x) for x in term.args if x is not operand]
-    if len(others) != 1 or not others[0] or not 0 < others[0] < math.inf or term.kwargs:
-        return None
-    if term.name == "truediv" and term.args[0] is operand:
-        return 1 / others[0]
-    return others[0] if term.name == "mul" else None
-
-
-def _bias(term: Any, fills: list[_Fill], factor: float = 1.0) -> Any:
-    """What is added to the scores, or stands in their place. Collects the fills on the way."""
-    if not isinstance(term, Term) or not term.dtype.is_floating_point:
-        return term
-    args = term.args
-    if term.name == "where" and not args[0].reads(SCORE):
-        for hidden, visible in ((2, args[0]), (1, terms.negation(args[0]))):
-            value = number(args[hidden])
-            if value is not None and value * factor <= 2 * mask_ops.HUGE:
-                fills.append(_Fill(term, visible, args[3 - hidden], value * factor))
-                kept = _bias(args[3 - hidden], fills, factor)
-                return make("where", term.dtype, visible, kept, args[hidden])
-        return make("where", term.dtype, args[0], *(_bias(x, []) for x in args[1:]))
-    if term.name == "cast" or (term.name == "add" and not term.kwargs):
-        return make(term.name, term.dtype, *(_bias(x, fills, factor) for x in args))
-    if term.name == "sub" and not term.kwargs and not Term("", _REAL, args[1:]).reads(SCORE):
-        return make("sub", term.dtype, _bias(args[0], fills, factor), args[1])
-    if term.name in ("maximum", "clamp", "clamp_min") and None not in map(number, args[1:]):
-        return make(term.name, term.dtype, _bias(args[0], []), *args[1:], **dict(term.kwargs))
-    for operand in term.operands():
-        if further := _factor(term, operand):
-            return make("mul", term.dtype, _bias(operand, fills, factor * further), further)
-    return _NOTHING if term.reads(SCORE) else term
-
-
-def _without(fills: list[_Fill], term: Term) -> Term:
-    for fill in fills:  # an outer one comes before those inside it
-        term = terms.substituted(term, {fill.term: fill.otherwise})
-    return term
+class _Parted(NamedTuple):
+    score: Term
+    conditions: list[Term]  # for it to be visible
+    needs_nan: bool = False
 
 
 def _sizes(rewrite: Rewrite, term: Term, shape: tuple[Any, ...]) -> list[Any]:
@@ -122,10 +74,12 @@ def _once(rewrite: Rewrite, op: Any, term: Term, shape: tuple[Any, ...]) -> list
     return rewrite.shared((op, term, rewrite.result.device, *map(terms.integer, sizes)), run)
 
 
-def _shift(rewrite: Rewrite, bias: Term, shape: tuple[Any, ...]) -> Term:
+def _row_fills(rewrite: Rewrite, bias: Term, among: Term, shape: tuple[Any, ...]) -> Term:
+    """Of each row, the largest bias where `among` holds, if that is huge and negative; or zero."""
+    bias = make("where", _REAL, among, terms.cast(bias, _REAL), _HIDDEN)
     (table,) = _once(rewrite, mask_ops.hidden_row_fills, bias, shape)
     index = [x if bias.reads(x) else terms.ZERO for x in (BATCH, HEAD, Q)]
-    return Term("load", _REAL, (rewrite.node_of(table), 0, *index))
+    return terms.interned("load", _REAL, rewrite.node_of(table), 0, *index)
 
 
 def _hides_no_row(conditions: list[Term], q_len: Any, kv_len: Any) -> bool:
@@ -134,65 +88,78 @@ def _hides_no_row(conditions: list[Term], q_len: Any, kv_len: Any) -> bool:
     return is_same(q_len, kv_len) and all(map(terms.holds_on_the_diagonal, conditions))
 
 
-def _may_be_huge(bias: Term) -> bool:
-    def is_suspect(part: Term) -> bool:
-        is_table = part.name == "load" and part.dtype.is_floating_point and part.reads(Q, KV)
-        values = [number(x) for x in part.args] if part.dtype.is_floating_point else []
-        is_large = any(type(x) is float and abs(x) >= -mask_ops.HUGE for x in values)
-        return is_table or is_large or part.name.startswith("log")
-
-    return any(is_suspect(part) for part in bias.parts if part.dtype.is_floating_point)
+def _may_be_infinite(chain: Chain, bias: Term) -> bool:
+    reads_floats = any(load.dtype.is_floating_point for load in bias.loads())
+    return reads_floats or chain.bounds.of(bias).low <= torch.finfo(_REAL).min
 
 
-def _conditions(fills: list[_Fill]) -> list[Term]:
-    return [each for fill in fills for each in terms.conditions_of(fill.visible)]
-
-
-def _by_row(term: Term, fill: _Fill, shift: Term) -> Term:
+def _by_row(term: Term, fill: Fill, shift: Term) -> Term:
     """The only fill follows from the row, so its mask need not be evaluated for each score."""
     chosen = make("where", _REAL, make("ne", torch.bool, shift, 0.0), shift, fill.otherwise)
     return terms.substituted(term, {fill.term: shift if number(fill.otherwise) == 0 else chosen})
 
 
-def _part(rewrite: Rewrite, scores: Scores, shape: tuple[Any, ...]) -> tuple[Term, list[Term]]:
-    """The score, and the conditions for it to be visible."""
-    fills: list[_Fill] = []
-    _bias(scores.term, fills)
-    # A row that these hide gives zeros, as the op's own mask does.
-    gives_zeros = () if scores.empty_rows_are_nan else (-math.inf,)
-    plain = [fill for fill in fills if scores.has_sinks or fill.value in gives_zeros]
-    conditions = [*terms.conditions_of(scores.visible), *_conditions(plain)]
-    term, fills = _without(plain, scores.term), []
-    bias, rest = terms.cast(_bias(term, fills), _REAL), _without(fills, term)
-    other_bias, every_condition = _bias(rest, []), [*conditions, *_conditions(fills)]
-    if scores.has_sinks or (
-        not _may_be_huge(other_bias) and (not fills or _hides_no_row(every_condition, *shape[2:]))
-    ):
-        return rest, every_condition
-    if not (fills or scores.empty_rows_are_nan or rewrite.result.requires_grad):
-        return term, conditions
+def _with_irregular_rows(
+    rewrite: Rewrite, chain: Chain, visible: Term, is_proved: bool, shape: tuple[Any, ...]
+) -> tuple[Term, Term, Term]:
+    """The score, each row's shift, and the condition that keeps all the keys of irregular rows."""
+    fills, term = chain.fills(), chain.term
+    shift = _row_fills(rewrite, chain.bias, visible, shape)
+    if not fills:
+        return term, shift, TRUE
+    is_unfilled = terms.all_of(filling.conditions_of(fills))
+    is_irregular = make("ne", torch.bool, shift, 0.0)
+    if not is_proved:
+        among = terms.all_of([visible, terms.negation(is_unfilled)])
+        ceiling = _row_fills(rewrite, chain.bias, among, shape)
+        is_cancelled = make("gt", torch.bool, ceiling, 1.5 * mask_ops.HUGE)
+        is_irregular = make("or", torch.bool, is_irregular, is_cancelled)
+    is_unscaled = len(fills) == 1 and fills[0].ceiling in map(number, fills[0].term.args)
+    if is_unscaled and terms.is_choice(chain.bias) and 0 in map(number, chain.bias.args[1:]):
+        term = _by_row(term, fills[0], shift)
+    return term, shift, make("or", torch.bool, is_unfilled, is_irregular)
+
+
+def _part(rewrite: Rewrite, scores: Scores, shape: tuple[Any, ...]) -> _Parted:
+    chain, conditions = Chain(scores.term, shape), terms.conditions_of(scores.visible)
+    wants_nan = scores.empty_rows_are_nan and not scores.has_sinks
+    # These leave no weight even if they hide a whole row, just as the op's own mask does.
+    limit = 2 * mask_ops.HUGE if scores.has_sinks and chain.is_modest else -math.inf
+    outright = [fill for fill in chain.fills() if fill.ceiling <= limit]
+    narrowed = [*conditions, *filling.conditions_of(outright)]
+    if scores.has_sinks or not chain.is_modest:
+        return _Parted(filling.without(outright, chain.term), narrowed, wants_nan)
+    if not wants_nan or _hides_no_row(narrowed, *shape[2:]):
+        chain, conditions = Chain(filling.without(outright, chain.term), shape), narrowed
+
+    fills = chain.fills()
+    rest, narrowed = (
+        filling.without(fills, chain.term),
+        [*conditions, *filling.conditions_of(fills)],
+    )
+    other_bias = chain.bias_of(rest)
+    negligible = min(chain.bounds.of(other_bias).low, 0) + mask_ops.HUGE
+    is_proved = all(fill.ceiling < negligible or fill.ceiling == -math.inf for fill in fills)
+    may_give_nan = wants_nan and _may_be_infinite(chain, other_bias)
+    if not may_give_nan and (not fills or (is_proved and _hides_no_row(narrowed, *shape[2:]))):
+        return _Parted(rest, narrowed)
     # A growing cache hides few keys from a decoding step, which would not repay another launch.
     is_growing = is_same(shape[2], 1) and isinstance(shape[3], torch.SymInt)
-    is_finite = all(fill.value > -math.inf for fill in fills) and not _may_be_huge(other_bias)
-    if is_growing and is_finite and len(fills) == 1 and not rewrite.result.requires_grad:
-        return term, conditions
+    is_finite = not may_give_nan and chain.bounds.of(chain.bias).low >= torch.finfo(_REAL).min
+    if is_growing and is_finite and not rewrite.result.requires_grad:
+        return _Parted(chain.term, conditions)
 
-    hidden = terms.constant(-math.inf, _REAL)
-    shift = _shift(rewrite, make("where", _REAL, terms.all_of(conditions), bias, hidden), shape)
-    if fills:
-        is_hidden = make("ne", torch.bool, shift, 0.0)
-        conditions.append(make("or", torch.bool, terms.all_of(_conditions(fills)), is_hidden))
-    is_unscaled = len(fills) == 1 and fills[0].value in map(number, fills[0].term.args)
-    if is_unscaled and number(other_bias) == 0:
-        term = _by_row(term, fills[0], shift)
-    if not scores.empty_rows_are_nan:
+    visible = terms.all_of(conditions)
+    term, shift, is_kept = _with_irregular_rows(rewrite, chain, visible, is_proved, shape)
+    if not wants_nan:
         shift = make("where", _REAL, make("eq", torch.bool, shift, -math.inf), _NOTHING, shift)
-    return make("sub", _REAL, term, shift), conditions
+    score = make("sub", _REAL, terms.cast(term, _REAL), shift)
+    return _Parted(score, [*conditions, *terms.conditions_of(is_kept)])
 
 
 def masked(rewrite: Rewrite, scores: Scores, shape: tuple[Any, ...]) -> Masked:
     """`shape` has the batch, the heads, the queries and the keys."""
-    score, conditions = _part(rewrite, scores, shape)
+    score, conditions, needs_nan = _part(rewrite, scores, shape)
     q_len, kv_len = shape[2:]
     causal = [each for each in conditions if terms.is_causal(each)]
     bottom_right = [
@@ -202,4 +169,4 @@ def masked(rewrite: Rewrite, scores: Scores, shape: tuple[Any, ...]) -> Masked:
     blocks: tuple[Any, ...] = ()
     if mask != TRUE and hint(q_len) > decode.MOST_QUERIES and hint(kv_len) > coverage.FEW_KEYS:
         blocks = (*_once(rewrite, mask_ops.mask_blocks, mask, shape), *[mask_ops.BLOCK] * 2)
-    return Masked(score, mask, bool(causal + bottom_right), bool(bottom_right), blocks)
+    return Masked(score, mask, bool(causal + bottom_right), bool(bottom_right), blocks, needs_nan)

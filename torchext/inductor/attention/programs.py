@@ -7,13 +7,16 @@ import torch
 from torch import Tensor
 
 from torchext.attention.mods.operations import OPERATIONS
-from torchext.attention.mods.program import FLOATS, TYPE_OF_DTYPE
+from torchext.attention.mods.program import FLOATS, NARROWINGS, TYPE_OF_DTYPE
 from torchext.attention.mods.recorder import Arguments, Recorder, Ref
 from torchext.attention.mods.stand_ins import Scalar
 from torchext.attention.request import Mod
 from torchext.inductor.attention.terms import BATCH, HEAD, KV, SCORE, Q, Term, number
 from torchext.inductor.dynamo_graph import is_same
 from torchext.inductor.rewrite import Rewrite
+
+# These give one of their operands, or its negative, so 16 bits hold their results.
+_EXACT = {"load", "constant", "where", "neg", "abs", "minimum", "maximum", "clamp", "relu"}
 
 
 class GraphArguments(Arguments):
@@ -52,7 +55,9 @@ def as_mod(rewrite: Rewrite, term: Term) -> Mod:
         @functools.cache
         def record(x: Term) -> Ref:
             result = given[x].ref if x in given else _recorded(rewrite, recorder, x, record)
-            return recorder.cast(result, TYPE_OF_DTYPE[x.dtype])
+            result = recorder.cast(result, TYPE_OF_DTYPE[x.dtype])._replace(was_number=False)
+            is_rounded = x.dtype in NARROWINGS and x.name not in _EXACT and not x.reads(SCORE)
+            return recorder.arithmetic(NARROWINGS[x.dtype], result) if is_rounded else result
 
         return Scalar(recorder, record(term))
 
@@ -65,7 +70,7 @@ def _recorded(rewrite: Rewrite, recorder: Recorder, term: Term, record: Any) -> 
     def operand(x: Any) -> Any:
         if type(x) is float and term.name != "pow":
             is_wide = any(each.dtype == torch.float64 for each in term.operands())
-            return recorder.constant(x, "f64" if is_wide else "f32")
+            return recorder.constant(x, "f64" if is_wide else "f32")._replace(was_number=True)
         return record(x) if isinstance(x, Term) else x
 
     if term.name == "constant":
@@ -78,7 +83,7 @@ def _recorded(rewrite: Rewrite, recorder: Recorder, term: Term, record: Any) -> 
     if term.name == "load":
         table, index = _table(rewrite, term)
         if table.device != rewrite.result.device:
-            return recorder.scalar_tensor(table)
+            table = recorder.arguments.on_device(table, table.dtype)
         return recorder.load(table, [record(i) for i in index])
     args = [operand(x) for x in term.args]
     if term.name == "merged":

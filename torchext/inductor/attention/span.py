@@ -20,6 +20,8 @@ from torchext.inductor.dynamo_graph import (
     is_same,
     name_of,
     source_of,
+    writes_elsewhere,
+    written_by,
 )
 
 _FURTHEST = 24  # nodes between a product and the softmax
@@ -74,7 +76,7 @@ def nodes_inside(span: Span) -> list[fx.Node]:
             if (
                 user not in needed
                 and not asks_for_a_size(user)
-                and (user.users or user.is_impure() or is_in_place(user) or not name_of(user))
+                and (user.users or user.is_impure() or written_by(user) or not name_of(user))
             ):
                 use = (
                     "returned" if user.op == "output" else f"used by `{name_of(user) or user.name}`"
@@ -83,7 +85,7 @@ def nodes_inside(span: Span) -> list[fx.Node]:
                     f"the scores or the weights are also {use}",
                     "leave that use out, as output_attentions=False does",
                 )
-        if is_in_place(node) and source_of(node) not in needed:
+        if writes_elsewhere(node) or (is_in_place(node) and source_of(node) not in needed):
             raise Declined("the scores are written into another tensor", "do not work in place")
     return inside
 

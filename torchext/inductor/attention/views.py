@@ -6,7 +6,16 @@ from typing import Any
 import torch
 from torch import fx
 
-from torchext.inductor.attention.terms import KV, ZERO, Q, Term, integer, is_never_negative, make
+from torchext.inductor.attention.terms import (
+    KV,
+    ZERO,
+    Q,
+    Term,
+    integer,
+    interned,
+    is_never_negative,
+    make,
+)
 from torchext.inductor.dynamo_graph import argument, example, hint, is_same, name_of, source_of
 
 Index = tuple[Term, ...]
@@ -15,7 +24,7 @@ RESHAPES |= {"view_as", "reshape_as"}
 EXPANSIONS = {"expand", "expand_as", "broadcast_to"}
 COPIES = {"contiguous", "clone"}
 CASTS = {"to", "type", "type_as", "to_copy", "float", "half", "bfloat16", "double"}
-CASTS |= {"bool", "int", "long"}
+CASTS |= {"bool", "byte", "char", "short", "int", "long"}
 
 
 def _arithmetic(name: str, a: Term, b: Term) -> Term:
@@ -54,7 +63,7 @@ def _split(flat: Term, size: Term) -> tuple[Term, Term]:
 def _merged(outer: Term, inner: Term, size: Term) -> Term:
     if outer.name == "floordiv" and (outer, inner) == _split(outer.args[0], size):
         return outer.args[0]
-    return Term("merged", torch.int64, (outer, inner, size))
+    return interned("merged", torch.int64, outer, inner, size)
 
 
 def reshaped(index: Index, shape: Sequence[Any], source_shape: Sequence[Any]) -> Index | None:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, fx
 
-from torchext.inductor.attention import emit, masks, speed, views
+from torchext.inductor.attention import emit, fills, masks, speed, views
 from torchext.inductor.attention.elements import Elements
 from torchext.inductor.attention.operands import (
     Label,
@@ -82,11 +82,11 @@ def _score(elements: Elements, first: fx.Node, frame: _Frame, index: views.Index
     if name_of(first) != "baddbmm":
         return SCORE
     beta, alpha = (fixed(first.kwargs.get(name, 1)) for name in ("beta", "alpha"))
-    term = make("mul", SCORE.dtype, SCORE, alpha)
+    term = make("mul", SCORE.dtype, SCORE, float(alpha))
     if beta == 0:
         return term
-    addend = make("mul", SCORE.dtype, elements.at(source_of(first), index, first), beta)
-    return make("add", SCORE.dtype, term, addend)
+    addend = elements.at(source_of(first), index, first)
+    return make("add", SCORE.dtype, term, make("mul", SCORE.dtype, addend, float(beta)))
 
 
 def _sinks(rewrite: Rewrite, term: Term, heads: Any) -> Tensor:
@@ -167,7 +167,7 @@ def swap(rewrite: Rewrite, span: Span, settings: Settings) -> Swap:
         (scores, column_of_sinks), reader = beside_sinks(scores, dim), scores
         index = frame.position(example(column_of_sinks).shape)
         sinks = _sinks(rewrite, elements.at(column_of_sinks, index, reader), frame.heads)
-    scale, term = masks.split_scale(
+    scale, term = fills.split_scale(
         elements.at(scores, frame.position(example(scores).shape), reader)
     )
 
