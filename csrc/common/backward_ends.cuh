@@ -46,7 +46,8 @@ EXT_DEVICE void store_qk_gradient(const BackwardInputs<Config>& in, const Backwa
                                                        length, sums, {in.scale, in.scale});
 }
 
-// Writes each query's QueryStats, and clears its sums. A thread block takes 32 padded queries.
+// Writes each query's QueryStats, and clears its sums and its reference.
+// A thread block takes 32 padded queries.
 template <class Config>
 struct PrepareBackward {
   using Element = typename Config::Element;
@@ -55,6 +56,8 @@ struct PrepareBackward {
     RowInput out, d_out;       // with zeros up to a multiple of 8 columns
     const float *lse, *d_lse;  // contiguous; d_lse may be null
     QueryStats* stats;
+    float* references;
+    u32* far_flag;
     float4* sums;
     int heads, q_len, padded_q_len, dim, sums_dim;
     float lse_scale;
@@ -92,6 +95,8 @@ struct PrepareBackward {
     sum = quad_sum(sum);
     sum += __shfl_xor_sync(kAllLanes, sum, 4);
     if (part > 0) return;
+    if (blockIdx.x == 0 && threadIdx.x == 0) *p.far_flag = 0;
+    p.references[i64(flat_head) * p.padded_q_len + q] = 0.f;
     const bool sees_nothing = lse == -infinity();
     p.stats[i64(flat_head) * p.padded_q_len + q] =
         sees_nothing ? QueryStats{lse, 0.f} : QueryStats{-lse * p.lse_scale, d_lse - sum};

@@ -12,6 +12,7 @@ namespace ext {
 struct alignas(16) BackwardStep {
   static constexpr u32 kNewHead = 32;  // the other flags are Step's
   static constexpr u32 kEmpty = 64;    // the only step of a tile that sees nothing
+  static constexpr u32 kFar = 128;     // some rows of the call have references
 
   u32 flags;
   int row_start, column_start;

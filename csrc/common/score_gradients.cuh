@@ -19,7 +19,9 @@ template <class Config>
 struct BackwardInputs {
   AttentionSizes sizes;
   Extras<Config> extras;
-  const QueryStats* stats;  // [batch, heads, padded_q_len]
+  QueryStats* stats;  // [batch, heads, padded_q_len]
+  float* references;  // likewise. Zero, but for far rows: see sm80/row_statistics.cuh
+  u32* far_flag;      // BackwardStep::kFar if there are any
   int padded_q_len;
   float scale, log2_scale;
   typename Config::ModArgs mod_args;
@@ -127,37 +129,65 @@ class ScoreGradients {
     u64 hidden;
   };
 
+  // Whether a step needs the slower form of `weigh` and `finish`.
+  static EXT_DEVICE bool is_irregular(u32 flags) {
+    return flags & (Step::kMasked | Step::kClipped | (ScoreMod::kActive ? BackwardStep::kFar : 0));
+  }
+
+  // Turns the products into the scores that the softmax saw.
+  EXT_DEVICE void modify(const Context& at, Scores& scores) const {
+    const Corner corner(at.step, at.row);
+    Scores in_memory;
+    Scores& work = ScoreMod::kRolled ? in_memory : scores;
+    if (ScoreMod::kRolled) copy(in_memory, scores);
+    for_each_score(at, [&](int r, int i, QueryStats) {
+      const float score = differentiate(at, r, i, work.at(r, i), corner.at(r, i)).score;
+      work.at(r, i) = at.hidden >> bit(r, i) & 1 ? -infinity() : score;
+    });
+    if (ScoreMod::kRolled) copy(scores, in_memory);
+  }
+
+  // Comes before `weigh` or `finish`. With a score_mod, those subtract the references themselves.
+  EXT_DEVICE void subtract_references(const Context& at, u32 flags, Scores& products) const {
+    if (ScoreMod::kActive || !(flags & BackwardStep::kFar)) return;
+    const FarRows far = {true, true, first_reference(at)};
+    products.for_each([&](float& x, int r, int i) { x = far.relative(x, r, i); });
+  }
+
   // Whether `weigh` can run ahead, while dP is still being computed.
   static constexpr bool kWeighsEarly = !ScoreMod::kSlopesNeedScore && !ScoreMod::kRolled;
 
   // Turns the products into weights.
-  EXT_DEVICE void weigh(const Context& at, bool some_hidden, Scores& scores) const {
+  EXT_DEVICE void weigh(const Context& at, bool irregular, Scores& scores) const {
     const Corner corner(at.step, at.row);
-    const auto all = [&](u64 hidden) {
+    const auto all = [&](u64 hidden, FarRows far) {
       for_each_score(at, [&](int r, int i, QueryStats stats) {
         float& score = scores.at(r, i);
-        score = hidden >> bit(r, i) & 1
-                    ? 0.f
-                    : weight(at, differentiate(at, r, i, score, corner.at(r, i)).score, stats);
+        score =
+            hidden >> bit(r, i) & 1
+                ? 0.f
+                : weight(at,
+                         far.relative(differentiate(at, r, i, score, corner.at(r, i)).score, r, i),
+                         stats);
       });
     };
-    some_hidden ? all(at.hidden) : all(0);
+    irregular ? all(at.hidden, far_rows(at)) : all(0, {});
   }
 
   // Takes the products, or else the weights. Also adds to the gradients of learned tables.
   template <bool Weighed>
-  EXT_DEVICE void finish(const Context& at, bool some_hidden, Scores& scores, Scores& d_weights,
+  EXT_DEVICE void finish(const Context& at, bool irregular, Scores& scores, Scores& d_weights,
                          Operand<Columns>& weights, Operand<Columns>& d_scores) const {
     const Corner corner(at.step, at.row);
     const u32 counter = kKeysStay ? Dropout::counter(corner.column, corner.row)
                                   : Dropout::counter(corner.row, corner.column);
     TableGradients<ScoreMod, Columns> tables;
-    const auto all = [&](u64 hidden, Scores& scores, Scores& d_weights) {
+    const auto all = [&](u64 hidden, FarRows far, Scores& scores, Scores& d_weights) {
       for_each_score(at, [&](int r, int i, QueryStats stats) {
         float &score = scores.at(r, i), &d_weight = d_weights.at(r, i);
         const auto mod = differentiate(at, r, i, score, corner.at(r, i));
         const bool is_hidden = hidden >> bit(r, i) & 1;
-        if (!Weighed) score = is_hidden ? 0.f : weight(at, mod.score, stats);
+        if (!Weighed) score = is_hidden ? 0.f : weight(at, far.relative(mod.score, r, i), stats);
         const int down = Scores::row_offset(r), right = Scores::column_offset(i);
         const u32 offset =
             kKeysStay ? Dropout::counter(right, down) : Dropout::counter(down, right);
@@ -181,13 +211,13 @@ class ScoreGradients {
     if constexpr (ScoreMod::kRolled) {
       Scores in_memory[2];
       copy(in_memory[0], scores), copy(in_memory[1], d_weights);
-      all(at.hidden, in_memory[0], in_memory[1]);
+      all(at.hidden, far_rows(at), in_memory[0], in_memory[1]);
       copy(scores, in_memory[0]), copy(d_weights, in_memory[1]);
       round();
-    } else if (some_hidden) {
-      all(at.hidden, scores, d_weights), round();
+    } else if (irregular) {
+      all(at.hidden, far_rows(at), scores, d_weights), round();
     } else {
-      all(0, scores, d_weights), round();
+      all(0, {}, scores, d_weights), round();
     }
     tables.flush([&](int g, int r, int i, int across) {
       const bool by_distance = ScoreMod::reach(g) == kByDistance;
@@ -220,6 +250,31 @@ class ScoreGradients {
       return {0, 0, moved, float(moved)};
     }
   };
+
+  struct FarRows {
+    bool may_exist, exist;    // the first is known to the compiler
+    const float* references;  // from the thread's first query on
+
+    // A mod may come out an ulp higher here than for the reference, which must not overflow.
+    EXT_DEVICE float relative(float score, int r, int i) const {
+      if (!may_exist) return score;
+      const int query = kKeysStay ? Scores::column_offset(i) : Scores::row_offset(r);
+      const float reference = exist ? __ldg(references + query) : 0.f;
+      return fminf(__fsub_rn(score, reference), reference == 0.f ? infinity() : 0.f);
+    }
+  };
+
+  static EXT_DEVICE const float* first_reference(const Context& at) {
+    const int query =
+        kKeysStay ? at.step.column_start + Scores::first_column() : at.step.row_start + at.row;
+    // The one step of a tile that sees nothing lies beyond the queries.
+    return at.in.references +
+           at.in.query_index(at.step, at.step.flags & BackwardStep::kEmpty ? 0 : query);
+  }
+
+  static EXT_DEVICE FarRows far_rows(const Context& at) {
+    return {ScoreMod::kActive, bool(at.step.flags & BackwardStep::kFar), first_reference(at)};
+  }
 
   struct alignas(16) TwoQueries {
     QueryStats of[2];

@@ -17,8 +17,7 @@ class TableGradients {
 
  public:
   EXT_DEVICE void add(int g, int row, int i, float term, float* target) {
-    // A loop cannot index the sums.
-    const Reach reach = Mod::kRolled ? kByScore : Mod::reach(g);
+    const Reach reach = reach_of(g);
     if (reach == kByScore) return send(target, term);
     const int on_diagonal = i + 2 - 2 * row;
     const int slot = reach == kByHead     ? 0
@@ -34,25 +33,31 @@ class TableGradients {
   EXT_DEVICE void flush(Target target) {
     const int lane = thread_index() % 32;
 #pragma unroll
-    for (int g = 0; g < (Mod::kRolled ? 0 : Mod::kLearned); ++g) {
+    for (int g = 0; g < Mod::kLearned; ++g) {
       float (&sums)[kSlots] = sums_[g];
-      if (Mod::reach(g) == kByHead) {
+      if (reach_of(g) == kByHead) {
         send(target(g, 0, 0, 0), column_sum(quad_sum(sums[0])), lane == 0);
-      } else if (Mod::reach(g) == kByRow) {
+      } else if (reach_of(g) == kByRow) {
         send(target(g, 0, 0, 0), quad_sum(sums[0]), lane % 4 == 0);
         send(target(g, 1, 0, 0), quad_sum(sums[1]), lane % 4 == 0);
-      } else if (Mod::reach(g) == kByColumn) {
+      } else if (reach_of(g) == kByColumn) {
 #pragma unroll
         for (int i = 0; i < Scores::kPerRow; ++i) {
           send(target(g, 0, i, 0), column_sum(sums[i]), lane < 4);
         }
-      } else if (Mod::reach(g) == kByDistance) {
+      } else if (reach_of(g) == kByDistance) {
         flush_diagonals(sums, lane, [&](int across) { return target(g, 0, 0, across); });
       }
     }
   }
 
  private:
+  // A loop over the columns cannot index the sums by them.
+  static EXT_DEVICE constexpr Reach reach_of(int g) {
+    const Reach reach = Mod::reach(g);
+    return Mod::kRolled && reach != kByHead && reach != kByRow ? kByScore : reach;
+  }
+
   static EXT_DEVICE void send(float* target, float sum, bool is_sender = true) {
     add_to_global_if(is_sender && sum != 0.f, target, sum);
   }

@@ -134,12 +134,12 @@ struct AttentionBackward {
     const Stage& stage = shared.stages[n % kStages];
     const auto& mods = stage.mods[half()];
     const int column = half() * kOwnColumns;
-    const bool some_hidden = step.flags & (Step::kMasked | Step::kClipped);
+    const bool irregular = Gradients::is_irregular(step.flags);
     u64 hidden[kFragments] = {};
 #pragma unroll
     for (int f = 0; f < kFragments; ++f) {
       if (step.flags & BackwardStep::kNewHead) gradients[f].start_head(p.in, step, first_row(f));
-      if (some_hidden) hidden[f] = gradients[f].find_hidden(p.in, step, mods, first_row(f));
+      if (irregular) hidden[f] = gradients[f].find_hidden(p.in, step, mods, first_row(f));
     }
     Scores scores[kFragments] = {}, d_weights[kFragments] = {};
     multiply_rows<Element>(scores, shared.qk_rows, own_row(), stage.qk, column);
@@ -147,9 +147,11 @@ struct AttentionBackward {
       multiply_rows<Element>(d_weights, shared.v_rows[0], own_row(), stage.v, column);
 #pragma unroll
     for (int f = 0; f < kFragments; ++f) {
-      gradients[f].template finish</*Weighed=*/false>(
-          {p.in, step, mods, stage.stats + column, first_row(f), hidden[f]}, some_hidden, scores[f],
-          d_weights[f], weights[f], d_scores[f]);
+      const typename Gradients::Context context = {
+          p.in, step, mods, stage.stats + column, first_row(f), hidden[f]};
+      gradients[f].subtract_references(context, step.flags, scores[f]);
+      gradients[f].template finish</*Weighed=*/false>(context, irregular, scores[f], d_weights[f],
+                                                      weights[f], d_scores[f]);
       if constexpr (kAddsQueries)
         shared.transposed[0].store(d_scores[f], own_row() + 16 * f, column);
       if constexpr (kPaired) shared.transposed[1].store(weights[f], own_row() + 16 * f, column);
@@ -159,7 +161,8 @@ struct AttentionBackward {
   // Run by one whole warp.
   static EXT_DEVICE void walk_on(const Params& p, Shared& shared, decltype(Shared::walk) walk,
                                  u32 n) {
-    if (!walk.advance(p.in.sizes, p.blocks)) walk.step.flags = Step::kEnd;
+    const u32 far = n == 0 ? *p.in.far_flag : walk.step.flags & BackwardStep::kFar;
+    walk.step.flags = walk.advance(p.in.sizes, p.blocks) ? walk.step.flags | far : Step::kEnd;
     __syncwarp();
     if (threadIdx.x == 0) shared.walk = walk, shared.steps[n % kSteps] = walk.step;
     __syncwarp();

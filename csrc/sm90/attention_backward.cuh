@@ -105,6 +105,7 @@ struct AttentionBackward {
 
   static EXT_DEVICE void walk(const Params& params, Shared& shared) {
     const AttentionSizes& sizes = params.in.sizes;
+    const u32 far = *params.in.far_flag;
     u32 n = 0;
     const auto publish = [&](const BackwardStep& step) {
       if ((step.flags & Step::kFirst) && elect_one()) {
@@ -124,7 +125,7 @@ struct AttentionBackward {
       do {
         BackwardStep step = walk.step;
         more = more && walk.advance(sizes, params.blocks);
-        step.flags |= first | (more ? 0 : Step::kLast);
+        step.flags |= far | first | (more ? 0 : Step::kLast);
         publish(step);
         first = 0;
       } while (more);
@@ -144,6 +145,7 @@ struct AttentionBackward {
       // The consumers look ahead to the end as to any step.
       if (step.flags & Step::kEnd) return shared.qk_ring.full(n).arrive();
       if (kKeysStay) {
+        fence_async_proxy();  // after the consumers' ordinary loads of the stats
         const int q = step.flags & BackwardStep::kEmpty ? 0 : column;
         shared.qk_ring.full(n).expect(sizeof(shared.stats[0]));
         bulk_load(shared.stats[qk], params.in.stats + params.in.query_index(step, q),
@@ -243,10 +245,10 @@ struct AttentionBackward {
     EXT_DEVICE void find_gradients(u32 flags, Operand<kColumns>& weights,
                                    Operand<kColumns>& d_scores) {
       const auto& staged = shared_.staged[n_ % kSteps];
-      const bool some_hidden = flags & (Step::kMasked | Step::kClipped);
+      const bool irregular = Gradients::is_irregular(flags);
       if (flags & BackwardStep::kNewHead) gradients_.start_head(params_.in, step(), first_row());
       const u64 hidden =
-          some_hidden ? gradients_.find_hidden(params_.in, step(), staged, first_row()) : 0;
+          irregular ? gradients_.find_hidden(params_.in, step(), staged, first_row()) : 0;
       Scores scores, d_weights;
       issue_scores(scores, d_weights);
       const typename Gradients::Context context = {
@@ -257,14 +259,16 @@ struct AttentionBackward {
       if constexpr (kWeighsEarly) {
         wgmma_wait<1>();
         pin(scores.values);
+        gradients_.subtract_references(context, flags, scores);
         // The branch within keeps ptxas from moving the next wait ahead of the exponentials.
-        gradients_.weigh(context, opaque(some_hidden), scores);
+        gradients_.weigh(context, opaque(irregular), scores);
       }
       wgmma_wait<0>();
       pin(scores.values);
       if (kQkSums) pin(d_weights.values);
       if (!kValueSums) shared_.v_ring.empty(n_).arrive_as_warp();
-      gradients_.template finish<kWeighsEarly>(context, some_hidden, scores, d_weights, weights,
+      if (!kWeighsEarly) gradients_.subtract_references(context, flags, scores);
+      gradients_.template finish<kWeighsEarly>(context, irregular, scores, d_weights, weights,
                                                d_scores);
     }
 

@@ -1,6 +1,7 @@
 """Gradients of q, k, v and captured tensors."""
 
 import contextlib
+import re
 
 import pytest
 import torch
@@ -11,6 +12,8 @@ from torch.utils.checkpoint import checkpoint
 import torchext
 from tests.attention import catalogue
 from tests.attention.accuracy import (
+    Formula,
+    Rule,
     assert_accurate,
     causal,
     deterministic,
@@ -164,6 +167,7 @@ LEARNED = {
         [(260,)],
         lambda t: lambda s, b, h, q, kv: s + t[kv] * (t[kv] * s).detach().sigmoid(),
     ),
+    "costly_by_query": ([(200,)], lambda t: lambda s, b, h, q, kv: s + torch.sin(t[q] * kv / 64)),
     "costly": ([(2,)], lambda t: lambda s, b, h, q, kv: s + torch.sin(t[h] * (q - kv) / 64)),
 }
 
@@ -281,3 +285,73 @@ def test_training_at_length_131072_takes_linear_memory(kernel_device):
     out.backward(out.detach())
     assert torch.cuda.max_memory_allocated() - before < 7 * out.nbytes
     assert all(t.grad.isfinite().all() and t.grad.any() for t in (*tensors, table))
+
+
+def assert_eagers_gradients(tensors, score_mod=None, tolerance=0.01, **options):
+    """Beside the plain formula in fp32, whose softmax subtracts each row's own maximum."""
+    out = torchext.flex_attention(*tensors, score_mod, **options)
+    found = torch.autograd.grad(out, tensors, d_out := torch.randn_like(out))
+    rule = Rule(score_mod, causal if options.get("causal") else None, sinks=options.get("sinks"))
+    formula = Formula(*tensors, rule, torch.float32, torch.float32)
+    expected = [each for each, _ in formula.gradients(out.detach(), d_out, 0)]
+    assert all(each.isfinite().all() for each in found)
+    # Where one key has all of the weight, dQ and dK are rounding errors alone.
+    for ours, right in list(zip(found, expected, strict=False))[0 if score_mod else 2 :]:
+        assert (ours - right).norm() <= tolerance * right.norm()
+
+
+@either_mode
+@pytest.mark.parametrize("size", [1000, 30000])
+@pytest.mark.parametrize(("lengths", "dim"), [((96, 96), 64), ((200, 300), 128), ((3, 300), 256)])
+def test_huge_scores(device, lengths, dim, size, mode):
+    q, k, v = random_qkv(device, *lengths, dim, batch=1)
+    q[:, 0] *= size  # the other head's scores stay small
+    k[:, 0] *= size
+    with mode():
+        assert_eagers_gradients(trainable([q, k, v]), causal=dim == 128)
+
+
+def test_huge_scores_that_tie(device, dtype):
+    q, k, v = random_qkv(device, 70, 200, batch=1, dtype=dtype)
+    assert_eagers_gradients(trainable([q.fill_(300), k.fill_(300), v]))
+
+
+@pytest.mark.parametrize("size", [1000, 30000])
+def test_huge_scores_under_a_mod(device, size):
+    q, k, v = random_qkv(device, 130, 200, 80, batch=1)
+    tensors = trainable([q * size, k * size, v])
+    out = torchext.flex_attention(*tensors, lambda s, b, h, q, kv: s * 0.7 + (q - kv))
+    (d_v,) = torch.autograd.grad(out, tensors[2], d_out := torch.randn_like(out))
+    weights = (tensors[0].double() @ tensors[1].double().mT).softmax(3)
+    assert (d_v - weights.mT @ d_out.double()).norm() <= 0.01 * d_v.norm()
+
+
+@either_mode
+@pytest.mark.parametrize("fill", [torch.finfo(torch.bfloat16).min, -1e9, -1e4])
+@pytest.mark.parametrize("sinks", [False, True])
+def test_rows_that_a_finite_fill_hides_entirely(device, fill, sinks, mode):
+    visible = torch.ones(2, 1, 200, 260, device=device).tril().bool()
+    visible[1, :, :, :150] = False
+    additive = torch.where(visible, 0, fill)
+    options = {"sinks": torch.tensor([0.0, -1e4], device=device)} if sinks else {}
+    with mode():
+        assert_eagers_gradients(
+            trainable(random_qkv(device, 200, 260)),
+            lambda s, b, h, q, kv: s + additive[b, 0, q, kv],
+            **options,
+        )
+
+
+@pytest.mark.parametrize("architecture", ["sm80", "sm90"])
+def test_a_costly_mods_parameter_by_head_takes_no_atomic_for_each_score(architecture):
+    def counted(name, ptx):
+        """Each atomic addition then adds one."""
+        return re.sub(r"(red\.global\.add\.f32 \[%\w+\], )%\w+;( })", r"\g<1>0f3F800000;\2", ptx)
+
+    slopes, powers = torch.tensor([0.1]), torch.tensor([0.5], requires_grad=True)
+    tensors = random_qkv("cpu", 128, batch=1, heads=1)
+    with simulate(architecture, edit=counted):
+        torchext.flex_attention(
+            *tensors, lambda s, b, h, q, kv: s - slopes[h] * abs(q - kv) ** powers[h]
+        ).sum().backward()
+    assert 0 < powers.grad.item() <= 128 * 128 / (16 * 32)

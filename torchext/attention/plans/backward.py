@@ -7,15 +7,16 @@ import torch
 
 from torchext.attention import outputs
 from torchext.attention.mods import functor
-from torchext.attention.plans import coverage, passes
+from torchext.attention.plans import coverage, passes, tiles
 from torchext.attention.plans.planner import Planner
 from torchext.attention.problem import Problem
 from torchext.runtime.device import Gpu
-from torchext.runtime.launch import Field, Plan, Pointer, f32, i32
+from torchext.runtime.launch import NULL, Field, Plan, Pointer, f32, i32
 from torchext.runtime.planning import Config, Placed, pointer
 from torchext.runtime.specs import Spec, ceil_div
 
 _ENDS = "common/backward_ends.cuh"
+_RESIDENT_STATISTICS = 2  # thread blocks on each multiprocessor
 
 
 class _BackwardPlanner(Planner):
@@ -29,6 +30,9 @@ class _BackwardPlanner(Planner):
         shapes = [self.problem.captures[slot].shape for slot in learned]
         self.tables += [self.workspace(shape, torch.float32, zeroed=True) for shape in shapes]
         self.stats = self.for_each_query(2)
+        queries = self.batch * self.heads * self.padded_q_len
+        self.references = self.workspace((queries + 1,), torch.float32)
+        self.far_flag = self.references._replace(offset=4 * queries)
 
     def for_each_query(self, floats: int) -> Placed:
         return self.workspace((self.batch, self.heads, self.padded_q_len, floats), torch.float32)
@@ -44,7 +48,8 @@ class _BackwardPlanner(Planner):
         sizes = self.heads, self.q_len, self.padded_q_len, self.v_dim, self.sums_dim if sums else 0
         parameter = (
             *(self.inputs[name].rows() for name in ("out", "d_out")),
-            *map(pointer, (self.inputs["lse"], self.inputs.get("d_lse"), self.stats, sums)),
+            *map(pointer, (self.inputs["lse"], self.inputs.get("d_lse"))),
+            *map(pointer, (self.stats, self.references, self.far_flag, sums)),
             *i32(*sizes),
             f32(1.0 if self.score else math.log2(math.e)),
         )
@@ -52,6 +57,41 @@ class _BackwardPlanner(Planner):
         blocks = self.batch * self.heads * self.padded_q_len // 32
         self.launch(
             "ext_prepare_backward", _ENDS, "PrepareBackward", "", config, parameter, blocks, 256
+        )
+
+    def backward_inputs(self) -> tuple[str, Field]:
+        """The declaration of ModArgs, and the BackwardInputs."""
+        declaration, arguments = self.mod_arguments()
+        return declaration, (
+            self.sizes(),
+            self.extras(),
+            *map(pointer, (self.stats, self.references, self.far_flag)),
+            *i32(self.padded_q_len),
+            f32(self.scale),
+            f32(self.log2_scale),
+            arguments,
+        )
+
+    def recompute_far_rows(self, blocks: tuple[str, Field]) -> None:
+        rows, columns, mods = 64, 32, self.mods(keys_stay=False, learns=False)
+        staged = columns * sum(mod.column_bytes for mod in mods)
+        shared_bytes = (rows + columns) * tiles.row_bytes(self.qk_dim) + staged + 256
+        count = self.batch * self.heads * self.padded_q_len // rows
+        order = (NULL, *i32(count, self.padded_q_len // rows, 1, 1))
+        declaration, inputs = self.backward_inputs()
+        shape = passes.Pass("dq", rows, columns, shared_bytes=shared_bytes).config()
+        unused: Config = {"kVDim": 0, "kDropout": False, "kReadsAhead": False}
+        self.launch(
+            "ext_row_statistics",
+            "sm80/row_statistics.cuh",
+            "sm80::RowStatistics",
+            declaration + "".join(mod.code for mod in mods),
+            self.config() | {"Blocks": blocks[0]} | shape | unused,
+            (self.inputs["q"].rows(), self.inputs["k"].rows(), order, blocks[1], inputs),
+            min(count, _RESIDENT_STATISTICS * self.gpu.multiprocessors),
+            2 * rows,
+            shared_bytes,
+            resident=_RESIDENT_STATISTICS,
         )
 
     def finish(self, sums: Placed) -> None:
@@ -87,16 +127,7 @@ class _BackwardPlanner(Planner):
             operands = [self.tensor_map(tensor, one.rows) for tensor in rows]
             operands += [self.tensor_map(tensor, one.columns) for tensor in columns]
             count = min(count, self.gpu.multiprocessors)
-        declaration, arguments = self.mod_arguments()
-        inputs = (
-            self.sizes(),
-            self.extras(),
-            Pointer(self.stats.slot),
-            *i32(self.padded_q_len),
-            f32(self.scale),
-            f32(self.log2_scale),
-            arguments,
-        )
+        declaration, inputs = self.backward_inputs()
         gradients = (self.d_k if one.keys_stay else self.d_q).rows(), self.d_v.rows()
         unused_sinks: Config = {"kSinks": False, "Sink": "f32"}  # lse has them already
         self.launch(
@@ -133,6 +164,7 @@ def plan(
     chosen = passes.choose(gpu, demands, deterministic)
     sums = planner.for_each_query(planner.sums_dim) if chosen[0].adds_queries else None
     planner.prepare(sums)
+    planner.recompute_far_rows(blocks)
     for one in chosen:
         planner.run_pass(one, sums, blocks)
     if sums:
