@@ -44,6 +44,10 @@ def _written(instruction):
     return set() if first is None else set(range(first, first + count))
 
 
+def _commits(instruction):
+    return "GMMA" in instruction.opcode and instruction.operands[-1] == "gsb0"
+
+
 def overwritten_wgmma_operands(code):
     """Instructions that write a register which a running wgmma may still read as its A operand."""
     position = {instruction.address: i for i, instruction in enumerate(code)}
@@ -52,22 +56,25 @@ def overwritten_wgmma_operands(code):
         first = _register(product.operands[1]) if "GMMA" in product.opcode else None
         if first is None:
             continue
-        seen, waiting = set(), [start + 1]
+        # With how many groups have been committed since, its own included.
+        seen, waiting = set(), [(start + 1, int(_commits(product)))]
         while waiting:
-            i = waiting.pop()
+            i, groups = state = waiting.pop()
             instruction = code[i]
-            finished = instruction.opcode.startswith("WARPGROUP.DEPBAR")
-            if i in seen or (finished and instruction.operands[-1] == "0x0"):
+            waits = instruction.opcode.startswith("WARPGROUP.DEPBAR")
+            left = int(instruction.operands[-1], 16) if waits else None
+            if state in seen or (waits and (left == 0 or left < groups)):
                 continue
-            seen.add(i)
-            if _written(instruction) & set(range(first, first + 4)):
+            seen.add(state)
+            if _written(instruction) & set(range(first, first + 4)) and instruction not in found:
                 found.append(instruction)
+            groups = min(groups + _commits(instruction), 8)
             branches = instruction.opcode.startswith("BRA")
             if branches:
-                waiting.append(position[int(instruction.operands[-1], 16)])
+                waiting.append((position[int(instruction.operands[-1], 16)], groups))
             conditional = instruction.guarded or len(instruction.operands) > 1
             if conditional or not (branches or instruction.opcode == "EXIT"):
-                waiting.append(i + 1)
+                waiting.append((i + 1, groups))
     return found
 
 

@@ -35,6 +35,13 @@ def test_wgmma_layouts(option):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("kind", probes.FP8_DATA)
+def test_the_fp8_accumulator(kind):
+    words = probes.fp8_words(kind)
+    assert torch.equal(*on_both(lambda words: probes.run("wgmma_in_fp8", words), words))
+
+
+@pytest.mark.gpu
 def test_scalar_forms():
     inputs = scalar_forms.random_inputs()
     results = on_both(scalar_forms.run, inputs)

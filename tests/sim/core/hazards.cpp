@@ -34,7 +34,7 @@ void check(const Access& earlier, const Access& later, const Clock& clock, const
            ", without waiting for that to finish");
   }
   const bool crosses = later.route == Route::kAsyncProxy && earlier.route != Route::kAsyncProxy;
-  if (crosses && writes(earlier) && !writes(later) && !clock.has_fenced(earlier.event)) {
+  if (crosses && writes(earlier) != writes(later) && !clock.has_fenced(earlier.event)) {
     refuse("missing proxy fence", ", with no fence.proxy.async between them");
   }
 }

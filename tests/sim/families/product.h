@@ -72,6 +72,47 @@ struct Product {
     }
   }
 
+  // Hopper's FP8 wgmma. The 32 products, which are not normalised, and the previous sum are each
+  // cut to 13 bits below the largest exponent among them. So is their total, below its own.
+  void finish_truncating(Warp& warp, const std::vector<Reg>& results, const Reg* previous) const {
+    constexpr int kKeptBits = 13, kNone = -1000;
+    const auto exponent = [](float value, int least) {
+      const int found = int(std::bit_cast<u32>(value) >> 23 & 255) - 127;
+      return value == 0 ? kNone : std::max(found, least);
+    };
+    const auto least_of = [](const Type& type) { return 2 - (1 << (type.exponent_bits - 1)); };
+    int b_exponents[32][256];
+    for (int k = 0; k < 32; ++k) {
+      for (int n = 0; n < columns; ++n) b_exponents[k][n] = exponent(b[k][n], least_of(types.b));
+    }
+    for (int row = 0; row < 16; ++row) {
+      const auto place = [&](const Reg* registers, int n) -> u64& {
+        return warp.registers[registers[n / 8 * 4 + row / 8 * 2 + n % 2]][row % 8 * 4 + n % 8 / 2];
+      };
+      float before[256], units[256], totals[256];
+      int largest[256];
+      for (int n = 0; n < columns; ++n) {
+        before[n] = previous ? as_float(place(previous, n)) : 0;
+        largest[n] = std::clamp(exponent(before[n], -126), -100, 127);
+      }
+      for (int k = 0; k < 32; ++k) {
+        const int of_a = exponent(a[row][k], least_of(types.a));
+        for (int n = 0; n < columns; ++n)
+          largest[n] = std::max(largest[n], of_a + b_exponents[k][n]);
+      }
+      for (int n = 0; n < columns; ++n) {
+        units[n] = as_float(u32(127 + kKeptBits - std::min(largest[n], 127)) << 23);
+        totals[n] = std::trunc(before[n] * units[n]);
+      }
+      for (int k = 0; k < 32; ++k) {
+        for (int n = 0; n < columns; ++n) totals[n] += std::trunc(a[row][k] * b[k][n] * units[n]);
+      }
+      for (int n = 0; n < columns; ++n) {
+        place(results.data(), n) = bits_of(totals[n] / units[n]) & ~0u << (23 - kKeptBits);
+      }
+    }
+  }
+
   const Types& types;
   const int columns;
   float a[16][32], b[32][256];

@@ -176,7 +176,8 @@ Action mma(Decoder& d) {
                     : name == "kind::f8f6f4" ? Kind::kBytes
                     : name == "kind::i8"     ? Kind::kIntegers
                                              : Kind::kScaled;
-  if (kind == Kind::kScaled) d.require({"block_scale"}), d.take_one({"block32", "scale_vec::1X"});
+  if (kind == Kind::kScaled)
+    d.require({"block_scale"}), d.take("block32") || d.take("scale_vec::1X");
   const Address target = d.address();
   const bool a_is_shared = d.next_kind() != 'a';
   const Address a = a_is_shared ? Address{d.in()} : d.address();

@@ -94,7 +94,12 @@ Action mma_async(Decoder& d) {
     read_operand(warp, b, transposes_b, 0, columns, types.b, types.b_values, end,
                  [&](int column, int k, float value) { product.b[k][column] = value; });
     claim(warp, sums, end, true);
-    product.finish(warp, sums, uniform(warp, lanes, accumulates, 1) ? sums.data() : nullptr);
+    const Reg* previous = uniform(warp, lanes, accumulates, 1) ? sums.data() : nullptr;
+    if (types.a.is_float() && types.a.bits == 8) {
+      product.finish_truncating(warp, sums, previous);
+    } else {
+      product.finish(warp, sums, previous);
+    }
   };
 }
 

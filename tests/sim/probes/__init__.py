@@ -116,3 +116,20 @@ def random_words(name):
     if "mma" in name:
         return torch.randint(-8, 9, (2 * WORDS,)).bfloat16().view(torch.int32)
     return torch.randn(WORDS).view(torch.int32)
+
+
+# Each gives the values of 4 x WORDS elements.
+FP8_DATA = {
+    "gaussian": lambda count: torch.randn(count),
+    "positive": lambda count: torch.rand(count),
+    "every magnitude": lambda count: torch.randn(count).mul(3).exp().clamp(max=448),
+    "subnormal": lambda count: torch.randn(count) / 2 ** torch.randint(9, (count,)),
+    "zeros": lambda count: (
+        torch.randn(count).mul(99).clamp(-448, 448) * (torch.rand(count) < 0.1)
+        + torch.randn(count) / 64 * (torch.rand(count) < 0.5)
+    ),
+}
+
+
+def fp8_words(kind):
+    return FP8_DATA[kind](4 * WORDS).to(torch.float8_e4m3fn).view(torch.int32)

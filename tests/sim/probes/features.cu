@@ -193,3 +193,17 @@ PROBE(wgmma_layouts) {
   if (p.option >> 2 == 3) WGMMA("1, 1");
   for (int i = 0; i < 16; ++i) p.out[16 * threadIdx.x + i] = __float_as_uint(d[i]);
 }
+
+// Adds 128 products of e4m3 for each of 64 x 32 sums, with the 128-byte swizzle.
+PROBE(wgmma_in_fp8) {
+  copy(shared, p.in, 8192);
+  const u32 a = shared_address(shared) >> 4, b = a + (16384 >> 4);
+  float sums[16] = {};
+  pin(sums);
+  wgmma_fence();
+  for (int i = 0; i < 4; ++i) Wgmma<32>::issue<e4m3, false>(sums, a + 2 * i, b + 2 * i, true);
+  wgmma_commit();
+  wgmma_wait<0>();
+  pin(sums);
+  for (int i = 0; i < 16; ++i) p.out[16 * threadIdx.x + i] = __float_as_uint(sums[i]);
+}
