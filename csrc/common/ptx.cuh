@@ -154,6 +154,11 @@ EXT_DEVICE u32 multiply_halves(u32 a, u32 b) {
   return product;
 }
 
+EXT_DEVICE u32 add_f16x2(u32 a, u32 b) {
+  asm("add.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
 // Of each half, the larger magnitude, or NaN.
 template <class Element>
 EXT_DEVICE u32 larger_halves(u32 a, u32 b) {
@@ -178,15 +183,12 @@ EXT_DEVICE u32 bounded_line(u32 bound, u32 values, u32 factor, u32 addend) {
   return bound;
 }
 
-// Blackwell has a three-input maximum and arithmetic on pairs of floats.
+// On Blackwell ptxas makes one instruction of this. PTX has that form only from CUDA 12.9 on.
+EXT_DEVICE float max3(float a, float b, float c) { return fmaxf(fmaxf(a, b), c); }
+
+// Blackwell has arithmetic on pairs of floats.
 #if __CUDA_ARCH__ >= 1000
 constexpr bool kHasPackedArithmetic = true;
-
-EXT_DEVICE float max3(float a, float b, float c) {
-  float largest;
-  asm("max.f32 %0, %1, %2, %3;" : "=f"(largest) : "f"(a), "f"(b), "f"(c));
-  return largest;
-}
 
 EXT_DEVICE float2 add(float2 a, float2 b) {
   float2 sum;
@@ -206,8 +208,6 @@ EXT_DEVICE float2 multiply_add(float2 a, float factor, float addend) {
 }
 #else
 constexpr bool kHasPackedArithmetic = false;
-
-EXT_DEVICE float max3(float a, float b, float c) { return fmaxf(fmaxf(a, b), c); }
 
 EXT_DEVICE float2 multiply_add(float2 a, float factor, float addend) {
   return {fmaf(a.x, factor, addend), fmaf(a.y, factor, addend)};

@@ -63,7 +63,7 @@ class RaggedTiles {
     }
     if (group.index > order_.groups.count) {
       const bool claimed_last = index >= gridDim.x && index - gridDim.x + 1 == group.first_unit;
-      if (order_.counter && claimed_last) *order_.counter = 0;
+      if (order_.counter && claimed_last) atomicExch(order_.counter, 0);
       return {};
     }
     const u32 size = order_.rows_of_each ? order_.rows_of_each : group.size();

@@ -15,6 +15,16 @@ struct RowTotals {
   RowPair inverse_sum;  // zero for a row with no visible key
   RowPair lse;
   RowPair reference;  // the largest score, if every block was rebased
+
+  // For a numerator whose weights were rounded too coarsely to share lse's sum.
+  EXT_DEVICE RowTotals divided_by(RowPair denominators) const {
+    RowTotals totals = *this;
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      totals.inverse_sum.of[row] = sum.of[row] == 0.f ? 0.f : fast_reciprocal(denominators.of[row]);
+    }
+    return totals;
+  }
 };
 
 template <class Element, int Rows = 2>
@@ -60,7 +70,8 @@ class OnlineSoftmax {
       far |= fabsf(bias_[row]) > kFarFromZero;
     }
     if (__any_sync(kAllLanes, far)) {
-      scores.for_each([&](float& score, int row, int) { score -= finite[row]; });
+      // Fused with a mod's last product, the largest score would not come out as zero.
+      scores.for_each([&](float& score, int row, int) { score = __fsub_rn(score, finite[row]); });
       bias_[0] = bias_[Rows - 1] = kLift;
       far = true;
     }
@@ -134,9 +145,11 @@ class OnlineSoftmax {
     for (int row = 0; row < Rows; ++row) sum_[row] += sums.of[row];
   }
 
+  EXT_DEVICE float reference(int row) const { return reference_[row]; }
+
   EXT_DEVICE RowTotals totals() const {
     const float scale = log2_scale_ == kLog2E ? 1.f : log2_scale_ * kLn2;
-    RowTotals totals;
+    RowTotals totals = {};
 #pragma unroll
     for (int row = 0; row < Rows; ++row) {
       const float sum = totals.sum.of[row] = Rows == 1 ? sum_[row] : quad_sum(sum_[row]);
@@ -151,10 +164,11 @@ class OnlineSoftmax {
  private:
   // For one thread's weights in one block. A lower limit rebases more often. A higher one would
   // let a key take all of its row's weight without that weight being 1, which rounds exactly.
-  static constexpr float kLargestSum = sizeof(Element) == 1 ? 448.f : 2048.f;
-  static constexpr float kLargestExponent = 8.f;
-  // The exponent of the reference's own weight. FP8 has little room below 1.
-  static constexpr float kLift = sizeof(Element) == 1 ? 3.f : 0.f;
+  static constexpr float kLargestSum = 2048.f;
+  // The exponent of the reference's own weight, and of the largest that may follow it. e4m3 has
+  // little room below 1, and ends at 448.
+  static constexpr float kLift = sizeof(Element) == 1 ? 8.f : 0.f;
+  static constexpr float kLargestExponent = sizeof(Element) == 1 ? 8.8f : 8.f;
   // Beyond this, rounding reference * log2_scale would shift the weights, or overflow (finfo.min).
   // The reference is then subtracted from each score first, in every block.
   static constexpr float kFarFromZero = 1024.f;

@@ -134,6 +134,7 @@ struct AttentionForward {
       if (warp == 12) walk(params, shared);
       if (warp == 13 && elect_one()) load(params, shared);
       if (warp == 14 && elect_one()) Issuer{shared, shared.memory.first()}.run();
+      if (warp == 14) shared.memory.await_users();
     }
   }
 

@@ -8,6 +8,7 @@
 #pragma once
 
 #include "common/apply_mods.cuh"
+#include "common/fp8.cuh"
 #include "sm100/tensor_memory.cuh"
 
 namespace ext::sm100 {
@@ -40,6 +41,7 @@ class RowSoftmax {
   template <class Mod>
   using PieceMod = TileMod<Mod, kPieceKeys, Piece>;
   static constexpr int kPieces = Keys / kPieceKeys;
+  static constexpr bool kIsFp8 = sizeof(Element) == 1;
 
  public:
   EXT_DEVICE RowSoftmax(const Args& args, const Extras<Config>& extras, float log2_scale)
@@ -81,6 +83,7 @@ class RowSoftmax {
         __any_sync(kAllLanes, Config::kMaxScores || softmax_.is_outgrown_by(largest));
     float factor = 1;
     if (rebases) factor = softmax_.rebase(scores, [&](int) { return largest; }).of[0];
+    if (kIsFp8) denominator_ = flags & Step::kFirst ? 0.f : denominator_ * factor;
     softmax_.to_exponents(scores);
     store_weights(scores, address);
     if constexpr (Config::kDropout) drop_in_place(step.kv_start, address);
@@ -89,7 +92,9 @@ class RowSoftmax {
   }
 
   EXT_DEVICE int query() const { return q_; }
-  EXT_DEVICE RowTotals totals() const { return softmax_.totals(); }
+  EXT_DEVICE RowTotals totals() const {
+    return kIsFp8 ? softmax_.totals().divided_by({denominator_}) : softmax_.totals();
+  }
 
  private:
   EXT_DEVICE void modify(PieceMod<ScoreMod>& mod, Piece& piece, int i, const Step& step,
@@ -157,7 +162,22 @@ class RowSoftmax {
         }
       }
       store_row<16>(address + first / kPerWord, words);
+      if constexpr (kIsFp8) denominator_ += sum_of_e4m3(words);
     }
+  }
+
+  // Pairs of fp16 hold the sums of eight weights to within 0.15%, and cannot overflow.
+  static EXT_DEVICE float sum_of_e4m3(const u32 (&words)[16]) {
+    return tree_sum<4>([&](int group) {
+      const auto of_word = [&](int i) {
+        u32 low, high;
+        e4m3_to_halves(words[4 * group + i], low, high);
+        return add_f16x2(low, high);
+      };
+      const u32 pair =
+          add_f16x2(add_f16x2(of_word(0), of_word(1)), add_f16x2(of_word(2), of_word(3)));
+      return float2{f16{u16(pair)}, f16{u16(pair >> 16)}};
+    });
   }
 
   EXT_DEVICE void drop_in_place(int kv_start, u32 address) const {
@@ -193,6 +213,7 @@ class RowSoftmax {
   PieceMod<ScoreMod> score_mod_;
   Dropout dropout_;
   float product_scale_;
+  float denominator_;  // the sum of the weights as rounded to FP8
   int q_;
   bool rises_;
 };

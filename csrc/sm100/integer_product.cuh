@@ -68,6 +68,7 @@ struct IntegerProduct {
       if constexpr (kStorers == 8) shrink_registers<56>();
       if (warp == kStorers) load(params, shared);
       if (warp == kStorers + 1) issue(params.problem, shared);
+      if (warp == kStorers + 1) shared.memory.await_users();
       if (warp == kStorers + 2) stage_scales<IntegerProduct, Config>(params.problem, shared);
     }
   }

@@ -77,6 +77,7 @@ struct MxProduct {
     if (warp < kStorers) store(params, shared, warp);
     if (warp == kStorers) load(params, shared);
     if (warp > kStorers && elect_one()) issue(params, shared);
+    if (warp > kStorers) shared.memory.await_users();
   }
 
   // Groups come in order, and each has a row of tiles for every row of the tokens' scale tiles.
@@ -99,7 +100,7 @@ struct MxProduct {
   }
 
   static EXT_DEVICE void load(const Params& params, Shared& shared) {
-    feed(
+    feed</*LoadsDirectly=*/false>(
         RaggedTiles<kRows, kRows, kColumns>(params.problem.order), shared.tile_ring,
         shared.stage_ring, [&](const RaggedTile& tile) { return chunks_of(params, tile); },
         [&](const RaggedTile& tile, int chunk, u32 n) {

@@ -119,7 +119,7 @@ EXT_DEVICE void multiply_scaled(u32 sums, u64 left, u64 right, u32 product, u32 
                                 u32 right_scales, bool accumulates) {
   asm volatile(
       "{ .reg .pred p; setp.ne.b32 p, %6, 0;"
-      "  tcgen05.mma.cta_group::1.kind::mxf8f6f4.block_scale.block32"
+      "  tcgen05.mma.cta_group::1.kind::mxf8f6f4.block_scale"
       "  [%0], %1, %2, %3, [%4], [%5], p; }" ::"r"(sums),
       "l"(left), "l"(right), "r"(product), "r"(left_scales), "r"(right_scales),
       "r"(u32(accumulates))

@@ -19,9 +19,15 @@ class TensorMemory {
   EXT_DEVICE u32 first() const { return first_; }
   EXT_DEVICE u32 own_lanes() const { return first_ + (warp_index() % 4 << 21); }
 
+  // For the warp that issues the products, which must not exit while they run.
+  EXT_DEVICE void await_users() {
+    __syncwarp();
+    named_barrier_sync<1, 32 * (Warps + 1)>();
+  }
+
   // For each of those warps, which has fenced its last access.
   EXT_DEVICE void free() {
-    named_barrier_sync<1, 32 * Warps>();
+    await_users();
     if (warp_index()) return;
     fence_after_barrier();
     free_columns<Columns>(first_);

@@ -85,7 +85,7 @@ struct GroupedProduct {
   }
 
   static EXT_DEVICE void load(const Params& params, Shared& shared) {
-    feed(
+    feed</*LoadsDirectly=*/false>(
         RaggedTiles<kRows, 64, kColumns>(params.problem.order), shared.tile_ring, shared.stage_ring,
         [&](const RaggedTile& tile) { return steps_of(params.problem, tile); },
         [&](const RaggedTile& tile, int step, u32 n) {

@@ -9,9 +9,9 @@
 //   stager     warp 1                  copies a tile's scales and bias to shared memory
 //   consumers  warpgroups 1 and maybe 2  64 rows each
 //
-// Ring      full: arrivals; who waits          empty: arrivals; who waits
-//   operand  the loader and TMA; consumers      each consumer warp, of both paired blocks; the
-//   loader scale    the stager; consumers              each consumer warp; the stager
+// Ring       full: arrivals; who waits       empty: arrivals; who waits
+//   operand  the loader and TMA; consumers   each consumer warp of both paired blocks; the loader
+//   scale    the stager; consumers           each consumer warp; the stager
 //
 // Every block ends a tile at the same moment, and L2 takes microseconds to absorb their results.
 // So with kHolds a warp keeps its rounded results in registers, and hands them to TMA 64 columns at
@@ -153,6 +153,8 @@ struct IntegerProduct {
       });
       is_backwards = !is_backwards;
     });
+    // The other block's last arrivals must land before this one exits.
+    for (int i = 0; i < kStages * Config::kPaired; ++i) shared.operand_ring.wait_empty(n + i);
   }
 
   struct Consumer {

@@ -91,7 +91,7 @@ struct MxProduct {
   }
 
   static EXT_DEVICE void load(const Params& params, Shared& shared) {
-    feed(
+    feed</*LoadsDirectly=*/true>(
         RaggedTiles<kTokens, kGranule, kRows>(params.problem.order), shared.tile_ring,
         shared.stage_ring, [&](const RaggedTile& tile) { return steps_of(params.problem, tile); },
         [&](const RaggedTile& tile, int step, u32 n) {

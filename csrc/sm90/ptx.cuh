@@ -156,7 +156,7 @@ EXT_DEVICE void bulk_wait_for_reads() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(GroupsLeftRunning) : "memory");
 }
 
-// Lets TMA and wgmma see this thread's stores to shared memory.
+// Orders TMA and wgmma after the loads and stores of shared memory that this thread knows of.
 EXT_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // Four 8 x 8 matrices. Lanes 8i to 8i + 7 give the addresses of the rows of words[i].

@@ -17,7 +17,8 @@ struct TileRing : Ring<2> {
 };
 
 // For a whole warp. One lane calls load(tile, step, n) for item n of `stage_ring`.
-template <class Order, int Stages, class StepsOf, class Load>
+// With LoadsDirectly, the readers use ordinary loads, and not only the tensor cores.
+template <bool LoadsDirectly, class Order, int Stages, class StepsOf, class Load>
 EXT_DEVICE void feed(Order order, TileRing& tile_ring, Ring<Stages>& stage_ring, StepsOf steps_of,
                      Load load) {
   for (u32 tiles = 0, n = 0;; ++tiles) {
@@ -33,6 +34,7 @@ EXT_DEVICE void feed(Order order, TileRing& tile_ring, Ring<Stages>& stage_ring,
     for (int step = 0; step < steps; ++step, ++n) {
       if (step == steps - 2) order.claim();
       stage_ring.wait_empty(n);
+      if (LoadsDirectly) fence_async_proxy();
       if (elect_one()) load(tile, step, n);
     }
   }

@@ -11,7 +11,6 @@ namespace ext::sm90 {
 template <int Rows, int Columns>
 struct alignas(1024) Tile {
   static_assert(Rows % 8 == 0, "the swizzle repeats every eight rows");
-  static_assert(Rows <= 256, "a TMA box has at most 256 rows");
   static constexpr int kPanels = (Columns + 63) / 64;
   static constexpr u32 kPanelBytes = Rows * 128;
 
@@ -24,6 +23,7 @@ struct alignas(1024) Tile {
   template <bool Arrives = true>
   EXT_DEVICE void load(const TensorMap& map, Barrier& done, int row, int head, int batch,
                        int column = 0) {
+    static_assert(Rows <= 256, "a TMA box has at most 256 rows");
     Arrives ? done.arrive_expecting(sizeof(bytes)) : done.expect(sizeof(bytes));
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {

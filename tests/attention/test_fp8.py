@@ -20,7 +20,7 @@ def assert_close(results, q, k, v, **rule):
     assert out.dtype == torch.bfloat16
     errors = out - exact.out
     assert errors.norm() <= 4e-2 * exact.out.norm()
-    # A weight is off by at most 2^-4, or by 2^-13 of the largest; the sums keep 14 bits.
+    # A weight is off by at most 2^-4, or by 2^-18 of the largest; a block's sums keep 14 bits.
     assert errors.abs().max() <= 2**-3 * v.double().abs().max()
     torch.testing.assert_close(lse.double(), exact.lse, atol=0.01, rtol=1e-3)
 
@@ -68,11 +68,62 @@ def test_a_weight_never_saturates(device):
     assert_close(torch.ops.ext.flex_attn(*tensors), *tensors)
 
 
-@pytest.mark.gpu
+def relative_error(out, exact):
+    return ((out.double() - exact).norm() / exact.norm()).item()
+
+
+@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize(("mean", "bound"), [(0, 4e-2), (1, 2e-2)])
+def test_long_sums(device, dim, mean, bound):
+    for keys in (4096, 16384, 131072) if device == "cuda" else (8192,):
+        q, k, v = random_qkv(device, 128, keys, dim, batch=1, heads=1, dtype=torch.float32)
+        q, k, v = q.to(FP8), k.to(FP8), (v + mean).to(FP8)
+        exact = (q.double() @ k.double().mT * dim**-0.5).softmax(3) @ v.double()
+        assert relative_error(torch.ops.ext.flex_attn(q, k, v)[0], exact) <= bound
+
+
+@pytest.mark.parametrize("keys", [32768, 131072])
+def test_the_mean_of_many_ones(device, keys):
+    q, k, v = (torch.zeros(1, 1, length, 128, device=device) for length in (128, keys, keys))
+    out, _ = torch.ops.ext.flex_attn(q.to(FP8), k.to(FP8), (v + 1).to(FP8))
+    assert (out - 1).abs().max() <= 0.01
+
+
+def beside_one_key(device, keys, place, gaps, dim):
+    """For each of 128 queries, that key scores its gap above the others, at a scale of 1."""
+    q, k = (torch.zeros(1, 1, length, dim, device=device) for length in (128, keys))
+    whole = gaps.to(FP8).float()
+    q[..., 0], q[..., 1], k[:, :, place, :2] = whole, gaps - whole, 1
+    return q.to(FP8), k.to(FP8)
+
+
 @pytest.mark.parametrize("dim", [128, 256])
-def test_length_16384(dim):
-    tensors = random_qkv("cuda", 1024, 16384, dim, batch=1, dtype=FP8)
-    assert_close(torch.ops.ext.flex_attn(*tensors), *tensors)
+@pytest.mark.parametrize(
+    ("keys", "place"), [(4096, -1), (4096, 0), (128, 0), (1024, slice(None, None, 128))], ids=str
+)
+def test_a_constant_comes_back_whatever_the_scores(device, dim, keys, place):
+    q, k = beside_one_key(device, keys, place, torch.arange(128, device=device) / 8, dim)
+    constants = (torch.arange(dim, device=device) % 240 + 8).byte()  # every mantissa and sign
+    constants = constants.masked_fill(constants % 128 > 126, 8).masked_fill(constants % 128 < 8, 9)
+    v = constants.repeat(1, 1, keys, 1).view(FP8)
+    out, _ = torch.ops.ext.flex_attn(q, k, v, 1.0)
+    assert (out.float() / v[:, :, :1].float() - 1).abs().max() <= 0.01
+
+
+@pytest.mark.parametrize("place", [0, -1])
+def test_weights_far_below_the_largest_still_count(device, place):
+    q, k = beside_one_key(device, 4096, place, torch.full((128,), 9.5, device=device), 128)
+    v = torch.ones(1, 1, 4096, 128, device=device)
+    v[:, :, place] = 0
+    out, _ = torch.ops.ext.flex_attn(q, k, v.to(FP8), 1.0)
+    assert (out.float() / (4095 / (4095 + math.exp(9.5))) - 1).abs().max() <= 0.04
+
+
+def test_a_nan_stays_in_its_own_head(device):
+    q, k, v = random_qkv(device, 130, batch=1, heads=4, dtype=FP8)
+    v[0, 0, 7] = k[0, 1, 7] = math.nan
+    out, _ = torch.ops.ext.flex_attn(q, k, v)
+    assert out[:, :2].isnan().all() and out[:, 2:].isfinite().all()
 
 
 def test_there_are_no_gradients(device):

@@ -7,6 +7,7 @@ from torchext.runtime.planning import Config
 from torchext.runtime.specs import ceil_div
 
 _STEP_SLOTS = 8  # kSteps in the persistent kernels
+_CONSTANT_ROWS = 8  # ahead of FP8 values
 _BOOKKEEPING_BYTES = 1024  # steps and barriers
 
 
@@ -32,6 +33,7 @@ class HopperTiles(Tiles):
     stages: int  # of K, and of V
     q_stages: int
     spare_weights: bool
+    overlaps_sums: bool
     producer_registers: int
 
     def config(self) -> Config:
@@ -40,6 +42,7 @@ class HopperTiles(Tiles):
             "kStages": self.stages,
             "kQStages": self.q_stages,
             "kSpareWeights": self.spare_weights,
+            "kOverlapsSums": self.overlaps_sums,
             "kProducerRegisters": self.producer_registers,
             "kConsumerRegisters": consumer_registers(self.producer_registers),
             "kSharedBytes": self.shared_bytes,
@@ -60,7 +63,9 @@ def for_sm90(
     column_bytes = score.column_bytes + mask.column_bytes
 
     def shared_bytes(keys: int, stages: int, q_stages: int) -> int:
-        values = ceil_div(v_dim, 16) * 16 * 128 if is_fp8 else keys * row_bytes(v_dim)
+        values = (
+            (_CONSTANT_ROWS + ceil_div(v_dim, 64) * 64) * 128 if is_fp8 else keys * row_bytes(v_dim)
+        )
         tiles = q_stages * 128 * qk_row + stages * (keys * qk_row + values)
         columns = ceil_div(_STEP_SLOTS * keys * column_bytes, 1024) * 1024
         return tiles + columns + _BOOKKEEPING_BYTES
@@ -76,9 +81,11 @@ def for_sm90(
     keys, stages, q_stages = next(p for p in pipelines if shared_bytes(*p) <= shared_limit)
     # A second set of weights lets the softmax overlap the product with V. That gains 3% where the
     # product is long, but leaves few registers for the mods.
-    spare_weights = 64 < v_dim <= 128 and light_mods
-    size = shared_bytes(keys, stages, q_stages)
-    return HopperTiles(128, keys, size, stages, q_stages, spare_weights, 40 if busy_walker else 24)
+    spare_weights = 64 < v_dim <= 128 and light_mods and not is_fp8
+    # In FP8, the scores then need registers beside both the sums and a partial sum.
+    overlaps_sums = is_fp8 and (v_dim <= 64 or (v_dim <= 128 and (light_mods or keys == 64)))
+    size, producer = shared_bytes(keys, stages, q_stages), 40 if busy_walker else 24
+    return HopperTiles(128, keys, size, stages, q_stages, spare_weights, overlaps_sums, producer)
 
 
 def for_sm100(

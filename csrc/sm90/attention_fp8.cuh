@@ -1,0 +1,196 @@
+// The consumers of Hopper's attention forward for FP8. attention_forward.cuh has the other roles.
+//
+// FP8 wgmma keeps 13 fraction bits of its sums and drops the rest. So each block's P V starts from
+// zero, and is added to fp32 sums by the FMA that rescales them. Since rescaling is then free,
+// every block takes its maximum, and the largest weight can lie at the top of e4m3's range.
+//
+// Eight constant rows lie ahead of V^T: 1, 1.125 and so on, one for each of e4m3's mantissas. They
+// give each row's denominator from the same rounded weights, through the same accumulator, as its
+// numerators. Within one block, up to 1.5% of a sum is still dropped behind a dominant weight, and
+// how much depends on the value's mantissa. Where the eight differ, a result is divided by the one
+// that was truncated as it was. lse comes from the unrounded weights.
+//
+// A consumer's timetable for step n. V is taken in chunks of at most 128 columns.
+//   one chunk    tensor cores  | P(n-1) V(n-1) | S = Q K(n) |     the other consumer's products |
+//                its warps                     | add        | mods, softmax, round to P(n) |
+//   two chunks   tensor cores  | P V |     | P V |     | S = Q K(n) |
+//                its warps           | add |     | add |            | mods, softmax, round to P(n)
+//                |
+// Beside the sums of two chunks, S and a partial sum have to share their registers.
+#pragma once
+
+#include "sm90/attention_consumer.cuh"
+
+namespace ext::sm90 {
+
+template <class Kernel, class Config>
+class Fp8Consumer : ForwardConsumer<Kernel, Config> {
+  using Base = ForwardConsumer<Kernel, Config>;
+  using Base::n_, Base::next_flags_, Base::params_, Base::shared_, Base::softmax_, Base::step;
+  using Scores = typename Base::Scores;
+  using VTile = typename Kernel::VTile;
+
+  static constexpr int kKeys = Kernel::kKeys, kColumns = Kernel::kVDim,
+                       kConstantRows = Kernel::kConstantRows;
+  static constexpr int kChunks = (kColumns + 127) / 128;
+  static constexpr int kFirstColumns = kColumns < 128 ? kColumns : 128;
+  static constexpr bool kOverlaps = Config::kOverlapsSums;
+  static_assert(!kOverlaps || kChunks == 1, "there are too few registers");
+
+ public:
+  using Base::Base;
+
+  EXT_DEVICE void run() {
+    write_constant_rows();
+    this->start();
+    take_step</*FollowsAnother=*/false>();
+    while (!(next_flags_ & Step::kEnd)) take_step</*FollowsAnother=*/true>();
+    this->end();
+    add_values</*Overlaps=*/false>([] {});
+    store_tile();
+  }
+
+ private:
+  // Each constant fills a whole row of 128 bytes, so the swizzle does not show.
+  EXT_DEVICE void write_constant_rows() {
+    const u32 word = thread_index() - 128, constants = 0x38383838 + word / 32 * 0x01010101;
+    static_assert(kConstantRows * 128 == 256 * sizeof(u32), "each consumer thread writes a word");
+#pragma unroll
+    for (int stage = 0; stage < Kernel::kStages; ++stage)
+      reinterpret_cast<u32*>(shared_.v[stage].bytes)[word] = constants;
+    fence_async_proxy();
+    named_barrier_sync<3, 256>();
+  }
+
+  template <bool FollowsAnother>
+  EXT_DEVICE void take_step() {
+    const u32 flags = next_flags_;
+    const bool first = !FollowsAnother || (flags & Step::kFirst);
+    if (first) this->await_queries();
+    Scores scores;
+    const auto tiles = this->await_keys();
+    const auto issue_scores = [&] {
+      this->issue_scores(scores, tiles);
+      this->pass_turn();
+    };
+    this->await_turn();
+    if (FollowsAnother) add_values<kOverlaps>(issue_scores);
+    if (!FollowsAnother || !kOverlaps) issue_scores();
+    this->look_ahead(n_ + 1);
+    if (first) {
+      wgmma_wait<0>();  // ptxas would serialise the products if one ran beside the stores
+      if (FollowsAnother) store_tile();
+      this->start_tile(step(n_).tile);
+    }
+    // Releasing V frees that step's slot too, which store_tile reads.
+    if (FollowsAnother) shared_.v_ring.empty(n_ - 1).arrive_as_warp();
+    this->score_mod_.fetch(params_.mod_args, step(n_).kv_start);
+    const auto [q, kv_start] = this->template await_scores</*SumsRunning=*/false>(scores, flags);
+    this->hide_scores(scores, flags, q, kv_start);
+    factors_ = softmax_.rebase(scores);
+    softmax_.to_exponents(scores);
+    softmax_.accept(softmax_.weigh_into(weights_, scores));
+    ++n_;
+  }
+
+  // Adds the previous step's weighted values. With Overlaps, S is issued right behind them.
+  template <bool Overlaps, class IssueScores>
+  EXT_DEVICE void add_values(IssueScores issue_scores) {
+    shared_.v_ring.wait_full(n_ - 1);
+    float partial[(kConstantRows + kFirstColumns) / 2];
+    issue_chunk<kConstantRows + kFirstColumns>(partial, 0);
+    if (Overlaps) issue_scores();
+    wgmma_wait<Overlaps>();
+    pin(partial);
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      denominators_[i] = fmaf(denominators_[i], factors_.of[i / 2], partial[i]);
+    add_chunk<kFirstColumns>(partial + kConstantRows / 2, 0);
+    if constexpr (kChunks > 1) {
+      float rest[(kColumns - 128) / 2];
+      finish_adding(0);
+      issue_chunk<kColumns - 128>(rest, kConstantRows + 128);
+      wgmma_wait<0>();
+      pin(rest);
+      add_chunk<kColumns - 128>(rest, 128);
+    }
+    Overlaps ? pin(sums_.values) : finish_adding(1);
+  }
+
+  // Within a basic block, ptxas issues the next product first, into registers that it does not
+  // have. It cannot tell that the high flags are zero.
+  EXT_DEVICE void finish_adding(int chunk) {
+    pin(sums_.values);
+    asm volatile(
+        "{ .reg .pred p; setp.ne.b32 p, %0, 0; again: @p nanosleep.u32 0; @p bra again; }" ::"r"(
+            next_flags_ & 0x10000 << chunk));
+    pin(sums_.values);
+  }
+
+  template <int Columns>
+  EXT_DEVICE void issue_chunk(float (&partial)[Columns / 2], int first_row) {
+    const u32 v = VTile::descriptor(shared_.v, (n_ - 1) % Kernel::kStages);
+    pin(weights_.words);
+    wgmma_fence();
+#pragma unroll
+    for (int i = 0; i < kKeys / 32; ++i) {
+      Wgmma<Columns>::template issue<e4m3, false>(partial, weights_.words[i],
+                                                  v + VTile::offset(first_row, 16 * i), i > 0);
+    }
+    wgmma_commit();
+  }
+
+  template <int Columns>
+  EXT_DEVICE void add_chunk(const float* partial, int first_column) {
+#pragma unroll
+    for (int i = 0; i < Columns / 2; ++i) {
+      float& sum = sums_.values[first_column / 2 + i];
+      sum = fmaf(sum, factors_.of[i / 2 % 2], partial[i]);
+    }
+  }
+
+  // Returns the denominators for the mantissa 1, and corrects the sums that are nearer to another.
+  EXT_DEVICE RowPair match_denominators() {
+    const int quad_lane = thread_index() % 4;
+    RowPair plain;
+    float corrections[4];
+    bool differ = false;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (i % 2 == 0) plain.of[i / 2] = __shfl_sync(kAllLanes, denominators_[i], 0, 4);
+      const float expected = plain.of[i / 2] * fmaf(2 * quad_lane + i % 2, 0.125f, 1.f);
+      corrections[i] = expected > 0.f ? expected * fast_reciprocal(denominators_[i]) : 1.f;
+      differ |= fabsf(corrections[i] - 1.f) > 0x1p-8f;
+    }
+    if (__builtin_expect(__any_sync(kAllLanes, differ), false)) {
+      const RowPair inverses = {fast_reciprocal(plain.of[0]), fast_reciprocal(plain.of[1])};
+      sums_.for_each([&](float& sum, int row, int) {
+        const u32 mantissa = (__float_as_uint(sum * inverses.of[row]) + (1 << 19)) >> 20 & 7;
+        const float even = __shfl_sync(kAllLanes, corrections[2 * row], mantissa / 2, 4);
+        const float odd = __shfl_sync(kAllLanes, corrections[2 * row + 1], mantissa / 2, 4);
+        sum *= mantissa % 2 ? odd : even;
+      });
+    }
+    return plain;
+  }
+
+  // For the tile that ended with the previous step.
+  EXT_DEVICE void store_tile() {
+    const QueryTile tile = step(n_ - 1).tile;
+    const int row = this->first_row(tile);
+    const RowPair factors = store_totals(params_.output, params_.sizes, params_.extras, tile, row,
+                                         softmax_.totals().divided_by(match_denominators()));
+    store_rows<typename Config::Output, Config::kVDim>(params_.output.out, tile.batch, tile.head,
+                                                       row, params_.sizes.q_len, sums_, factors);
+    // A factor of zero would not clear a NaN.
+    sums_ = {};
+    denominators_[0] = denominators_[1] = denominators_[2] = denominators_[3] = 0.f;
+  }
+
+  Rounded<e4m3, kKeys> weights_;
+  RowPair factors_;             // for the sums, before the product with weights_ is added
+  float denominators_[4] = {};  // times their constants, as eight columns of a fragment
+  Fragment<kColumns> sums_ = {};
+};
+
+}  // namespace ext::sm90
