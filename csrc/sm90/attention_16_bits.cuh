@@ -1,5 +1,5 @@
-// The consumers of Hopper's attention forward for bf16 and fp16. attention_forward.cuh has the
-// other roles.
+// The consumers of Hopper's attention forward for values of 16 bits. Queries and keys may be FP8.
+// attention_forward.cuh has the other roles.
 //
 // A consumer's timetable for step n
 //   tensor cores  | S = Q K(n) | O += P(n-1) V(n-1) |     the other consumer's two products     |
@@ -15,7 +15,7 @@ class HalfConsumer : ForwardConsumer<Kernel, Config> {
   using Base = ForwardConsumer<Kernel, Config>;
   using Base::first_row, Base::score_mod_, Base::step;
   using Base::n_, Base::next_flags_, Base::params_, Base::shared_, Base::softmax_;
-  using Element = typename Config::Element;
+  using Value = typename Config::Value;
   using Scores = typename Base::Scores;
   using VTile = typename Kernel::VTile;
 
@@ -82,7 +82,7 @@ class HalfConsumer : ForwardConsumer<Kernel, Config> {
       await_sums();
       sums_.scale_rows(factors);
     }
-    scores.template pack<Element>(weights_);
+    scores.template pack<Value>(weights_);
     drop(weights_);
     ++n_;
   }
@@ -160,7 +160,7 @@ class HalfConsumer : ForwardConsumer<Kernel, Config> {
     wgmma_fence();
 #pragma unroll
     for (int i = 0; i < kKeys / 16; ++i) {
-      Wgmma<kVDim>::template issue<Element, true>(
+      Wgmma<kVDim>::template issue<Value, true>(
           sums_.values, weights.words[i], v + VTile::offset(16 * i, 0), sums_started_ || i > 0);
     }
     wgmma_commit();

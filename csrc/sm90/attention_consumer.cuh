@@ -117,7 +117,7 @@ class ForwardConsumer {
   u32 n_ = 0;       // the current step
   u32 tile_ = ~0u;  // how many tiles came before the current one
   u32 next_flags_;
-  OnlineSoftmax<Element> softmax_;
+  OnlineSoftmax<typename Config::Value> softmax_;
   Dropout dropout_;
   float product_scale_;
   TileMod<ScoreMod, kKeys> score_mod_;

@@ -33,11 +33,12 @@ struct AttentionForward {
   static constexpr int kConsumers = 2;
   static constexpr int kRows = 64 * kConsumers;
   static constexpr int kKeys = Config::kKeys;
-  // Tiles count in 16-bit units. FP8 values arrive transposed, from TransposeValues.
-  static constexpr bool kIsFp8 = sizeof(Element) == 1;
+  // Beside FP8 queries and keys, values come from WidenValues or else from TransposeValues.
+  static constexpr bool kFp8Values = sizeof(typename Config::Value) == 1;
+  // Tiles count in 16-bit units.
   static constexpr int kQkDim = (Config::kQkDim * sizeof(Element) + 31) / 32 * 16;
   static constexpr int kValueRows = (Config::kVDim + 15) / 16 * 16;
-  static constexpr int kVDim = kIsFp8 ? (Config::kVDim + 63) / 64 * 64 : kValueRows;
+  static constexpr int kVDim = kFp8Values ? (Config::kVDim + 63) / 64 * 64 : kValueRows;
   static constexpr int kConstantRows = 8;  // ahead of FP8 values
   static constexpr int kStages = Config::kStages;
   static constexpr int kSteps = 8;
@@ -45,7 +46,7 @@ struct AttentionForward {
 
   using QTile = Tile<kRows, kQkDim>;
   using KTile = Tile<kKeys, kQkDim>;
-  using VTile = Tile<kIsFp8 ? kConstantRows + kVDim : kKeys, kIsFp8 ? kKeys / 2 : kVDim>;
+  using VTile = Tile<kFp8Values ? kConstantRows + kVDim : kKeys, kFp8Values ? kKeys / 2 : kVDim>;
 
   struct Params {
     TensorMap q, k, v;
@@ -93,7 +94,7 @@ struct AttentionForward {
       if (warp == 1 && elect_one()) load(params, shared);
     } else {
       grow_registers<Config::kConsumerRegisters>();
-      if constexpr (kIsFp8) {
+      if constexpr (kFp8Values) {
         Fp8Consumer<AttentionForward, Config>(params, shared, warp >= 8).run();
       } else {
         HalfConsumer<AttentionForward, Config>(params, shared, warp >= 8).run();
@@ -145,7 +146,7 @@ struct AttentionForward {
         shared.v_ring.wait_empty(n - 1);
         VTile& tile = shared.v[(n - 1) % kStages];
         Barrier& full = shared.v_ring.full(n - 1);
-        if constexpr (kIsFp8) {
+        if constexpr (kFp8Values) {
           full.arrive_expecting(kValueRows * 128);
           tma_load(tile.address(0, kConstantRows), params.v, full, values.start / 2, 0, values.head,
                    values.batch);

@@ -1,4 +1,5 @@
-// The consumers of Hopper's attention forward for FP8. attention_forward.cuh has the other roles.
+// The consumers of Hopper's attention forward for FP8 values of more than 128 columns.
+// attention_forward.cuh has the other roles.
 //
 // FP8 wgmma keeps 13 fraction bits of its sums and drops the rest. So each block's P V starts from
 // zero, and is added to fp32 sums by the FMA that rescales them. Since rescaling is then free,
@@ -10,13 +11,9 @@
 // how much depends on the value's mantissa. Where the eight differ, a result is divided by the one
 // that was truncated as it was. lse comes from the unrounded weights.
 //
-// A consumer's timetable for step n. V is taken in chunks of at most 128 columns.
-//   one chunk    tensor cores  | P(n-1) V(n-1) | S = Q K(n) |     the other consumer's products |
-//                its warps                     | add        | mods, softmax, round to P(n) |
-//   two chunks   tensor cores  | P V |     | P V |     | S = Q K(n) |
-//                its warps           | add |     | add |            | mods, softmax, round to P(n)
-//                |
-// Beside the sums of two chunks, S and a partial sum have to share their registers.
+// A consumer's timetable for step n. S and a partial sum share registers, so V comes in two chunks.
+//   tensor cores  | P V |     | P V |     | S = Q K(n) |
+//   its warps           | add |     | add |            | mods, softmax, round to P(n) |
 #pragma once
 
 #include "sm90/attention_consumer.cuh"
@@ -32,10 +29,8 @@ class Fp8Consumer : ForwardConsumer<Kernel, Config> {
 
   static constexpr int kKeys = Kernel::kKeys, kColumns = Kernel::kVDim,
                        kConstantRows = Kernel::kConstantRows;
-  static constexpr int kChunks = (kColumns + 127) / 128;
-  static constexpr int kFirstColumns = kColumns < 128 ? kColumns : 128;
-  static constexpr bool kOverlaps = Config::kOverlapsSums;
-  static_assert(!kOverlaps || kChunks == 1, "there are too few registers");
+  static constexpr int kFirstColumns = 128, kOtherColumns = kColumns - kFirstColumns;
+  static_assert(kOtherColumns > 0, "narrower values are widened to bf16");
 
  public:
   using Base::Base;
@@ -46,7 +41,7 @@ class Fp8Consumer : ForwardConsumer<Kernel, Config> {
     take_step</*FollowsAnother=*/false>();
     while (!(next_flags_ & Step::kEnd)) take_step</*FollowsAnother=*/true>();
     this->end();
-    add_values</*Overlaps=*/false>([] {});
+    add_values();
     store_tile();
   }
 
@@ -69,13 +64,10 @@ class Fp8Consumer : ForwardConsumer<Kernel, Config> {
     if (first) this->await_queries();
     Scores scores;
     const auto tiles = this->await_keys();
-    const auto issue_scores = [&] {
-      this->issue_scores(scores, tiles);
-      this->pass_turn();
-    };
     this->await_turn();
-    if (FollowsAnother) add_values<kOverlaps>(issue_scores);
-    if (!FollowsAnother || !kOverlaps) issue_scores();
+    if (FollowsAnother) add_values();
+    this->issue_scores(scores, tiles);
+    this->pass_turn();
     this->look_ahead(n_ + 1);
     if (first) {
       wgmma_wait<0>();  // ptxas would serialise the products if one ran beside the stores
@@ -93,28 +85,20 @@ class Fp8Consumer : ForwardConsumer<Kernel, Config> {
     ++n_;
   }
 
-  // Adds the previous step's weighted values. With Overlaps, S is issued right behind them.
-  template <bool Overlaps, class IssueScores>
-  EXT_DEVICE void add_values(IssueScores issue_scores) {
+  // Adds the previous step's weighted values.
+  EXT_DEVICE void add_values() {
     shared_.v_ring.wait_full(n_ - 1);
-    float partial[(kConstantRows + kFirstColumns) / 2];
-    issue_chunk<kConstantRows + kFirstColumns>(partial, 0);
-    if (Overlaps) issue_scores();
-    wgmma_wait<Overlaps>();
-    pin(partial);
+    float first[(kConstantRows + kFirstColumns) / 2];
+    multiply_chunk<kConstantRows + kFirstColumns>(first, 0);
 #pragma unroll
     for (int i = 0; i < 4; ++i)
-      denominators_[i] = fmaf(denominators_[i], factors_.of[i / 2], partial[i]);
-    add_chunk<kFirstColumns>(partial + kConstantRows / 2, 0);
-    if constexpr (kChunks > 1) {
-      float rest[(kColumns - 128) / 2];
-      finish_adding(0);
-      issue_chunk<kColumns - 128>(rest, kConstantRows + 128);
-      wgmma_wait<0>();
-      pin(rest);
-      add_chunk<kColumns - 128>(rest, 128);
-    }
-    Overlaps ? pin(sums_.values) : finish_adding(1);
+      denominators_[i] = fmaf(denominators_[i], factors_.of[i / 2], first[i]);
+    add_chunk<kFirstColumns>(first + kConstantRows / 2, 0);
+    finish_adding(0);
+    float others[kOtherColumns / 2];
+    multiply_chunk<kOtherColumns>(others, kConstantRows + kFirstColumns);
+    add_chunk<kOtherColumns>(others, kFirstColumns);
+    finish_adding(1);
   }
 
   // Within a basic block, ptxas issues the next product first, into registers that it does not
@@ -128,7 +112,7 @@ class Fp8Consumer : ForwardConsumer<Kernel, Config> {
   }
 
   template <int Columns>
-  EXT_DEVICE void issue_chunk(float (&partial)[Columns / 2], int first_row) {
+  EXT_DEVICE void multiply_chunk(float (&partial)[Columns / 2], int first_row) {
     const u32 v = VTile::descriptor(shared_.v, (n_ - 1) % Kernel::kStages);
     pin(weights_.words);
     wgmma_fence();
@@ -138,6 +122,8 @@ class Fp8Consumer : ForwardConsumer<Kernel, Config> {
                                                   v + VTile::offset(first_row, 16 * i), i > 0);
     }
     wgmma_commit();
+    wgmma_wait<0>();
+    pin(partial);
   }
 
   template <int Columns>

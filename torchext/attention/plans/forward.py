@@ -27,29 +27,41 @@ def _tiles_and_blocks(planner: Planner, choose: Callable[[], _Tiles]) -> tuple[_
     return chosen, *coverage.key_blocks(planner, (chosen.rows, chosen.keys), expanded)
 
 
-def _transposed_values(planner: Planner) -> Placed:
-    """The FP8 tensor cores need the keys of V contiguous."""
-    padded = ceil_div(planner.kv_len, 128) * 128
-    shape = planner.batch, planner.kv_heads, planner.v_dim, padded
-    values = planner.workspace(shape, torch.uint8)
-    config = without_mods(planner.config())
+def _prepare_values(planner: Planner, kernel: str, struct: str, prepared: Placed) -> None:
+    """Has a kernel of csrc/sm90/ fill `prepared` from FP8 values."""
+    blocks_per_head = ceil_div(planner.kv_len, 128)
     planner.launch(
-        "ext_transpose_values",
-        "sm90/transpose_values.cuh",
-        "sm90::TransposeValues",
+        f"ext_{kernel}",
+        f"sm90/{kernel}.cuh",
+        f"sm90::{struct}",
         "",
-        config,
+        without_mods(planner.config()),
         (
             planner.inputs["v"].rows(),
-            Pointer(values.slot),
+            Pointer(prepared.slot),
             planner.sizes(),
             planner.extras(),
-            *i32(padded // 128),
+            *i32(blocks_per_head),
         ),
-        planner.batch * planner.kv_heads * padded // 128,
+        planner.batch * planner.kv_heads * blocks_per_head,
         256,
     )
-    return values
+
+
+def _sm90_values(planner: Planner, keys: int) -> tuple[str, Field]:
+    """The element that P and V are multiplied in, and V's tensor map for blocks of `keys`."""
+    heads = planner.batch, planner.kv_heads
+    if planner.problem.q.dtype != FP8:
+        return str(planner.config()["Element"]), planner.tensor_map(planner.inputs["v"], keys)
+    if not tiles.keeps_fp8_values(element_bytes=1, v_dim=planner.v_dim):
+        widened = planner.workspace((*heads, planner.kv_len, planner.v_dim), torch.bfloat16)
+        _prepare_values(planner, "widen_values", "WidenValues", widened)
+        return "bf16", planner.tensor_map(widened, keys)
+    # The FP8 tensor cores need the keys of V contiguous.
+    padded = ceil_div(planner.kv_len, 128) * 128
+    transposed = planner.workspace((*heads, planner.v_dim, padded), torch.uint8)
+    _prepare_values(planner, "transpose_values", "TransposeValues", transposed)
+    return "e4m3", planner.tensor_map(transposed, ceil_div(planner.v_dim, 16) * 16)
 
 
 def _launch(
@@ -84,8 +96,8 @@ def _launch(
 
 def _on_sm90(planner: Planner, output: Field, config: Config) -> None:
     problem = planner.problem
-    is_fp8 = problem.q.dtype == FP8
-    has_longer_end = not is_fp8 and bool(config["kSinks"] or config["kMaxScores"])
+    fp8_values = tiles.keeps_fp8_values(problem.q.dtype.itemsize, planner.v_dim)
+    has_longer_end = not fp8_values and bool(config["kSinks"] or config["kMaxScores"])
     extra_registers = 4 * (problem.dropout_p > 0) + 2 * (bool(problem.kv_lengths) + has_longer_end)
 
     def choose() -> tiles.HopperTiles:
@@ -95,15 +107,11 @@ def _on_sm90(planner: Planner, output: Field, config: Config) -> None:
         )
 
     chosen, blocks_type, blocks = _tiles_and_blocks(planner, choose)
-    values = planner.tensor_map(planner.inputs["v"], chosen.keys)
-    if is_fp8:
-        values = planner.tensor_map(_transposed_values(planner), ceil_div(planner.v_dim, 16) * 16)
+    value_type, values = _sm90_values(planner, chosen.keys)
     q = planner.tensor_map(planner.inputs["q"], chosen.rows)
     k = planner.tensor_map(planner.inputs["k"], chosen.keys)
-    mods, config = (
-        planner.forward_mods(streams=True),
-        config | {"Blocks": blocks_type} | chosen.config(),
-    )
+    mods = planner.forward_mods(streams=True)
+    config = config | {"Blocks": blocks_type, "Value": value_type} | chosen.config()
     _launch(planner, "sm90", mods, config, (q, k, values, output), blocks, chosen.rows, 384)
 
 

@@ -33,7 +33,6 @@ class HopperTiles(Tiles):
     stages: int  # of K, and of V
     q_stages: int
     spare_weights: bool
-    overlaps_sums: bool
     producer_registers: int
 
     def config(self) -> Config:
@@ -42,11 +41,19 @@ class HopperTiles(Tiles):
             "kStages": self.stages,
             "kQStages": self.q_stages,
             "kSpareWeights": self.spare_weights,
-            "kOverlapsSums": self.overlaps_sums,
             "kProducerRegisters": self.producer_registers,
             "kConsumerRegisters": consumer_registers(self.producer_registers),
             "kSharedBytes": self.shared_bytes,
         }
+
+
+def keeps_fp8_values(element_bytes: int, v_dim: int) -> bool:
+    """Whether Hopper multiplies P and V in FP8, rather than in bf16.
+
+    Each FP8 product must be added to fp32 sums by the warps. Up to 128 columns, that costs them
+    more time than the tensor cores save.
+    """
+    return element_bytes == 1 and v_dim > 128
 
 
 def for_sm90(
@@ -59,13 +66,12 @@ def for_sm90(
     shared_limit: int,
 ) -> HopperTiles:
     """The deepest pipeline that fits. Every choice divides a BlockMask's usual 128 x 128."""
-    qk_row, is_fp8 = row_bytes(qk_dim, element_bytes), element_bytes == 1
+    qk_row, fp8_values = row_bytes(qk_dim, element_bytes), keeps_fp8_values(element_bytes, v_dim)
     column_bytes = score.column_bytes + mask.column_bytes
 
     def shared_bytes(keys: int, stages: int, q_stages: int) -> int:
-        values = (
-            (_CONSTANT_ROWS + ceil_div(v_dim, 64) * 64) * 128 if is_fp8 else keys * row_bytes(v_dim)
-        )
+        transposed = (_CONSTANT_ROWS + ceil_div(v_dim, 64) * 64) * 128
+        values = transposed if fp8_values else keys * row_bytes(v_dim)
         tiles = q_stages * 128 * qk_row + stages * (keys * qk_row + values)
         columns = ceil_div(_STEP_SLOTS * keys * column_bytes, 1024) * 1024
         return tiles + columns + _BOOKKEEPING_BYTES
@@ -75,17 +81,15 @@ def for_sm90(
     kept = score.kept_registers + mask.kept_registers + extra_registers
     busy_walker = column_bytes > 0
     light_mods = not score.active and kept == 0 and cost <= 8 and not busy_walker
-    roomy = (v_dim <= 128 and cost <= 12 and kept < 8) or (is_fp8 and light_mods)
+    roomy = (v_dim <= 128 and cost <= 12 and kept < 8) or (fp8_values and light_mods)
     pipelines = [(128, 4, 2), (128, 2, 2), (128, 2, 1)] if roomy else []
     pipelines += [(64, 2, 2), (64, 2, 1)]
     keys, stages, q_stages = next(p for p in pipelines if shared_bytes(*p) <= shared_limit)
     # A second set of weights lets the softmax overlap the product with V. That gains 3% where the
     # product is long, but leaves few registers for the mods.
-    spare_weights = 64 < v_dim <= 128 and light_mods and not is_fp8
-    # In FP8, the scores then need registers beside both the sums and a partial sum.
-    overlaps_sums = is_fp8 and (v_dim <= 64 or (v_dim <= 128 and (light_mods or keys == 64)))
+    spare_weights = 64 < v_dim <= 128 and light_mods
     size, producer = shared_bytes(keys, stages, q_stages), 40 if busy_walker else 24
-    return HopperTiles(128, keys, size, stages, q_stages, spare_weights, overlaps_sums, producer)
+    return HopperTiles(128, keys, size, stages, q_stages, spare_weights, producer)
 
 
 def for_sm100(
