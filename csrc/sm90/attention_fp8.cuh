@@ -1,4 +1,4 @@
-// The consumers of Hopper's attention forward for FP8 values of more than 128 columns.
+// The consumers of Hopper's attention forward for FP8 values of more than 192 columns.
 // attention_forward.cuh has the other roles.
 //
 // FP8 wgmma keeps 13 fraction bits of its sums and drops the rest. So each block's P V starts from
@@ -29,8 +29,8 @@ class Fp8Consumer : ForwardConsumer<Kernel, Config> {
 
   static constexpr int kKeys = Kernel::kKeys, kColumns = Kernel::kVDim,
                        kConstantRows = Kernel::kConstantRows;
-  static constexpr int kFirstColumns = 128, kOtherColumns = kColumns - kFirstColumns;
-  static_assert(kOtherColumns > 0, "narrower values are widened to bf16");
+  static constexpr int kChunk = 128;  // columns
+  static_assert(kColumns == 2 * kChunk, "narrower values are widened to bf16");
 
  public:
   using Base::Base;
@@ -88,16 +88,16 @@ class Fp8Consumer : ForwardConsumer<Kernel, Config> {
   // Adds the previous step's weighted values.
   EXT_DEVICE void add_values() {
     shared_.v_ring.wait_full(n_ - 1);
-    float first[(kConstantRows + kFirstColumns) / 2];
-    multiply_chunk<kConstantRows + kFirstColumns>(first, 0);
+    float first[(kConstantRows + kChunk) / 2];
+    multiply_chunk<kConstantRows + kChunk>(first, 0);
 #pragma unroll
     for (int i = 0; i < 4; ++i)
       denominators_[i] = fmaf(denominators_[i], factors_.of[i / 2], first[i]);
-    add_chunk<kFirstColumns>(first + kConstantRows / 2, 0);
+    add_chunk(first + kConstantRows / 2, 0);
     finish_adding(0);
-    float others[kOtherColumns / 2];
-    multiply_chunk<kOtherColumns>(others, kConstantRows + kFirstColumns);
-    add_chunk<kOtherColumns>(others, kFirstColumns);
+    float second[kChunk / 2];
+    multiply_chunk<kChunk>(second, kConstantRows + kChunk);
+    add_chunk(second, kChunk);
     finish_adding(1);
   }
 
@@ -126,10 +126,9 @@ class Fp8Consumer : ForwardConsumer<Kernel, Config> {
     pin(partial);
   }
 
-  template <int Columns>
   EXT_DEVICE void add_chunk(const float* partial, int first_column) {
 #pragma unroll
-    for (int i = 0; i < Columns / 2; ++i) {
+    for (int i = 0; i < kChunk / 2; ++i) {
       float& sum = sums_.values[first_column / 2 + i];
       sum = fmaf(sum, factors_.of[i / 2 % 2], partial[i]);
     }

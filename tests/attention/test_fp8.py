@@ -25,7 +25,9 @@ def assert_close(results, q, k, v, **rule):
     torch.testing.assert_close(lse.double(), exact.lse, atol=0.01, rtol=1e-3)
 
 
-@pytest.mark.parametrize(("dim", "v_dim"), [(64, 64), (128, 128), (256, 256), (192, 128), (23, 41)])
+@pytest.mark.parametrize(
+    ("dim", "v_dim"), [(64, 64), (128, 128), (256, 256), (192, 128), (192, 192), (23, 41), (64, 200)]
+)
 def test_plain(device, dim, v_dim):
     for sizes, is_causal in (((1, 130), False), ((129, 700), False), ((400, 400), True)):
         tensors = random_qkv(device, *sizes, dim, v_dim, dtype=FP8, **few_heads(device))
@@ -60,8 +62,9 @@ def test_scales_mods_and_lengths(device, name, dim):
     )
 
 
-def test_a_weight_never_saturates(device):
-    q, k, v = random_qkv(device, 64, 900, 128, batch=1, heads=8, dtype=torch.float32)
+@pytest.mark.parametrize("dim", [128, 256])
+def test_a_weight_never_saturates(device, dim):
+    q, k, v = random_qkv(device, 64, 900, dim, batch=1, heads=8, dtype=torch.float32)
     q[..., 0], k[..., 0] = 8, 0
     k[0, :, 300, 0] = torch.arange(8) * 1.5 + 5
     tensors = [t.to(FP8) for t in (q, k, v)]
@@ -82,9 +85,10 @@ def test_long_sums(device, dim, mean, bound):
         assert relative_error(torch.ops.ext.flex_attn(q, k, v)[0], exact) <= bound
 
 
+@pytest.mark.parametrize("dim", [128, 256])
 @pytest.mark.parametrize("keys", [32768, 131072])
-def test_the_mean_of_many_ones(device, keys):
-    q, k, v = (torch.zeros(1, 1, length, 128, device=device) for length in (128, keys, keys))
+def test_the_mean_of_many_ones(device, keys, dim):
+    q, k, v = (torch.zeros(1, 1, length, dim, device=device) for length in (128, keys, keys))
     out, _ = torch.ops.ext.flex_attn(q.to(FP8), k.to(FP8), (v + 1).to(FP8))
     assert (out - 1).abs().max() <= 0.01
 
@@ -110,17 +114,19 @@ def test_a_constant_comes_back_whatever_the_scores(device, dim, keys, place):
     assert (out.float() / v[:, :, :1].float() - 1).abs().max() <= 0.01
 
 
+@pytest.mark.parametrize("dim", [128, 256])
 @pytest.mark.parametrize("place", [0, -1])
-def test_weights_far_below_the_largest_still_count(device, place):
-    q, k = beside_one_key(device, 4096, place, torch.full((128,), 9.5, device=device), 128)
-    v = torch.ones(1, 1, 4096, 128, device=device)
+def test_weights_far_below_the_largest_still_count(device, place, dim):
+    q, k = beside_one_key(device, 4096, place, torch.full((128,), 9.5, device=device), dim)
+    v = torch.ones(1, 1, 4096, dim, device=device)
     v[:, :, place] = 0
     out, _ = torch.ops.ext.flex_attn(q, k, v.to(FP8), 1.0)
     assert (out.float() / (4095 / (4095 + math.exp(9.5))) - 1).abs().max() <= 0.04
 
 
-def test_a_nan_stays_in_its_own_head(device):
-    q, k, v = random_qkv(device, 130, batch=1, heads=4, dtype=FP8)
+@pytest.mark.parametrize("dim", [64, 256])
+def test_a_nan_stays_in_its_own_head(device, dim):
+    q, k, v = random_qkv(device, 130, dim=dim, batch=1, heads=4, dtype=FP8)
     v[0, 0, 7] = k[0, 1, 7] = math.nan
     out, _ = torch.ops.ext.flex_attn(q, k, v)
     assert out[:, :2].isnan().all() and out[:, 2:].isfinite().all()

@@ -74,7 +74,11 @@ def forward_with_tables():
 
 
 def forward_in_fp8():
-    return _forward(_call(20, 200, dtype=torch.float8_e4m3fn))
+    """Values this wide stay in FP8."""
+    long, short = (
+        _call(*lengths, 256, dtype=torch.float8_e4m3fn) for lengths in ((64, 1300), (1300, 100))
+    )
+    return _forward(long, short)
 
 
 def forward_with_a_sparse_mask():

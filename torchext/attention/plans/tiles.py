@@ -50,10 +50,10 @@ class HopperTiles(Tiles):
 def keeps_fp8_values(element_bytes: int, v_dim: int) -> bool:
     """Whether Hopper multiplies P and V in FP8, rather than in bf16.
 
-    Each FP8 product must be added to fp32 sums by the warps. Up to 128 columns, that costs them
+    Each FP8 product must be added to fp32 sums by the warps. Up to 192 columns, that costs them
     more time than the tensor cores save.
     """
-    return element_bytes == 1 and v_dim > 128
+    return element_bytes == 1 and v_dim > 192
 
 
 def for_sm90(
