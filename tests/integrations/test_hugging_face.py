@@ -9,8 +9,17 @@ import torch
 
 from tests.inductor import families
 from tests.inductor.families import FAMILIES, GENERATORS, build, errors, inputs_for, layers_of, step
+from torchext.integrations.hugging_face import attention_layers
 
 EXPERTS = ["qwen3_moe", "gpt_oss"]
+
+
+@pytest.fixture(params=["op", "sdpa"])
+def route(request, monkeypatch):
+    """On a CPU the op is its definition, and is used only for what SDPA cannot take."""
+    if request.param == "op":
+        monkeypatch.setattr(attention_layers, "has_kernel", lambda *call: True)
+    return request.param
 
 
 def real_positions(model, inputs):
@@ -28,15 +37,17 @@ def real_positions(model, inputs):
 
 @pytest.mark.parametrize("side", ["left", "right", "none"])
 @pytest.mark.parametrize("name", FAMILIES)
-def test_attention_means_what_eager_does(name, side, op_runs):
+def test_attention_means_what_eager_does(name, side, route, op_runs):
     inputs = inputs_for(name, side)
     found, expected = (real_positions(build(name, each), inputs) for each in ("ext", "eager"))
-    assert max(errors(found, expected)) < 1e-5 and len(op_runs) == 2 * layers_of(name)
+    assert max(errors(found, expected)) < 1e-5
+    uses_op = route == "op" or name in ("gemma2", "gpt_oss")
+    assert len(op_runs) == 2 * layers_of(name) * uses_op
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 @pytest.mark.parametrize("name", GENERATORS)
-def test_generate(name, cache):
+def test_generate(name, cache, route):
     inputs = families.padded("left", 14)
     models = (build(name, each, generates=True) for each in ("ext", "eager"))
     found, expected = (families.generated(model, inputs, cache) for model in models)
@@ -44,7 +55,7 @@ def test_generate(name, cache):
 
 
 @pytest.mark.parametrize("kind", [torch.bool, torch.float32])
-def test_a_mask_of_the_users_own(kind):
+def test_a_mask_of_the_users_own(kind, route):
     visible = (torch.rand(3, 1, 40, 40) < 0.5) | torch.eye(40).bool()
     additive = torch.where(visible, 0.0, -1e9)
     inputs = inputs_for("llama", "none")
@@ -57,7 +68,7 @@ def test_a_mask_of_the_users_own(kind):
 
 @pytest.mark.parametrize("name", ["gemma2", "t5", "gpt_oss"])
 @pytest.mark.one_in(3)
-def test_it_compiles_into_one_graph(name):
+def test_it_compiles_into_one_graph(name, route):
     options = {"experts_implementation": "ext"} if name in EXPERTS else {}
     model, inputs = build(name, "ext", **options).bfloat16(), inputs_for(name, "left")
     compiled = torch.compile(model, backend="aot_eager", fullgraph=True)

@@ -1,0 +1,178 @@
+"""The function that a model's attention layers call."""
+
+from operator import index
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask
+from transformers import masking_utils
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+from torchext.attention.flex import flex_attention
+from torchext.attention.plans import limits
+from torchext.attention.request import Mod
+from torchext.integrations.hugging_face import keywords
+from torchext.integrations.hugging_face.lazy_mask import LazyMask
+from torchext.runtime import device as devices
+from torchext.runtime.dynamo_marks import assume_constant_result
+
+
+class _SdpaLayer(NamedTuple):
+    """What transformers' SDPA reads of a module."""
+
+    num_key_value_groups: int
+
+
+@assume_constant_result
+def has_kernel(device: torch.device, dtype: torch.dtype, qk_dim: int, v_dim: int) -> bool:
+    gpu = devices.gpu_of(device)
+    return gpu is not None and not limits.limitation(gpu, dtype, qk_dim, v_dim)
+
+
+def _working_dtype(query: Tensor) -> torch.dtype:
+    is_cast = torch.is_autocast_enabled(query.device.type) and query.dtype != torch.float64
+    return torch.get_autocast_dtype(query.device.type) if is_cast else query.dtype
+
+
+def _checked(table: Tensor, scores: tuple[int, ...]) -> Tensor:
+    """A mask or a bias, less any keys beyond the last."""
+    if table.ndim == 4 and table.shape[3] > scores[3]:
+        table = table[..., : scores[3]]
+    if table.ndim != 4 or any(table.shape[dim] not in (1, scores[dim]) for dim in range(4)):
+        raise ValueError(
+            f'attn_implementation="ext" got a mask or a bias of shape {list(table.shape)}; it must '
+            f"have four dimensions and broadcast to [batch, heads, queries, keys], {list(scores)}"
+        )
+    return table
+
+
+def _reading(table: Tensor) -> Mod:
+    kept = [dim for dim in range(4) if table.shape[dim] != 1] or [3]
+    rows = table[tuple(slice(None) if dim in kept else 0 for dim in range(4))]
+    return lambda *position: rows[tuple(position[dim] for dim in kept)]
+
+
+def _within_window(query: Tensor, kv_len: int, window: int, is_causal: bool) -> Tensor:
+    """As FlashAttention has it: the last query lies at the last key."""
+    keys = torch.arange(kv_len, device=query.device)
+    behind = keys[kv_len - query.shape[2] :, None] - keys
+    return ((behind < window) & (behind >= 0 if is_causal else behind > -window))[None, None]
+
+
+def _only_selected(mask: Any, indices: Tensor, scores: tuple[int, ...]) -> Tensor:
+    """`indices` are the keys that sparse attention chose for each query. Negative ones are none."""
+    batch, _, q_len, kv_len = scores
+    if not isinstance(mask, Tensor) or indices.ndim != 3 or indices.shape[:2] != (batch, q_len):
+        raise ValueError(
+            f'attn_implementation="ext" takes the keyword indices as [{batch}, {q_len}, keys] '
+            f'beside a mask, but got {list(indices.shape)}; use attn_implementation="eager"'
+        )
+    columns = (indices[:, None].long() + 1).clamp(0, kv_len + 1)
+    selected = columns.new_zeros(batch, 1, q_len, kv_len + 2, dtype=torch.bool)
+    selected = selected.scatter(3, columns, True)[..., 1:-1]
+    mask = _checked(mask, scores)
+    return mask.where(selected, False if mask.dtype == torch.bool else torch.finfo(mask.dtype).min)
+
+
+def _flex_options(
+    mask: BlockMask | Tensor | None, is_causal: bool, softcap: float | None, bias: Tensor | None
+) -> dict[str, Any]:
+    options: dict[str, Any] = {}
+    biases = [] if bias is None else [_reading(bias.contiguous())]
+    if mask is None:
+        options["causal"] = is_causal or None
+    elif isinstance(mask, BlockMask):
+        options["block_mask"] = mask
+    elif isinstance(mask, LazyMask):
+        function = mask.function()
+        is_plain = function is masking_utils.causal_mask_function
+        options |= {"causal": True} if is_plain else {"mask_mod": function}
+    elif mask.dtype == torch.bool:
+        options["mask_mod"] = _reading(mask)
+    else:
+        biases.append(_reading(mask))
+
+    def score_mod(score: Tensor, *position: Tensor) -> Tensor:
+        score = score if softcap is None else softcap * torch.tanh(score / softcap)
+        for each in biases:
+            score = score + each(*position)
+        return score
+
+    if biases or softcap is not None:
+        options["score_mod"] = score_mod
+    return options
+
+
+def attention(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: BlockMask | Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    is_causal: bool | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    position_bias: Tensor | None = None,
+    sinks: Tensor | None = None,
+    sliding_window: int | None = None,
+    indices: Tensor | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    """q, k and v are [batch, heads, length, dim], and the result is [batch, length, heads, dim].
+
+    `s_aux` has a sink for each head, and `sinks` one for each query: [batch, heads, queries, 1].
+    A mask includes `is_causal` and `sliding_window`, so those count only without one.
+    """
+    mask = attention_mask
+    keywords.check_unused(module, others, has_mask=mask is not None)
+    batch, heads, q_len, qk_dim = query.shape
+    scores = batch, heads, q_len, key.shape[2]
+    is_causal = bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
+    if mask is None and sliding_window is not None and sliding_window < scores[3]:
+        mask = _within_window(query, scores[3], sliding_window, is_causal)
+    is_causal = is_causal and q_len > 1
+    if indices is not None:
+        mask = _only_selected(mask, indices, scores)
+    if position_bias is not None:
+        position_bias = _checked(position_bias, scores)
+    if isinstance(mask, LazyMask) and (
+        mask.materialised is not None or mask.shape != (batch, 1, *scores[2:])
+    ):
+        mask = mask.dense()
+    if isinstance(mask, Tensor) and not isinstance(mask, LazyMask):
+        mask = _checked(mask, scores)
+
+    suits_sdpa = softcap is None and s_aux is None and sinks is None
+    suits_sdpa = suits_sdpa and not isinstance(mask, BlockMask)
+    # Under Dynamo, `index` makes the dims constants.
+    dims = index(qk_dim), index(value.shape[3])
+    if suits_sdpa and not has_kernel(query.device, _working_dtype(query), *dims):
+        if isinstance(mask, LazyMask):
+            mask, is_causal = mask.sdpa_arguments()
+        layer = _SdpaLayer(num_key_value_groups=heads // key.shape[1])
+        return sdpa_attention_forward(
+            layer,
+            query,
+            key,
+            value,
+            mask,
+            dropout=dropout,
+            scaling=scaling,
+            is_causal=is_causal,
+            position_bias=position_bias,
+        )
+
+    if isinstance(mask, LazyMask) and q_len == 1:  # reading one row is quicker than tracing
+        mask = mask.dense()
+    options = _flex_options(mask, is_causal, softcap, position_bias)
+    options |= {"dropout_p": dropout, "sinks": s_aux, "scale": scaling, "enable_gqa": True}
+    if sinks is None:
+        out = flex_attention(query, key, value, **options)
+    else:
+        sinks = _checked(sinks.view(1, -1, 1, 1) if sinks.ndim == 1 else sinks, (*scores[:3], 1))
+        out, lse = flex_attention(query, key, value, return_lse=True, **options)
+        out = (out * torch.sigmoid(lse[..., None] - sinks)).to(out.dtype)
+    return out.transpose(1, 2).contiguous(), None

@@ -1,0 +1,60 @@
+"""The keywords that reach an attention function, beyond those that ours implements."""
+
+import inspect
+import sys
+import warnings
+from typing import Any
+
+import torch
+
+from torchext.runtime.dynamo_marks import assume_constant_result
+
+_REMEDY = 'use attn_implementation="eager" or "sdpa", with torch.compile(backend="ext")'
+_ABOUT_WEIGHTS = ("output_attentions", "head_mask")
+# These replace the mask. Beside a mask they are for FlashAttention, and say nothing more.
+_PACKING = ("cu_seq_lens_q", "cu_seq_lens_k")
+_MEANINGFUL = ("block_indices", "cache", "page_cache", *_PACKING)
+# A model hands its own arguments down to every layer.
+_FOR_OTHER_LAYERS = (
+    "cache_position",
+    "deterministic",
+    "labels",
+    "logits_to_keep",
+    "max_length_k",
+    "max_length_q",
+    "num_items_in_batch",
+    "output_hidden_states",
+    "output_router_logits",
+    "position_ids",
+    "return_dict",
+    "seq_idx",
+    "shift_labels",
+    "use_cache",
+)
+
+
+@assume_constant_result
+def _refusal(python_module: str, name: str) -> str | None:
+    """Or else it warns, since nothing tells what an unknown keyword means."""
+    if name in _ABOUT_WEIGHTS:
+        return (
+            'attn_implementation="ext" never holds the weights, so it can neither return nor mask '
+            'them; use attn_implementation="eager"'
+        )
+    eager = getattr(sys.modules.get(python_module), "eager_attention_forward", None)
+    if name in _MEANINGFUL or (eager and name in inspect.signature(eager).parameters):
+        return f'attn_implementation="ext" does not implement the keyword {name}; {_REMEDY}'
+    warnings.warn(
+        f'attn_implementation="ext" does not know the keyword {name}, and leaves it out. If it '
+        f"should change attention, {_REMEDY}.",
+        stacklevel=1,
+    )
+    return None
+
+
+def check_unused(module: torch.nn.Module, keywords: dict[str, Any], has_mask: bool) -> None:
+    for name, value in keywords.items():
+        is_given = value is not None and value is not False
+        is_redundant = name in _FOR_OTHER_LAYERS or (has_mask and name in _PACKING)
+        if is_given and not is_redundant and (refusal := _refusal(type(module).__module__, name)):
+            raise ValueError(refusal)

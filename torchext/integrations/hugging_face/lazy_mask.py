@@ -1,0 +1,97 @@
+"""The mask that a model gets: eager's additive tensor, computed only if the model reads it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+from transformers import masking_utils
+
+from torchext.attention.request import Mod
+
+_NO_SKIPS = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+_PROPERTIES = ("shape", "ndim", "dtype", "device", "layout", "requires_grad", "is_cuda", "grad_fn")
+_NEEDS_NO_VALUES = (
+    *(getattr(Tensor, name).__get__ for name in _PROPERTIES),
+    Tensor.size,
+    Tensor.dim,
+    Tensor.numel,
+    Tensor.is_floating_point,
+)
+
+
+def _eager_mask(given: dict[str, Any]) -> Tensor:
+    return masking_utils.eager_mask(**(given | _NO_SKIPS))
+
+
+class LazyMask(Tensor):
+    """[batch, 1, queries, keys]. Most models only hand it on, and `function` then stands for it.
+
+    Any other use gets the dense tensor, which from then on is the mask: the model may edit it. Its
+    own storage is one NaN, so that a use that evades `__torch_function__` shows.
+    """
+
+    given: dict[str, Any]  # transformers' arguments to `mask`
+    materialised: Tensor | None
+    for_sdpa: tuple[Tensor | None] | None
+
+    def dense(self) -> Tensor:
+        if self.materialised is None:
+            self.materialised = _eager_mask(self.given)
+        return self.materialised
+
+    def function(self) -> Mod:
+        """Whether a key is visible, by positions within this call."""
+        given = self.given
+        function = given.get("mask_function", masking_utils.causal_mask_function)
+        offsets = given.get("q_offset", 0), given.get("kv_offset", 0)
+        if (real := given.get("attention_mask")) is not None:
+            function = masking_utils.and_masks(function, masking_utils.padding_mask_function(real))
+        if any(isinstance(each, Tensor) or each != 0 for each in offsets):
+            function = masking_utils.add_offsets_to_mask_function(function, *offsets)
+        return function
+
+    def sdpa_arguments(self) -> tuple[Tensor | None, bool]:
+        """The mask that "sdpa" would have made, and whether None then means a causal one."""
+        found = self.for_sdpa or (masking_utils.sdpa_mask(**self.given),)
+        if not torch.compiler.is_compiling():  # a checkpointed layer may have no side effects
+            self.for_sdpa = found
+        return found[0], self.given.get("allow_is_causal_skip", True)
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func in _NEEDS_NO_VALUES:
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **kwargs)
+        # `generate`, checkpointing and device maps apply these to all that they hand on.
+        if func in (Tensor.contiguous, Tensor.detach):
+            return args[0]
+        if func is Tensor.to and isinstance(args[0], LazyMask):
+            empty = torch.empty(0, dtype=args[0].dtype, device=args[0].device)
+            if not torch.compiler.is_compiling() and empty.to(*args[1:], **kwargs) is empty:
+                return args[0]
+        args, kwargs = tree_map_only(LazyMask, LazyMask.dense, (args, kwargs))
+        return func(*args, **kwargs)
+
+
+def mask(**given: Any) -> Tensor:
+    """It is never None or boolean: a model that reads it as "eager" does would misread those."""
+    q_length, kv_length = given["q_length"], given["kv_length"]
+    if q_length == 1 and not given.get("allow_is_causal_skip", True):
+        return _eager_mask(given)  # small, and a plain tensor can be an input of a CUDA graph
+    # A static cache advances its tensor of offsets before the layers read it.
+    for name in ("q_offset", "kv_offset"):
+        if isinstance(given.get(name), Tensor):
+            given[name] = given[name].clone()
+    given["attention_mask"] = masking_utils.prepare_padding_mask(
+        given.get("attention_mask"), kv_length, given.get("kv_offset", 0)
+    )
+    dtype, device = given.get("dtype", torch.float32), given.get("device")
+    nothing = torch.full((), torch.nan, dtype=dtype, device=device)
+    lazy = nothing.expand(given["batch_size"], 1, q_length, kv_length).as_subclass(LazyMask)
+    lazy.given, lazy.materialised, lazy.for_sdpa = given, None, None
+    return lazy
