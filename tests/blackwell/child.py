@@ -1,8 +1,10 @@
 """The self-check on a simulated GPU: `child.py FAULT FAMILY GPU`."""
 
 import os
+import signal
 import sys
-import time
+
+import torch
 
 from tests.sim import simulate
 from torchext import self_check
@@ -11,8 +13,10 @@ from torchext import self_check
 def edit(fault, name, ptx):
     if fault == "crash":
         os.abort()
-    if fault == "hang":
-        time.sleep(3600)
+    if fault == "memory":
+        raise torch.OutOfMemoryError("CUDA out of memory")
+    if fault == "killed":
+        os.kill(os.getpid(), signal.SIGKILL)
     return ptx.replace("add.rn.f32x2", "mul.rn.f32x2") if fault == "wrong" else ptx
 
 

@@ -1,6 +1,7 @@
 """The self-check before a family's first use, and what the backend does on an untimed GPU."""
 
 import contextlib
+import dataclasses
 import subprocess
 import sys
 import warnings
@@ -10,6 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from tests import kernels
 from tests.attention.accuracy import assert_accurate, random_qkv
 from tests.attention.test_fp8 import FP8, assert_close
 from tests.inductor.test_integer_swaps import ops_of, rewritten
@@ -89,14 +91,49 @@ def test_a_failure_takes_the_sm80_kernels_warns_once_and_is_kept(fault, reason, 
         assert len(warned) == 1 and children.call_count == expected_children
 
 
-def test_a_child_that_cannot_reach_the_gpu_is_tried_again_in_the_next_process():
+CIRCUMSTANCES = {
+    "no gpu": (["-c", "raise MemoryError"], "MemoryError"),
+    "memory": (["-m", "tests.blackwell.child", "memory"], "ran out of memory"),
+    "killed": (["-m", "tests.blackwell.child", "killed"], "status -9"),
+    "slow compile": (
+        ["-uc", f"import time; print({verdicts.STARTED!r}); print('error 0'); time.sleep(3600)"],
+        "did not end within",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CIRCUMSTANCES)
+@pytest.mark.one_in(2)
+def test_what_is_not_the_kernels_fault_is_tried_again_in_the_next_process(name, monkeypatch):
+    command, reason = CIRCUMSTANCES[name]
+    if name == "slow compile":
+        monkeypatch.setattr(verdicts, "TIME_LIMIT", 2)
     for _ in range(2):
         with (
-            new_process("-c", "raise MemoryError") as (simulation, children),
-            pytest.warns(match="MemoryError"),
+            new_process(*command) as (simulation, children),
+            pytest.warns(match=f"{reason}.*will try again"),
         ):
             assert attend(simulation) == "ext_flex_attn_sm80"
         assert children.call_count == 1
+
+
+def test_a_new_driver_repeats_the_check():
+    with new_process("-c", "pass") as (simulation, children):
+        for version in ((12, 8), (13, 0), (13, 0)):
+            verdicts.failures.clear()
+            gpu = dataclasses.replace(simulation.gpu, driver=version)
+            assert verdicts.has_passed("mx", gpu, torch.device("cpu"))
+    assert children.call_count == 2
+
+
+def test_a_kernel_is_announced_only_once_it_is_compiled(monkeypatch, capsys):
+    def too_slow(source):
+        raise TimeoutError
+
+    monkeypatch.setattr(kernels, "ptx", too_slow)
+    with simulate("sm100"), pytest.raises(TimeoutError):
+        self_check.check("mx", "cpu")
+    assert verdicts.STARTED not in capsys.readouterr().out
 
 
 def test_each_family_has_its_own_verdict():
@@ -119,6 +156,12 @@ def test_the_check_runs_blackwells_kernels_and_notices_a_wrong_product(family):
     with simulate("sm100") as simulation:
         assert self_check.check(family, "cpu") == 0
     assert {launch.name[-5:] for launch in simulation.launches if "_sm" in launch.name} == {"sm100"}
+    sources = "".join(launch.source.code for launch in simulation.launches)
+    wanted = {
+        "attention": ["kDropout = true", "kLengths = true", "ext_cover_mask"],
+        "integer": ["kColumns = 256", "kColumns = 128", "kColumns = 16"],
+    }
+    assert [each for each in wanted.get(family, []) if each not in sources] == []
 
     def never_accumulating(name, ptx):
         return ptx.replace("tcgen05.mma", "setp.ne.b32 p, 0, 0; tcgen05.mma")

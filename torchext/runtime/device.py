@@ -27,6 +27,7 @@ class Gpu:
     shared_bytes: int = 227 * 1024  # that one block may have
     portable: bool = False  # use the sm80 kernels even if it has its own
     obstacle: str | None = None  # why this installation cannot run kernels on it
+    driver: tuple[int, int] | None = None  # the newest CUDA that it serves
 
     @property
     def architecture(self) -> str | None:
@@ -74,7 +75,7 @@ def driver_version() -> tuple[int, int]:
     return version // 1000, version % 1000 // 10
 
 
-def _obstacle(name: str, capability: tuple[int, int]) -> str | None:
+def _obstacle(name: str, capability: tuple[int, int], driver: tuple[int, int]) -> str | None:
     try:
         nvrtc, known = compiler.compiler_version(), compiler.known_architectures()
     except (ImportError, RuntimeError) as error:
@@ -87,7 +88,7 @@ def _obstacle(name: str, capability: tuple[int, int]) -> str | None:
             "for a newer CUDA"
         )
     # The driver also has to load what this NVRTC makes.
-    if (driver := driver_version()) < (needed := max(OLDEST_DRIVER, (nvrtc[0], 0))):
+    if driver < (needed := max(OLDEST_DRIVER, (nvrtc[0], 0))):
         return (
             f"the kernels need a driver for CUDA {_dotted(needed)} or later, and this one is for "
             f"{_dotted(driver)}; update it"
@@ -102,11 +103,12 @@ def describe(index: int) -> Gpu:
     gpu = Gpu(found.name, capability, found.multi_processor_count)
     if torch.version.hip:
         return replace(gpu, obstacle=f"the kernels need CUDA, and {found.name} runs on ROCm")
-    if gpu.architecture and (obstacle := _obstacle(found.name, capability)):
+    driver = driver_version()
+    if gpu.architecture and (obstacle := _obstacle(found.name, capability, driver)):
         return replace(gpu, obstacle=obstacle)
     chosen = os.environ.get("TORCHEXT_ARCH", "")
     shared_bytes = found.shared_memory_per_block_optin  # type: ignore[attr-defined]
-    gpu = replace(gpu, shared_bytes=shared_bytes, portable=chosen == "sm80")
+    gpu = replace(gpu, shared_bytes=shared_bytes, portable=chosen == "sm80", driver=driver)
     if chosen not in ("", "sm100" if gpu.has_tensor_memory else gpu.architecture):
         raise ValueError(
             f"TORCHEXT_ARCH is {chosen!r}; it must be unset, or name kernels that {gpu.name} "

@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -134,17 +134,25 @@ def remember(key: tuple[Any, ...], plan: Plan, device: int) -> ReadyPlan:
     return ready
 
 
-_watchers: list[list[str]] = []
+_watchers: list[Callable[[list[str]], None]] = []
+
+
+@contextlib.contextmanager
+def before_launches(watcher: Callable[[list[str]], None]) -> Iterator[None]:
+    """Calls it with the names of the kernels, already compiled, that any thread is to launch."""
+    _watchers.append(watcher)
+    try:
+        yield
+    finally:
+        _watchers.pop()
 
 
 @contextlib.contextmanager
 def watching() -> Iterator[list[str]]:
     """Collects the names of the kernels that any thread launches."""
-    _watchers.append([])
-    try:
-        yield _watchers[-1]
-    finally:
-        _watchers.pop()
+    names: list[str] = []
+    with before_launches(names.extend):
+        yield names
 
 
 def run(
@@ -153,7 +161,7 @@ def run(
     """Takes the inputs' addresses. Returns the buffers."""
     device, launches, wanted, counts, names = plan
     for watcher in _watchers:
-        watcher += names
+        watcher(names)
     stream = current_stream(device)
     counter, _counter_owner = work_counter(device, stream) if counts else (0, None)
     addresses, buffers = [counter, *inputs], []
