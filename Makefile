@@ -1,10 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 CXX_FILES := $(wildcard csrc/*/*.cuh csrc/*/*.cpp csrc/*/*.h tests/*/*.h tests/*/*.cpp tests/sim/*/*.h tests/sim/*/*.cpp tests/sim/*/*.cu)
+OLD_NVRTCS := build/nvrtc/12.6 build/nvrtc/12.8 build/nvrtc/12.9
 
 .PHONY: test lint format demo examples benchmark blackwell
 
-test: lint
+test: lint $(OLD_NVRTCS)
 	$(BIN)/pytest -q -n auto --maxprocesses 8
 
 lint: .venv/installed
@@ -42,3 +43,7 @@ blackwell: .venv/installed
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install -e '.[dev]'
 	touch $@
+
+# Those of PyTorch's builds for CUDA 12, for tests/test_old_nvrtc.py.
+build/nvrtc/%: | .venv/installed
+	$(BIN)/python -m pip install --quiet --no-deps --target $@ 'nvidia-cuda-nvrtc-cu12==$*.*'

@@ -155,4 +155,5 @@ def test_reductions_use_packed_arithmetic_where_the_chip_has_it(target, packed):
         }"""
     compiled = compiler.compile_kernel(compiler.KernelSource("reduce", code, target))
     assert compiled.ptx.count("add.rn.f32x2") == (15 if packed else 0)
-    assert compiled.ptx.count("max.f32") == (13 if packed else 26)
+    maxima = [each for each in sass.disassemble(compiled.cubin) if "FMNMX" in each.opcode]
+    assert len(maxima) == (13 if packed else 26)
