@@ -134,7 +134,6 @@ struct AttentionForward {
       if (warp == 12) walk(params, shared);
       if (warp == 13 && elect_one()) load(params, shared);
       if (warp == 14 && elect_one()) Issuer{shared, shared.memory.first()}.run();
-      if (warp == 14) shared.memory.await_users();
     }
   }
 
@@ -211,6 +210,7 @@ struct AttentionForward {
         }
         flags = next;
       }
+      await_last_commit(shared.sums_ring, 2 * summed);
     }
 
     EXT_DEVICE u32 take_flags(u32 n) {

@@ -68,7 +68,6 @@ struct IntegerProduct {
       if constexpr (kStorers == 8) shrink_registers<56>();
       if (warp == kStorers) load(params, shared);
       if (warp == kStorers + 1) issue(params.problem, shared);
-      if (warp == kStorers + 1) shared.memory.await_users();
       if (warp == kStorers + 2) stage_scales<IntegerProduct, Config>(params.problem, shared);
     }
   }
@@ -135,6 +134,7 @@ struct IntegerProduct {
         if (pass.ends_diagonal) arrive_when_finished(shared.sums_ring.full(diagonals++));
       });
     });
+    await_last_commit(shared.sums_ring, diagonals);
   }
 
   static EXT_DEVICE void store(const Problem& problem, Shared& shared, int warp) {

@@ -77,7 +77,6 @@ struct MxProduct {
     if (warp < kStorers) store(params, shared, warp);
     if (warp == kStorers) load(params, shared);
     if (warp > kStorers && elect_one()) issue(params, shared);
-    if (warp > kStorers) shared.memory.await_users();
   }
 
   // Groups come in order, and each has a row of tiles for every row of the tokens' scale tiles.
@@ -139,7 +138,7 @@ struct MxProduct {
     const u32 memory = shared.memory.first();
     for (u32 tiles = 0, products = 0, n = 0;; ++tiles) {
       const RaggedTile tile = shared.tile_ring.await(tiles);
-      if (!tile.rows) return;
+      if (!tile.rows) return await_last_commit(shared.sums_ring, products);
       shared.tile_ring.empty(tiles).arrive();
       const int chunks = chunks_of(params, tile), halves = halves_of(problem, tile);
       if (!chunks) continue;

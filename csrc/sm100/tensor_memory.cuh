@@ -19,15 +19,9 @@ class TensorMemory {
   EXT_DEVICE u32 first() const { return first_; }
   EXT_DEVICE u32 own_lanes() const { return first_ + (warp_index() % 4 << 21); }
 
-  // For the warp that issues the products, which must not exit while they run.
-  EXT_DEVICE void await_users() {
-    __syncwarp();
-    named_barrier_sync<1, 32 * (Warps + 1)>();
-  }
-
   // For each of those warps, which has fenced its last access.
   EXT_DEVICE void free() {
-    await_users();
+    named_barrier_sync<1, 32 * Warps>();
     if (warp_index()) return;
     fence_after_barrier();
     free_columns<Columns>(first_);
@@ -92,6 +86,12 @@ EXT_DEVICE float load_and_reduce(Layout& row, u32 address) {
 EXT_DEVICE void hand_over(Barrier& barrier) {
   fence_before_barrier();
   barrier.arrive_as_warp();
+}
+
+// The thread that issued `count` items' products stays until they have finished.
+template <int Stages>
+EXT_DEVICE void await_last_commit(Ring<Stages>& sums_ring, u32 count) {
+  if (count) sums_ring.wait_full(count - 1);
 }
 
 }  // namespace ext::sm100

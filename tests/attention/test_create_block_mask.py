@@ -47,3 +47,10 @@ def test_inside_compile():
 def test_a_bad_block_size():
     with pytest.raises(ValueError, match=r"from 1 to .* \(128, 0\)"):
         torchext.create_block_mask(causal, None, None, 8, 8, "cpu", (128, 0))
+
+
+@pytest.mark.only_on("sm90")
+def test_a_mask_that_no_program_expresses_warns_and_takes_pytorchs(kernel_device):
+    arguments = lambda b, h, q, kv: (q - kv).float().sinh() > 0, 1, 1, 300, 300, kernel_device
+    with pytest.warns(match="`sinh` is not supported.*Using PyTorch's create_block_mask"):
+        assert_same(torchext.create_block_mask(*arguments), create_block_mask(*arguments))

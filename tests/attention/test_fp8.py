@@ -26,7 +26,8 @@ def assert_close(results, q, k, v, **rule):
 
 
 @pytest.mark.parametrize(
-    ("dim", "v_dim"), [(64, 64), (128, 128), (256, 256), (192, 128), (192, 192), (23, 41), (64, 200)]
+    ("dim", "v_dim"),
+    [(64, 64), (128, 128), (256, 256), (192, 128), (192, 192), (23, 41), (64, 200)],
 )
 def test_plain(device, dim, v_dim):
     for sizes, is_causal in (((1, 130), False), ((129, 700), False), ((400, 400), True)):

@@ -239,7 +239,6 @@ def test_a_decoding_step(device, op_runs):
 DECLINED = {
     "torch.func transform": lambda *t: torch.vmap(lambda *rows: sdpa(*rows))(*t),
     "4 at most": lambda q, k, v: sdpa(q[None], k[None], v[None]),
-    "k has batch 2": lambda q, k, v: sdpa(q[:1], k, v),
     "`sinh` is not supported": lambda *t: flex_attention(*t, lambda s, *_: s.sinh() / 9),
 }
 
@@ -255,6 +254,16 @@ def test_a_declined_node_runs_as_it_was(device, reason, op_runs, caplog):
     torch.compiler.reset()
     with pytest.raises(Exception, match=rf"ext.strict: declined .*{reason}"):
         compiled(attend, device)(*tensors)
+
+
+def test_one_query_for_the_whole_batch(device, op_runs):
+    def attend(q, k, v):
+        return sdpa(q[:1], k, v)
+
+    tensors = random_qkv(device, 128)
+    out = compiled(attend, device)(*tensors)
+    torch.testing.assert_close(out, attend(*tensors), atol=0.03, rtol=0.03)
+    assert op_runs
 
 
 def test_a_learned_mask_is_declined_in_deterministic_mode():

@@ -302,10 +302,11 @@ def test_a_write_to_the_result_of_an_earlier_swap_is_seen():
     assert len(swapped.calls()) == 1
 
 
-def test_a_graph_that_cannot_be_read_is_left_alone(monkeypatch):
+def test_an_error_of_our_own_warns_and_leaves_the_graph_alone(monkeypatch):
     monkeypatch.setattr("torchext.inductor.attention.masks.masked", lambda *args: {}["missing"])
     swapped = Swapped(FORMS["bmm"], strict=False)
-    assert_same_meaning(swapped, FORMS["bmm"], *tensors())
+    with pytest.warns(match="torchext failed on softmax.*KeyError"):
+        assert_same_meaning(swapped, FORMS["bmm"], *tensors())
     assert not swapped.calls()
 
 

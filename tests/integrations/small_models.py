@@ -37,6 +37,7 @@ _SMALL = {
     "n_group topk_group first_k_dense_replace": 1,
     "sliding_window sliding_window_size attention_chunk_size index_topk local_attention": 8,
     "max_position_embeddings": 4096,
+    "image_size": 224,
 }
 _NARROW = {
     "hidden_size d_model n_embd embed_dim dim hidden_dim out_hidden_size projection_dim "
@@ -55,6 +56,7 @@ _RECIPES = [
     for widths in (
         _NARROW | _SHORT_HEADS | _GROUPED,
         _NARROW | _SHORT_HEADS,
+        _NARROW | _SHORT_HEADS | {"fills": True},  # also the sizes that have no default
         _NARROW,
         _FEW_HEADS,
         {},
@@ -72,6 +74,8 @@ def _shrunk(config, limits):
             value = _shrunk(value, limits)
         elif type(value) is int and name in limits:
             value = min(value, limits[name])
+        elif value is None and name in limits and "fills" in limits:
+            value = limits[name]
         elif type(value) is int and "token_i" in name and value >= VOCABULARY:
             value = VOCABULARY - 1 - value % 50
         elif isinstance(value, list) and name in limits:
@@ -85,7 +89,7 @@ def _shrunk(config, limits):
     return small
 
 
-def _inputs(model, padded):
+def _inputs(model, use, padded):
     config, takes = model.config, inspect.signature(model.forward).parameters
     ids = torch.randint(5, 100, (2, LENGTH), generator=torch.Generator().manual_seed(0))
     seen = getattr(config, "vision_config", config)
@@ -93,8 +97,10 @@ def _inputs(model, padded):
     size = (size, size) if isinstance(size, int) else size
     image = torch.randn(2, getattr(seen, "num_channels", 3), *size)
     mask = torch.ones_like(ids)
-    mask[1, :6] = 0
+    mask[1, slice(6) if use == "generate" else slice(-6, None)] = 0
     text = {"input_ids": ids} | ({"attention_mask": mask} if padded else {})
+    patch, frames = getattr(seen, "patch_size", 1), getattr(seen, "temporal_patch_size", 1)
+    patches = torch.randn(32, 3 * frames * patch**2) if type(patch) is int else None
     bins = getattr(config, "num_mel_bins", 80)
     for inputs in (
         text,
@@ -103,6 +109,9 @@ def _inputs(model, padded):
         {"input_values": torch.randn(2, 4000)},
         {"input_features": torch.randn(2, bins, 2 * getattr(config, "max_source_positions", 50))},
         {"input_features": torch.randn(2, 100, bins)},
+        {"pixel_values": image[:, None].repeat(1, getattr(seen, "num_frames", 1), 1, 1, 1)},
+        {"hidden_states": patches, "grid_thw": torch.tensor([[1, 4, 4]] * 2)},
+        {"pixel_values": patches, "grid_thw": torch.tensor([[1, 4, 4]] * 2)},
     ):
         if set(inputs) <= set(takes):
             yield inputs
@@ -129,10 +138,14 @@ class SmallModel:
         if self.use == "generate":
             options = {"min_new_tokens": 3, "max_new_tokens": 3, "do_sample": False, "num_beams": 1}
             options |= {"output_logits": True, "return_dict_in_generate": True, "pad_token_id": 0}
+            options |= {"decoder_start_token_id": 0} if model.config.is_encoder_decoder else {}
             options |= {"cache_implementation": cache} if cache else {}
             return [torch.stack(model.generate(**self.inputs, **options).logits)]
         real = self.inputs.get("attention_mask")
-        found = [t for t in tree_leaves(model(**self.inputs)) if isinstance(t, torch.Tensor)]
+        out = model(**self.inputs)
+        if isinstance(out, dict):  # some return the weights unasked, where they exist
+            out = {name: value for name, value in out.items() if "attentions" not in name}
+        found = [t for t in tree_leaves(out) if isinstance(t, torch.Tensor)]
         return [
             t[real.bool()] if real is not None and t.shape[:2] == real.shape else t
             for t in found
@@ -158,7 +171,7 @@ def find(kind, use, padded):
                 if sum(each.numel() for each in tensors) > MOST_PARAMETERS:
                     continue
                 eager = small.build("eager")
-                for small.inputs in _inputs(eager, padded):
+                for small.inputs in _inputs(eager, use, padded):
                     with contextlib.suppress(Exception):
                         results = small.run(eager)
                         if results and not any(each.isnan().any() for each in results):

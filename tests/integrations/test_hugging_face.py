@@ -1,17 +1,26 @@
 """`attn_implementation="ext"` and `experts_implementation="ext"`."""
 
 import copy
+import functools
 import subprocess
 import sys
+import warnings
 
 import pytest
 import torch
+import torch.nn.functional as F
+import transformers
+from transformers import masking_utils
+from transformers.integrations import finegrained_fp8
 
 from tests.inductor import families
 from tests.inductor.families import FAMILIES, GENERATORS, build, errors, inputs_for, layers_of, step
+from tests.sim import simulate
+from torchext.integrations import hugging_face
 from torchext.integrations.hugging_face import attention_layers
 
 EXPERTS = ["qwen3_moe", "gpt_oss"]
+sdpa = F.scaled_dot_product_attention
 
 
 @pytest.fixture(params=["op", "sdpa"])
@@ -116,16 +125,138 @@ def test_weights_cannot_be_returned():
 
 
 def test_a_mask_of_two_dimensions_is_refused():
-    q, attention = torch.ones(1, 1, 4, 8), families.transformers.AttentionInterface()["ext"]
+    q, attention = torch.ones(1, 1, 4, 8), transformers.AttentionInterface()["ext"]
     with pytest.raises(ValueError, match=r"shape \[1, 4\]"):
         attention(torch.nn.Identity(), q, q, q, torch.ones(1, 4))
 
 
-def test_a_model_with_attention_of_its_own_fails_loudly():
-    config = families.transformers.BloomConfig(vocab_size=100, hidden_size=32, n_head=2)
-    with pytest.raises((TypeError, ValueError), match=r"BlockMask|ext"):
-        model = families.transformers.AutoModel.from_config(config, attn_implementation="ext")
-        model(**inputs_for("bloom", "none"))
+@pytest.mark.parametrize("kind", ["bloom", "gpt_neo", "sam"])
+def test_a_model_with_attention_of_its_own_warns_and_takes_its_default(kind):
+    config = transformers.AutoConfig.for_model(kind)
+    with torch.device("meta"), pytest.warns(match='computes attention itself.*backend="ext"'):
+        model = transformers.AutoModel.from_config(config, attn_implementation="ext")
+    assert model.config._attn_implementation in ("eager", "sdpa")
+
+
+def test_a_model_that_edits_its_mask_does_not_see_the_future(route):
+    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "vocab_size": 100}
+    config = transformers.DogeConfig(**sizes, initializer_range=0.3)
+    model = transformers.AutoModel.from_config(config, attn_implementation="ext")
+    first, second = (model(torch.tensor([[5, 6, 7, last]]))[0] for last in (8, 9))
+    assert torch.equal(first[:, :3], second[:, :3]) and not torch.equal(first, second)
+
+
+def causal_mask(**given):
+    return hugging_face.mask(batch_size=1, q_length=6, kv_length=6, device="cpu", **given)
+
+
+def attend(q, mask, **keywords):
+    return hugging_face.attention(torch.nn.Identity(), q, q, q, mask, **keywords)[0].transpose(1, 2)
+
+
+USES = {
+    "handed on": lambda mask: mask.contiguous().detach().to("cpu"),
+    "in place": lambda mask: (mask[..., 1].fill_(-1e9), mask)[1],
+    "item assigned": lambda mask: (mask.__setitem__((..., 2), 3.0), mask)[1],
+    "added to": lambda mask: torch.arange(6.0) + mask,
+    "concatenated": lambda mask: torch.cat([mask[..., 3:], mask[..., :3]], -1),
+    "converted": lambda mask: mask.to(torch.float64).float(),
+}
+
+
+@pytest.mark.parametrize("use", USES)
+@pytest.mark.parametrize("compiled", [False, True])
+def test_the_mask_behaves_as_eagers_does(use, compiled, route):
+    def run(q):
+        return attend(q, USES[use](causal_mask()))
+
+    q, eagers = torch.randn(1, 2, 6, 8), masking_utils.eager_mask(1, 6, 6, device="cpu")
+    run = torch.compile(run, backend="aot_eager", fullgraph=True) if compiled else run
+    torch.testing.assert_close(run(q), sdpa(q, q, q, USES[use](eagers)))
+
+
+@pytest.mark.parametrize("how", ["plain", "checkpointed", "reentrant", "compiled by layer"])
+def test_a_mask_that_is_only_handed_on_is_never_computed(how, monkeypatch):
+    inputs, model = inputs_for("mistral", "left"), build("mistral", "ext")
+    expected = real_positions(build("mistral", "eager"), inputs)
+    if how in ("checkpointed", "reentrant"):
+        model.gradient_checkpointing_enable({"use_reentrant": how == "reentrant"})
+    for layer in model.layers if how == "compiled by layer" else ():
+        layer.compile(backend="aot_eager", fullgraph=True)
+    monkeypatch.setattr(attention_layers, "has_kernel", lambda *call: True)
+    monkeypatch.delattr(masking_utils, "sdpa_mask")
+    out = model(**inputs).last_hidden_state * inputs["attention_mask"][..., None]
+    out.sum().backward()
+    assert errors([out], expected[:1])[0] < 1e-5
+
+
+@pytest.mark.parametrize("side", ["none", "left"])
+@pytest.mark.parametrize(("name", "dtype"), [("bert", torch.float32), ("llama", torch.bfloat16)])
+def test_what_no_kernel_covers_makes_the_calls_that_sdpa_makes(name, dtype, side, monkeypatch):
+    """In bf16, it is for a head dim of 512."""
+    calls = {"ext": [], "sdpa": []}
+
+    def recording(each, *tensors, attn_mask, **options):
+        layouts = [(t.shape, t.dtype) for t in (*tensors, attn_mask) if t is not None]
+        calls[each].append((layouts, options))
+        return sdpa(*tensors, attn_mask=attn_mask, **options)
+
+    config, inputs = build(name, "eager").config, inputs_for(name, side)
+    config.head_dim = 512
+    for each in calls:
+        model = transformers.AutoModel.from_config(config, attn_implementation=each).to(dtype)
+        monkeypatch.setattr(F, "scaled_dot_product_attention", functools.partial(recording, each))
+        with simulate("sm90"), warnings.catch_warnings():
+            warnings.simplefilter("error")
+            model(**inputs)
+    assert calls["ext"] == calls["sdpa"] != []
+
+
+def test_a_sink_for_each_query(route):
+    q, sinks = torch.randn(1, 2, 6, 8), torch.randn(1, 2, 6, 1, requires_grad=True)
+    scores = torch.cat([q @ q.mT + causal_mask(), sinks], 3)
+    results = attend(q, causal_mask(), sinks=sinks, scaling=1.0), scores.softmax(3)[..., :6] @ q
+    torch.testing.assert_close(*results)
+    torch.testing.assert_close(*(torch.autograd.grad(each.sum(), sinks) for each in results))
+
+
+def test_indices_choose_the_keys(route):
+    q, indices = torch.randn(1, 2, 6, 8), torch.tensor([[[0, row, 5, -1] for row in range(6)]])
+    visible = torch.eye(6).bool() | (torch.arange(6) == 0)
+    torch.testing.assert_close(attend(q, causal_mask(), indices=indices), sdpa(q, q, q, visible))
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_a_window_without_a_mask(is_causal, route):
+    q, near = torch.randn(1, 2, 6, 8), torch.ones(6, 6).triu(-2).tril(0 if is_causal else 2)
+    found = attend(q, None, sliding_window=3, is_causal=is_causal)
+    torch.testing.assert_close(found, sdpa(q, q, q, near.bool()))
+
+
+@pytest.mark.parametrize("name", ["block_indices", "cu_seq_lens_q", "cache", "temperature"])
+def test_a_keyword_with_a_meaning_is_refused(name, monkeypatch):
+    def eager(module, query, key, value, attention_mask, temperature=1.0, **kwargs): ...
+
+    monkeypatch.setattr(torch.nn.modules.linear, "eager_attention_forward", eager, raising=False)
+    with pytest.raises(ValueError, match=f'keyword {name}; use attn_implementation="eager"'):
+        attend(torch.ones(1, 1, 6, 8), None, **{name: torch.ones(1)})
+
+
+def test_an_unknown_keyword_warns():
+    with pytest.warns(match="does not know the keyword novelty"):
+        attend(torch.ones(1, 1, 6, 8), None, novelty=2)
+
+
+def test_a_mask_that_does_not_broadcast_is_refused():
+    with pytest.raises(ValueError, match=r"shape \[1, 1, 6, 5\].*\[1, 1, 6, 6\]"):
+        attend(torch.ones(1, 1, 6, 8), torch.ones(1, 1, 6, 5))
+
+
+def test_the_experts_of_an_fp8_checkpoint_warn_and_take_their_own_route(monkeypatch):
+    registry = finegrained_fp8.ALL_FP8_EXPERTS_FUNCTIONS
+    monkeypatch.setitem(registry._global_mapping, "grouped_mm", lambda *arguments: arguments)
+    with pytest.warns(match='FP8 weights. Using "grouped_mm"'):
+        assert registry.get_interface("ext", None)(1, 2, 3, 4) == (1, 2, 3, 4)
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,8 @@ import multiprocessing
 import os
 import signal
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -122,9 +124,9 @@ def test_a_compile_error_shows_the_compilers_message():
 def test_the_least_recently_used_entries_make_room(folder, monkeypatch):
     monkeypatch.setenv("TORCHEXT_CACHE_MIB", "1")
     keys, payload = [f"{i:064x}" for i in range(4)], bytes(300_000)
-    for time, key in enumerate(keys[:3]):
+    for age, key in enumerate(keys[:3]):
         cache.write(key, payload)
-        os.utime(folder / f"{key}.kernel", (time, time))
+        os.utime(folder / f"{key}.kernel", (age, age))
     (folder / "notes.tmp").write_bytes(payload * 9)
     assert cache.read(keys[0]) == payload
     cache.write(keys[3], payload)
@@ -149,6 +151,26 @@ def test_a_kernel_that_is_started_ahead_is_compiled_once(right, monkeypatch):
     compiler.start_compiling(SOURCE)
     assert compiler.cubin(SOURCE) == right
     assert len(threads) == 1 and threads[0] is not threading.current_thread()
+
+
+def test_threads_that_need_one_kernel_share_its_compile(right, monkeypatch):
+    compiles, compile_kernel = [], compiler.compile_kernel
+
+    def slowly(source):
+        compiles.append(source)
+        time.sleep(0.2)
+        return compile_kernel(source)
+
+    monkeypatch.setattr(compiler, "compile_kernel", slowly)
+    with ThreadPoolExecutor(8) as threads:
+        assert set(threads.map(compiler.cubin, [SOURCE] * 8)) == {right}
+    assert len(compiles) == 1
+
+
+def test_serialised_products_are_logged(monkeypatch, caplog):
+    log = "ptxas info : (C7510) Potential Performance Loss: wgmma instructions are serialized"
+    monkeypatch.setattr(compiler, "compile_kernel", lambda _: compiler.Compiled(b"code", "", log))
+    assert compiler.cubin(SOURCE) == b"code" and "fill will be slow" in caplog.text
 
 
 def test_an_error_in_the_background_reaches_the_caller():

@@ -41,6 +41,20 @@ def test_a_tensor_map_is_aligned_to_64_bytes():
     assert layout.slots[0][0] == 64 and len(layout.data) == 256
 
 
+@pytest.mark.parametrize(
+    ("element_bytes", "sizes", "byte_strides", "is_small"),
+    [
+        (2, (64, 1023), (128,), True),
+        (2, (64, 1024), (128,), False),
+        (2, (64, 400), (384,), False),  # a view of a fused QKV counts with its gaps
+        (2, (64, 100, 5000), (128, 0), True),  # and a broadcast only once
+        (0, (256, 1023), (128,), True),  # nibbles
+    ],
+)
+def test_which_tensor_maps_get_blackwells_workaround(element_bytes, sizes, byte_strides, is_small):
+    assert TensorMap(0, element_bytes, sizes, byte_strides, sizes).is_small == is_small
+
+
 def test_a_signature_tells_layouts_apart_but_not_addresses():
     tensor = torch.zeros(9, 8)[:8]
     shifted = tensor.as_strided((8, 8), (8, 1), 1)

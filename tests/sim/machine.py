@@ -30,7 +30,7 @@ class Schedule:
     starved: tuple = ()  # warps of each block that run only when no other can
     resident_blocks: int = 3
     most_instructions: int = 2 * 10**9
-    strict_tensor_order: bool = True
+    strict_order: bool = True
 
 
 def region(tensor, writable):
@@ -111,7 +111,7 @@ def run(text, name, grid, threads, shared_bytes, arguments, regions, schedule, a
             sum(1 << warp for warp in schedule.starved),
             schedule.resident_blocks,
             schedule.most_instructions,
-            schedule.strict_tensor_order,
+            schedule.strict_order,
         )
         return core.run(program, launch, order)
     except core.Fault as fault:

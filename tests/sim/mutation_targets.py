@@ -109,6 +109,20 @@ def backward():
     return _backward(call(450, 100), call(64, 1300))
 
 
+def backward_with_huge_scores():
+    """Only one warp of a tile has such a row. In the second call it is a sink's, with no keys."""
+
+    def call(length, sink):
+        fills, bias = torch.zeros(500), torch.randn(200)
+        fills[[5, 200, 390]] = -2e4
+        call = _call(
+            500, 200, length=length, score_mod=lambda s, b, h, q, kv: s + fills[q] + bias[kv]
+        )
+        return call._replace(sinks=torch.tensor([sink]))
+
+    return _backward(call(190, -torch.inf), call(0, 2e4))
+
+
 def backward_in_pairs():
     return _backward(_call(700, 100, 128))
 
@@ -243,6 +257,12 @@ _TURNS = _INIT | {("@p bar.sync", "if (!is_second_) await_turn();"): "its guard 
 _NO_SPARE = {("wgmma_wait<0>();", "plain_step(", "!await_sums"): "that step has waited already"}
 _NEVER_IDLE = {("pass_over(tile);",): "a tile of one warpgroup always has columns for it"}
 _OWN_REGISTERS = {("wgmma_wait<kLag>();",): "it lets ptxas reuse registers that PTX keeps apart"}
+_ISSUER = _INIT | {("await_last_commit(",): "the simulator lets products outlive their thread"}
+_PAIRED = _CLUSTER_INIT | {
+    (
+        "wait_empty(n + i);",
+    ): "here the cluster barrier at the end orders the arrivals, relaxed or not"
+}
 _EQUAL_RINGS = {
     ("shared.v_ring.wait_empty(n);",): "with rings of one depth, v is free as soon as qk is"
 }
@@ -250,6 +270,8 @@ _EQUAL_RINGS = {
 TARGETS = [
     Target("sm90", "ext_flex_attn_sm90", forward_with_spare_weights, _TURNS),
     Target("sm90", "ext_flex_attn_sm90", forward_with_tables, _TURNS | _NO_SPARE),
+    Target("sm90", "ext_flex_attn_sm90", forward_in_fp8, _TURNS),
+    Target("sm90", "ext_row_statistics", backward_with_huge_scores),
     Target("sm90", "ext_transpose_values", forward_in_fp8),
     Target("sm90", "ext_cover_mask", forward_with_a_sparse_mask),
     Target("sm90", "ext_expand_lists", forward_in_odd_blocks),
@@ -260,7 +282,7 @@ TARGETS = [
     Target("sm80", "ext_flex_attn_dqdkdv_sm80", backward_in_pairs),
     Target("sm80", "ext_flex_attn_decode", decoding),
     Target("sm80", "ext_merge_parts", decoding),
-    Target("sm90", "ext_integer_product_sm90", scaled_in_pairs, _CLUSTER_INIT, multiprocessors=2),
+    Target("sm90", "ext_integer_product_sm90", scaled_in_pairs, _PAIRED, multiprocessors=2),
     Target("sm90", "ext_integer_product_sm90", product_in_parts, _INIT),
     Target("sm80", "ext_integer_product_sm80", product_of_limbs),
     Target("sm80", "ext_split_limbs", product_of_limbs),
@@ -286,9 +308,9 @@ TARGETS = [
     Target("sm90", "ext_mx_fold_columns", folding),
     Target("sm80", "ext_mx_product_sm80", ragged_with_few_tokens, multiprocessors=1),
     Target("sm80", "ext_grouped_product_sm80", ragged_in_bf16, multiprocessors=1),
-    Target("sm100", "ext_flex_attn_sm100", forward_on_blackwell, _INIT, multiprocessors=1),
-    Target("sm103", "ext_flex_attn_sm100", masked_dropout_on_blackwell, _INIT, multiprocessors=1),
-    Target("sm100", "ext_integer_product_sm100", scaled_on_blackwell, _INIT, multiprocessors=1),
-    Target("sm100", "ext_integer_product_sm100", product_of_limbs, _INIT, multiprocessors=1),
-    Target("sm100", "ext_mx_product_sm100", ragged_on_blackwell, _INIT, multiprocessors=1),
+    Target("sm100", "ext_flex_attn_sm100", forward_on_blackwell, _ISSUER, multiprocessors=1),
+    Target("sm103", "ext_flex_attn_sm100", masked_dropout_on_blackwell, _ISSUER, multiprocessors=1),
+    Target("sm100", "ext_integer_product_sm100", scaled_on_blackwell, _ISSUER, multiprocessors=1),
+    Target("sm100", "ext_integer_product_sm100", product_of_limbs, _ISSUER, multiprocessors=1),
+    Target("sm100", "ext_mx_product_sm100", ragged_on_blackwell, _ISSUER, multiprocessors=1),
 ]

@@ -24,6 +24,7 @@ FAULTS = {
     "reads_running_sums": "busy register: .* reads a register of .*wgmma",
     "omits_the_wgmma_fence": "missing wgmma fence",
     "omits_the_proxy_fence": "missing proxy fence",
+    "refills_without_a_proxy_fence": "missing proxy fence: .* writes .* reads at .*ld.shared",
 }
 
 

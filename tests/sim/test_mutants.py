@@ -130,7 +130,7 @@ def _code_of(target):
 
 
 def test_every_kernel_that_waits_is_a_target():
-    targeted = "".join(map(_code_of, TARGETS))
+    targeted = "".join([_code_of(target) for target in TARGETS])
     for path, header in compiler.headers().items():
         for kernel in re.split(r"\n(?=struct )", header.decode()):
             if "void run(const Params&" in kernel and re.search("__syncthreads|wait", kernel):

@@ -64,6 +64,6 @@ def results(function, capability, grid, arguments, out, **constants):
     for seed, completion in enumerate(COMPLETIONS):
         out.untyped_storage().fill_(0xFF)
         sizes = grid, 32 * kernel.metadata.num_warps, kernel.metadata.shared
-        schedule = machine.Schedule(seed, completion, starved=(seed,), strict_tensor_order=False)
+        schedule = machine.Schedule(seed, completion, starved=(seed,), strict_order=False)
         machine.run(kernel.asm["ptx"], kernel.name, *sizes, parameters, regions, schedule)
         yield kernel.asm["ptx"]

@@ -54,6 +54,13 @@ def _attention() -> Iterator[Case]:
         1e-4,
     )
     yield Case("flex_attn_backward", backward, [d_out, q, k, v], d_qkv, _ROUNDED)
+
+    def mean_and_spread(x: Tensor) -> Tensor:
+        seed, ones = _ops.dropout_seed(x.device), torch.ones_like(x)
+        out, _ = _ops.flex_attn(x * 0, x, ones, dropout_p=0.5, seed=seed)
+        return torch.stack([out.float().mean(), out.float().std() * 300**0.5])
+
+    yield Case("dropout_seed", mean_and_spread, [q], torch.ones(2), 0.15)
     yield Case("mask_blocks", lambda x: lists(x)[2], [q], torch.tensor([0, 1, 2, 0]), 0)
     yield Case("hidden_row_fills", fills, [q], first_row, 0)
 

@@ -175,11 +175,9 @@ def _storage(node: Any) -> int | None:
 
 def _schemas(node: fx.Node) -> list[Any]:
     """Of the overloads that the node may call."""
-    target = node.target
-    if spelling := _spelling(node):
-        target = (
-            target if isinstance(target, OpOverload) else getattr(torch.ops.aten, spelling, None)
-        )
+    target: Any = node.target
+    if not isinstance(target, OpOverload) and (spelling := _spelling(node)):
+        target = getattr(torch.ops.aten, spelling, None)
     if isinstance(target, OpOverloadPacket):
         return [getattr(target, name)._schema for name in target.overloads()]
     return [target._schema] if isinstance(target, OpOverload) else []

@@ -128,7 +128,7 @@ def _cached_or_compiled(source: KernelSource) -> bytes:
     code = cache.read(key)
     if code is None:
         compiled = compile_kernel(source)
-        if note := re.search(r"C75\d\d.*", compiled.log):
+        if note := re.search(r"C75\d\d.*serialized.*", compiled.log):
             _log.warning("%s will be slow, for ptxas says: %s", source.name, note[0])
         cache.write(key, code := compiled.cubin)
     return code

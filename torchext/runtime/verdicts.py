@@ -82,7 +82,8 @@ def has_passed(family: str, gpu: Gpu, device: torch.device) -> bool:
             failures[family, gpu] = failure
             advice = (
                 "Please report this to torchext's maintainers, with the output of `python -m "
-                f"torchext.self_check {family} {index}`. Deleting {cache.folder()} repeats the check."
+                f"torchext.self_check {family} {index}`. Deleting {cache.folder()} repeats the "
+                "check."
                 if is_certain
                 else "The next process will try again."
             )

@@ -24,7 +24,7 @@ bool may_overlap(const Access& earlier, const Access& later) {
 }
 
 void check(const Access& earlier, const Access& later, const Clock& clock, const char* name,
-           u32 address) {
+           u32 address, bool fences_reads) {
   const auto refuse = [&](const char* kind, const char* problem) {
     report(kind, problem, earlier, later, name, address);
   };
@@ -34,7 +34,8 @@ void check(const Access& earlier, const Access& later, const Clock& clock, const
            ", without waiting for that to finish");
   }
   const bool crosses = later.route == Route::kAsyncProxy && earlier.route != Route::kAsyncProxy;
-  if (crosses && writes(earlier) != writes(later) && !clock.has_fenced(earlier.event)) {
+  const bool needs_fence = writes(earlier) ? !writes(later) : fences_reads;
+  if (crosses && needs_fence && !clock.has_fenced(earlier.event)) {
     refuse("missing proxy fence", ", with no fence.proxy.async between them");
   }
 }
@@ -60,7 +61,7 @@ void SharedHistory::record(u32 address, u32 size, const Access& access, const Cl
         for (Entry& entry : *entries) {
           if (!(entry.bytes & bytes)) continue;
           const bool ordered = !may_overlap(entry.access, access);
-          if (ordered) check(entry.access, access, clock, name_, address);
+          if (ordered) check(entry.access, access, clock, name_, address, fences_reads_);
           // Whatever conflicts with a superseded access conflicts with this one too.
           const bool repeats = entry.access.event.agent == access.event.agent;
           if (ordered ? access.use != Use::kAtomic : repeats) entry.bytes &= ~bytes;
@@ -71,7 +72,7 @@ void SharedHistory::record(u32 address, u32 size, const Access& access, const Cl
       continue;
     }
     for (const Entry& entry : piece.writes) {
-      if (entry.bytes & bytes) check(entry.access, access, clock, name_, address);
+      if (entry.bytes & bytes) check(entry.access, access, clock, name_, address, fences_reads_);
     }
     const auto repeated = std::ranges::find_if(piece.reads, [&](const Entry& entry) {
       return entry.access.event.agent == access.event.agent && entry.bytes == bytes;

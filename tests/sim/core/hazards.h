@@ -50,9 +50,10 @@ struct Access {
 
 class SharedHistory {
  public:
-  // `name` stands before an address in a report.
-  explicit SharedHistory(u32 bytes, const char* name = "shared address")
-      : name_(name), pieces_((bytes + 15) / 16) {}
+  // `name` stands before an address in a report. With `fences_reads`, the asynchronous proxy may
+  // overwrite what was read in the ordinary way only after a proxy fence.
+  SharedHistory(u32 bytes, const char* name, bool fences_reads)
+      : name_(name), fences_reads_(fences_reads), pieces_((bytes + 15) / 16) {}
 
   // Throws if the access conflicts with an earlier one. `clock` is that of the issuing warp.
   void record(u32 address, u32 size, const Access& access, const Clock& clock);
@@ -69,6 +70,7 @@ class SharedHistory {
   };
 
   const char* name_;
+  bool fences_reads_;
   std::vector<Piece> pieces_;
 };
 

@@ -43,9 +43,9 @@ void Machine::admit_clusters() {
   while (next_block_ < blocks && clusters_.size() < room) {
     Cluster& cluster = *clusters_.emplace_back(new Cluster{*this});
     for (u32 rank = 0; rank < launch.cluster_size; ++rank) {
-      Block& block = cluster.blocks.emplace_back(cluster, next_block_++, rank,
-                                                 std::vector<u8>(launch.shared_end, kPoison),
-                                                 SharedHistory(launch.shared_end));
+      Block& block = cluster.blocks.emplace_back(
+          cluster, next_block_++, rank, std::vector<u8>(launch.shared_end, kPoison),
+          SharedHistory(launch.shared_end, "shared address", schedule.strict_order));
       for (; 32u * block.running_warps < launch.threads; ++block.running_warps) {
         start_warp(*warps_.emplace_back(&block.warps.emplace_back(block, block.running_warps)));
       }

@@ -170,8 +170,9 @@ struct Schedule {
   u32 starved_warps;  // a bit for each warp of a block: it runs only when no other can
   u32 resident_blocks;
   u64 most_instructions;
-  // Asks for tcgen05.fence, and for a wait before a load's registers are read. Triton has neither.
-  bool strict_tensor_order;
+  // Asks for tcgen05.fence, for a wait before a load's registers are read, and for a proxy fence
+  // before TMA overwrites what was read. Triton has none of those.
+  bool strict_order;
 };
 
 class Machine {

@@ -31,7 +31,7 @@ struct Moves : FamilyState {
     if (!last.time) return;
     TensorOrder& order = TensorOrder::of(warp);
     order.known.see(last), order.awaited.see(last), warp.clock.see(registers);
-    if (!warp.machine().schedule.strict_tensor_order) order.fence_before_barrier(warp);
+    if (!warp.machine().schedule.strict_order) order.fence_before_barrier(warp);
     unawaited_line = 0;
   }
 
@@ -109,7 +109,7 @@ Action load(Decoder& d) {
                                [&](u32 cell, int r, int t) { warp[values[r]][t] = cell; });
     for (int t = 0; t < 32 * reduces; ++t)
       warp[results.back()][t] = reduction.of_thread(warp, values, t);
-    if (!warp.machine().schedule.strict_tensor_order) return;
+    if (!warp.machine().schedule.strict_order) return;
     const Event end = warp.states.get<Moves<Use::kRead>>().registers;
     for (const Reg reg : results) warp.register_states[reg] = {end, warp.line, true};
   };
@@ -228,7 +228,7 @@ void TensorMemory::record(Warp& warp, Place first, int lanes, int columns, Use u
 
 TensorOrder& TensorOrder::of(Warp& warp) {
   TensorOrder& order = warp.states.get<TensorOrder>();
-  if (!warp.machine().schedule.strict_tensor_order) order.fence_after_barrier(warp);
+  if (!warp.machine().schedule.strict_order) order.fence_after_barrier(warp);
   return order;
 }
 

@@ -35,7 +35,8 @@ class TensorMemory : public FamilyState {
  private:
   std::map<u32, u32> allocations_;  // their columns, by their first
   u32 largest_allowed_ = kColumns;
-  SharedHistory history_{kLanes / 16 * kColumns, "512 x lane / 16 + column of tensor memory ="};
+  SharedHistory history_{kLanes / 16 * kColumns,
+                         "512 x lane / 16 + column of tensor memory =", /*fences_reads=*/true};
 };
 
 // What a warp's tcgen05 instructions may rely on. Barriers add to it only by way of the fences.

@@ -88,4 +88,12 @@ PROBE(omits_the_proxy_fence) {
   wgmma_wait<0>();
 }
 
+PROBE(refills_without_a_proxy_fence) {
+  expect_a_box();
+  p.out[threadIdx.x] = shared[threadIdx.x];
+  __syncthreads();
+  if (threadIdx.x == 0) tma_load(shared_address(shared), p.in_map, barrier(), 0, 0, 0, 0);  // here
+  barrier().wait(0);
+}
+
 PROBE(reads_unwritten_shared_memory) { p.out[threadIdx.x] = shared[threadIdx.x]; }

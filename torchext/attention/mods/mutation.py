@@ -43,7 +43,7 @@ def _retire_aliases(recorder: Recorder, target: Any) -> None:
         if any(each is target for each in group):
             for alias in group:
                 if alias is not target:
-                    _set(recorder, alias, "__class__", _retired(type(alias)))
+                    _set(recorder, alias, "__class__", _retired(alias.__class__))
             group[:] = [target]
 
 
@@ -57,7 +57,7 @@ def overwrite(recorder: Recorder, target: Any, **contents: Any) -> None:
 def retire(recorder: Recorder, target: Any) -> None:
     """For a stand-in that cannot hold its new value."""
     _retire_aliases(recorder, target)
-    _set(recorder, target, "__class__", _retired(type(target)))
+    _set(recorder, target, "__class__", _retired(target.__class__))
 
 
 def restore(recorder: Recorder) -> None:

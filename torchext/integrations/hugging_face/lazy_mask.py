@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._guards import CompileContext
 from torch.utils._pytree import tree_map_only
 from transformers import masking_utils
 
@@ -23,6 +24,11 @@ _NEEDS_NO_VALUES = (
 
 def _eager_mask(given: dict[str, Any]) -> Tensor:
     return masking_utils.eager_mask(**(given | _NO_SKIPS))
+
+
+def _is_compiler_looking() -> bool:
+    """Whether Dynamo itself is asking, about an input of a graph, and not the code it traces."""
+    return not torch.compiler.is_dynamo_compiling() and CompileContext.try_get() is not None
 
 
 class LazyMask(Tensor):
@@ -64,7 +70,7 @@ class LazyMask(Tensor):
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func in _NEEDS_NO_VALUES:
+        if func in _NEEDS_NO_VALUES or _is_compiler_looking():
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
         # `generate`, checkpointing and device maps apply these to all that they hand on.
