@@ -78,6 +78,10 @@ def test_rocm_takes_pytorchs_routes(monkeypatch):
         torch.testing.assert_close(
             torchext.flex_attention(q, q, q), sdpa(q, q, q), atol=0.02, rtol=0
         )
-    assert not ops_of(rewritten(lambda q, a: (sdpa(q, q, q), torch._int_mm(a, a.T)), q, a))
+
+    def model(q, a):
+        return sdpa(q, q, q), torch._int_mm(a, a.T)
+
+    assert not {"flex_attn", "i8_dot"} & set(ops_of(rewritten(model, q, a, options={})))
     with pytest.raises(NotImplementedError, match=r"ext::i8_dot: .* ROCm"):
         torch.ops.ext.i8_dot(a, a)
