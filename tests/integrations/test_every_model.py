@@ -22,7 +22,9 @@ UNUSUAL = [
     ("mpnet", "forward"),
     ("git", "forward"),
     ("gpt_neo", "generate"),
+    ("bridgetower", "forward"),
 ]
+SDPA_DIFFERS_FROM_EAGER = {"diffusion_gemma"}
 
 
 @pytest.fixture(autouse=True)
@@ -46,7 +48,7 @@ def outcome(small, expected, cache):
             warnings.catch_warnings(),
         ):
             warnings.filterwarnings("error", ".*does not know the keyword")
-            warnings.filterwarnings("ignore", ".*computes attention itself")
+            warnings.filterwarnings("ignore", ".*computes attention itself|.*sliding_window")
             try:
                 found = small.run(small.build("ext"), cache)
             except ValueError as error:
@@ -54,7 +56,8 @@ def outcome(small, expected, cache):
                 return str(error)
         # A padded query sees no key, and differs as with SDPA. A recurrent layer passes that on.
         if not agree(found, expected):
-            assert small.use == "generate" and "attention_mask" in small.inputs
+            has_padded_queries = small.use == "generate" and "attention_mask" in small.inputs
+            assert has_padded_queries or small.config["model_type"] in SDPA_DIFFERS_FROM_EAGER
             assert agree(found, small.run(small.build("sdpa"), cache))
     return "right"
 

@@ -233,6 +233,16 @@ def test_a_window_without_a_mask(is_causal, route):
     torch.testing.assert_close(found, sdpa(q, q, q, near.bool()))
 
 
+def test_a_window_that_the_models_eager_attention_ignores(monkeypatch):
+    def eager(module, query, key, value, attention_mask, **kwargs): ...
+
+    monkeypatch.setattr(torch.nn.modules.linear, "eager_attention_forward", eager, raising=False)
+    q = torch.randn(1, 2, 6, 8)
+    with pytest.warns(match="sliding_window without a mask"):
+        found = attend(q, None, sliding_window=3, is_causal=False)
+    torch.testing.assert_close(found, sdpa(q, q, q, None))
+
+
 @pytest.mark.parametrize("name", ["block_indices", "cu_seq_lens_q", "cache", "temperature"])
 def test_a_keyword_with_a_meaning_is_refused(name, monkeypatch):
     def eager(module, query, key, value, attention_mask, temperature=1.0, **kwargs): ...

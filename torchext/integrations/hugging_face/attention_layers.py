@@ -131,7 +131,9 @@ def attention(
     batch, heads, q_len, qk_dim = query.shape
     scores = batch, heads, q_len, key.shape[2]
     is_causal = bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
-    if mask is None and sliding_window is not None and sliding_window < scores[3]:
+    is_causal = is_causal and keywords.is_causal_reliable(type(module).__module__)
+    has_window = mask is None and sliding_window is not None and sliding_window < scores[3]
+    if sliding_window and has_window and keywords.applies_window(type(module).__module__):
         mask = _within_window(query, scores[3], sliding_window, is_causal)
     is_causal = is_causal and q_len > 1
     if indices is not None:

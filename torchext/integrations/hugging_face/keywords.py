@@ -6,6 +6,7 @@ import warnings
 from typing import Any
 
 import torch
+from transformers.modeling_utils import PreTrainedModel
 
 from torchext.runtime.dynamo_marks import assume_constant_result
 
@@ -18,6 +19,7 @@ _MEANINGFUL = ("block_indices", "cache", "page_cache", *_PACKING)
 _FOR_OTHER_LAYERS = (
     "cache_position",
     "deterministic",
+    "grid_thw",
     "labels",
     "logits_to_keep",
     "max_length_k",
@@ -50,6 +52,33 @@ def _refusal(python_module: str, name: str) -> str | None:
         stacklevel=1,
     )
     return None
+
+
+@assume_constant_result
+def is_causal_reliable(python_module: str) -> bool:
+    """Whether a layer's `is_causal` means anything. Eager attention never reads it."""
+    names = vars(sys.modules[python_module]) if python_module in sys.modules else {}
+    models = [
+        each
+        for each in names.values()
+        if isinstance(each, type) and each.__module__ == python_module
+        if issubclass(each, PreTrainedModel)
+    ]
+    return not models or any(each._supports_sdpa or each._supports_flash_attn for each in models)
+
+
+@assume_constant_result
+def applies_window(python_module: str) -> bool:
+    """Whether `sliding_window` counts without a mask. It warns where that is in doubt."""
+    eager = getattr(sys.modules.get(python_module), "eager_attention_forward", None)
+    if eager is None or "sliding_window" in inspect.signature(eager).parameters:
+        return True
+    warnings.warn(
+        'attn_implementation="ext" got a sliding_window without a mask, and leaves it out as this '
+        f"model's eager attention does. If it should apply, {_REMEDY}.",
+        stacklevel=1,
+    )
+    return False
 
 
 def check_unused(module: torch.nn.Module, keywords: dict[str, Any], has_mask: bool) -> None:
