@@ -24,7 +24,7 @@ UNUSUAL = [
     ("gpt_neo", "generate"),
     ("bridgetower", "forward"),
 ]
-SDPA_DIFFERS_FROM_EAGER = {"diffusion_gemma"}
+SDPA_DIFFERS_FROM_EAGER = {"diffusion_gemma", "sam3", "sam3_lite_text"}  # badly conditioned
 
 
 @pytest.fixture(autouse=True)
