@@ -3,10 +3,13 @@ BIN := .venv/bin
 CXX_FILES := $(wildcard csrc/*/*.cuh csrc/*/*.cpp csrc/*/*.h tests/*/*.h tests/*/*.cpp tests/sim/*/*.h tests/sim/*/*.cpp tests/sim/*/*.cu)
 OLD_NVRTCS := build/nvrtc/12.6 build/nvrtc/12.8 build/nvrtc/12.9
 
-.PHONY: test lint format demo examples benchmark blackwell
+.PHONY: test test-all lint format demo examples benchmark blackwell
 
 test: lint $(OLD_NVRTCS)
 	$(BIN)/pytest -q -n auto --maxprocesses 8
+
+test-all: lint $(OLD_NVRTCS)
+	$(BIN)/pytest -q -n auto --maxprocesses 8 --every-case
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -36,7 +39,7 @@ benchmark: .venv/installed
 # For the owner of an sm_100 or sm_103. A check that fails or hangs ends the run.
 blackwell: .venv/installed
 	for family in attention integer mx; do timeout 600 $(BIN)/python -m torchext.self_check $$family || exit; done
-	$(BIN)/pytest -q -n auto --maxprocesses 8 -m kernel
+	$(BIN)/pytest -q -n auto --maxprocesses 8 -k "sm80 or sm100 or sm103"
 	$(MAKE) benchmark
 
 .venv/installed: pyproject.toml setup.py $(wildcard csrc/launcher/*)

@@ -42,6 +42,8 @@ from torch.nn.attention.flex_attention import create_block_mask
 
 import torchext
 from torchext.runtime import driver
+from torchext.runtime.plan import Launch
+from torchext.runtime.sizes import Tape
 
 
 def plain_calls(qkv: list[Tensor], is_causal: bool) -> Calls:
@@ -102,15 +104,13 @@ def with_serial_reductions(call: Callable[[], Tensor]) -> Callable[[], Tensor]:
     """The same call, on a kernel whose row maxima and sums are chains."""
     prepare = driver.prepare
 
-    def serial(launch: Any, device: int) -> Any:
-        code = "#define EXT_SERIAL_REDUCTIONS\n" + launch.kernel.code
-        kernel = dataclasses.replace(launch.kernel, code=code)
-        return prepare(dataclasses.replace(launch, kernel=kernel), device)
+    def serial(launch: Launch, tape: Tape, device: int) -> Any:
+        code = "#define EXT_SERIAL_REDUCTIONS\n" + launch.source.code
+        source = dataclasses.replace(launch.source, code=code)
+        return prepare(launch._replace(source=source), tape, device)
 
-    driver.prepared.clear()
-    with mock.patch.object(driver, "prepare", serial):
+    with mock.patch.multiple(driver, prepare=serial, selections=driver.new_selection_cache()):
         replay = replayed(call)
-    driver.prepared.clear()
     return replay
 
 

@@ -58,10 +58,10 @@ def flash(*args: Any, **kwargs: Any) -> Tensor:
 @contextlib.contextmanager
 def sm80_kernels() -> Iterator[None]:
     """As TORCHEXT_ARCH=sm80 does for a whole process."""
-    gpu = dataclasses.replace(devices.describe(0), portable=True)
+    gpu = dataclasses.replace(devices.describe(0), forces_sm80=True)
     with (
         mock.patch.object(devices, "describe", lambda _: gpu),
-        mock.patch.object(driver, "prepared", {}),
+        mock.patch.object(driver, "selections", driver.new_selection_cache()),
     ):
         yield
 

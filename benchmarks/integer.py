@@ -22,7 +22,7 @@ from harness import (
 )
 from torch import Tensor
 
-from torchext.integer import tiles
+from torchext.gemm.kernels import integer_sm80
 
 ops = torch.ops.ext
 LARGE = [(4096, 14336, 4096), (4096, 4096, 4096), (8192, 8192, 8192)]
@@ -92,13 +92,16 @@ def wide_integers() -> None:
 
 
 def portable() -> None:
-    """TOP/s of the sm80 kernel, fused, by the registers that a thread's sums may take."""
+    """TOP/s of the sm80 kernel, fused, by the registers that a thread's accumulator may take."""
     ratios = []
     for m, n, k in LARGE:
         a, b, _ = layer(m, n, k)
         calls = {"_int_mm": functools.partial(torch._int_mm, a, b)}
-        for registers in (tiles.SUM_REGISTERS, 64, 32):
-            with sm80_kernels(), mock.patch.object(tiles, "SUM_REGISTERS", registers):
+        for registers in (integer_sm80.ACCUMULATOR_REGISTERS, 64, 32):
+            with (
+                sm80_kernels(),
+                mock.patch.object(integer_sm80, "ACCUMULATOR_REGISTERS", registers),
+            ):
                 calls[f"{registers}:"] = replayed(layer(m, n, k)[2])
         ratios.append(report(f"{m}, {n}, {k}", 2 * m * n * k / 1e9, calls)[0])
     summarise("sm80", ratios)

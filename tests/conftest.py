@@ -2,7 +2,6 @@ import contextlib
 import dataclasses
 import gc
 import os
-import tempfile
 import zlib
 
 import pytest
@@ -11,16 +10,15 @@ import torch
 from tests import sampling
 from tests.sim import simulate
 from tests.sim.driver import COMPLETIONS
-from torchext.attention import reference, reference_backward
-from torchext.integer import reference as integer_reference
-from torchext.mx import reference as mx_reference
+from torchext.attention import reference
 from torchext.runtime import device as devices
 from torchext.runtime import driver
+from torchext.runtime.device import GENERATIONS
+from torchext.runtime.op import OPS
 
 _CAPABILITY = torch.cuda.is_available() and torch.cuda.get_device_capability()
 NATIVE = {(9, 0): "sm90", (10, 0): "sm100", (10, 3): "sm103"}.get(_CAPABILITY)
 HAS_HOPPER = NATIVE == "sm90"
-ARCHITECTURES = [pytest.param(name, marks=pytest.mark.kernel) for name in sampling.SHARES]
 SEED = int(os.environ.get("TORCHEXT_TEST_SEED", "0"))
 
 
@@ -31,20 +29,24 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     # Set before xdist starts its workers, so that they share kernels and spare the user's cache.
-    if "TORCHEXT_CACHE_DIR" not in os.environ:
-        folder = tempfile.TemporaryDirectory(prefix="torchext-tests-")
-        os.environ["TORCHEXT_CACHE_DIR"] = folder.name
-        os.environ["TORCHEXT_CACHE_MIB"] = "100000"
-        config.add_cleanup(folder.cleanup)
+    os.environ.setdefault("TORCHEXT_CACHE_DIR", str(config.rootpath / "build" / "test-kernels"))
+    os.environ.setdefault("TORCHEXT_CACHE_MIB", "4096")
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if not config.getoption("every_case"):
+        terminalreporter.write_line(
+            f"TORCHEXT_TEST_ROTATION={sampling.ROTATION} repeats this choice"
+        )
 
 
 @pytest.hookimpl(trylast=True)  # after -k and -m, so that a share is of what was asked for
 def pytest_collection_modifyitems(config, items):
     chosen = [item for item in items if sampling.applies(item, NATIVE)]
     if not config.getoption("every_case"):
-        chosen = sampling.share_of(chosen, NATIVE, SEED)
+        chosen = sampling.choose(chosen, NATIVE)
     # Those tests compile in full, and the simulator then finds their PTX.
     items[:] = sorted(chosen, key=lambda item: "compiled_kernels" not in item.nodeid)
 
@@ -56,7 +58,8 @@ def pytest_collection_finish():
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not HAS_HOPPER:
+    sampling.running = item.stash.get(sampling.ADMISSION, None)
+    if not HAS_HOPPER and any("gpu" in mark.args for mark in item.iter_markers("only_on")):
         pytest.skip("needs a Hopper GPU")
 
 
@@ -70,30 +73,30 @@ def fresh_state():
 def _running_kernels(request):
     seed = zlib.crc32(request.node.nodeid.encode()) + SEED
     if NATIVE:
-        gpu = dataclasses.replace(devices.describe(0), portable=request.param == "sm80")
-        if gpu.portable and seed % 2:  # the tiles of smaller GPUs, which the simulator has too
+        gpu = dataclasses.replace(devices.describe(0), forces_sm80=request.param == "sm80")
+        if gpu.forces_sm80 and seed % 2:  # the tiles of smaller GPUs, which the simulator has too
             gpu = dataclasses.replace(gpu, shared_bytes=99 * 1024)
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(devices, "describe", lambda index: gpu)
-            patch.setattr(driver, "prepared", {})
+            patch.setattr(driver, "selections", driver.new_selection_cache())
             yield "cuda"
     else:
         with simulate(request.param, seed, request.config.getoption("completion")):
             yield "cpu"
 
 
-@pytest.fixture(params=ARCHITECTURES)
+@pytest.fixture(params=GENERATIONS)
 def kernel_device(request):
-    """Where tensors reach each architecture's kernels: the GPU, or else the simulator."""
+    """Where tensors reach each generation's kernels: the GPU, or else the simulator."""
     with _running_kernels(request) as device:
         yield device
 
 
-@pytest.fixture(params=["definition", *ARCHITECTURES])
+@pytest.fixture(params=["reference", *GENERATIONS])
 def device(request):
-    """As `kernel_device`, and also the CPU with the ops' definitions."""
-    by_definition = request.param == "definition"
-    with contextlib.nullcontext("cpu") if by_definition else _running_kernels(request) as device:
+    """As `kernel_device`, and also the CPU with the ops' references."""
+    is_reference = request.param == "reference"
+    with contextlib.nullcontext("cpu") if is_reference else _running_kernels(request) as device:
         yield device
 
 
@@ -102,25 +105,25 @@ def dtype(request):
     return request.param
 
 
+_COUNTED_REFERENCES = (
+    *("flex_attn_backward", "i8_dot", "i8_scaled_dot", "int_dot"),
+    *("i8_quantize", "mx_quantize", "ragged_matmul"),
+)
+
+
 @pytest.fixture
 def op_runs():
-    """Gains an entry whenever the op really runs: its kernels, or its definition."""
+    """Gains an entry whenever the op really runs: its kernels, or its reference."""
     runs = []
 
     def counting(function):
-        return lambda *args: (runs.append(function.__name__), function(*args))[1]
+        return lambda *args: (runs.append(function), function(*args))[1]
 
     with pytest.MonkeyPatch.context() as patch:
-        for module, name in (
-            (reference, "attend_into"),
-            (reference_backward, "differentiate_into"),
-            (integer_reference, "dot"),
-            (integer_reference, "quantize"),
-            (mx_reference, "quantize"),
-            (mx_reference, "ragged_matmul"),
-            (driver, "run"),
-        ):
-            patch.setattr(module, name, counting(getattr(module, name)))
+        for name in _COUNTED_REFERENCES:
+            patch.setattr(OPS[name], "reference", counting(OPS[name].reference))
+        patch.setattr(reference, "attend", counting(reference.attend))
+        patch.setattr(driver, "run", counting(driver.run))
         yield runs
 
 

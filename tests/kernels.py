@@ -6,14 +6,9 @@ import pickle
 import torch
 from filelock import FileLock
 
+from tests import sampling
 from torchext.runtime import cache, compiler
 from torchext.runtime import device as devices
-from torchext.runtime.specs import spec
-
-
-def meta(dtype, *shape):
-    """A contiguous tensor to plan for."""
-    return spec(torch.empty(shape, dtype=dtype, device="meta"))
 
 
 def _key(source):
@@ -21,6 +16,7 @@ def _key(source):
 
 
 def compiled(source):
+    sampling.require_drawn(source)
     key = _key(source)
     cache.folder().mkdir(parents=True, exist_ok=True)
     with FileLock(cache.folder() / f"{key}.lock"):

@@ -7,27 +7,33 @@ import sys
 import pytest
 import torch
 
+from tests.sim import simulate
 from torchext import cli
 from torchext.cli import check
-from torchext.integer import reference
 from torchext.runtime import cache
+from torchext.runtime.op import OPS
 
 
-@pytest.mark.only_on("definition", "sm90")
-@pytest.mark.hopper_only
-def test_check_covers_every_op(device, capsys):
+@pytest.mark.only_on("sm90")
+def test_check_covers_every_op(kernel_device, capsys):
     code, printed = cli.main(["check"]), capsys.readouterr().out
     assert code == 0 and "FAILED" not in printed and torch.__version__ in printed
-    names = {n[5:] for n in torch._C._dispatch_get_all_op_names() if n.startswith("ext::")}
-    assert names <= set(re.findall(r"\w+", printed))
-    assert ("ext_flex_attn_decode" in printed) == ("Kernels       none" not in printed)
+    assert set(OPS) | {"ext_flex_attn_decode"} <= set(re.findall(r"\w+", printed))
 
 
 def test_check_notices_a_wrong_result(monkeypatch, capsys):
-    right = reference.dot
-    monkeypatch.setattr(reference, "dot", lambda *args: right(*args) + 1)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
-    assert check.run(None) == 1 and re.search("FAILED i8_dot", capsys.readouterr().out)
+    examples = check.examples
+    monkeypatch.setattr(
+        check, "examples", lambda gpu: (e for e in examples(gpu) if e.op == "i8_dot")
+    )
+    with simulate("sm80", edit=lambda name, ptx: ptx.replace(".s32.s8.s8", ".s32.u8.s8")):
+        assert check.run(None) == 1 and "FAILED i8_dot" in capsys.readouterr().out
+
+
+def test_check_without_a_gpu_says_so(monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    assert check.run(None) == 0 and "nothing to check" in capsys.readouterr().out
 
 
 def test_cache_shows_and_clears(tmp_path, monkeypatch, capsys):

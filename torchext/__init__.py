@@ -2,17 +2,17 @@
 
 from typing import TYPE_CHECKING, Any
 
-import torchext.integer.op  # noqa: F401
+from torchext.attention.api import flex_attention
 from torchext.attention.block_mask import create_block_mask
-from torchext.attention.flex import flex_attention
+from torchext.gemm.api import mx_grouped_mm
 from torchext.integrations import register_when_imported as _register_when_imported
-from torchext.mx.experts import MXExperts
-from torchext.mx.folding import mx_fold
-from torchext.mx.training import mx_grouped_mm
+from torchext.moe.experts import MXExperts
+from torchext.quant.api import mx_fold
 
 if TYPE_CHECKING:
     from torchext.inductor.explain import explain
 
+__version__ = "0.1.0"
 __all__ = [
     "MXExperts",
     "create_block_mask",

@@ -25,7 +25,7 @@ struct RowPair {
   float of[2];
 };
 
-// A fragment rounded to 16 bits: the left operand of another product, 16 columns a step.
+// A fragment rounded to 16 bits: the A operand of another MMA, 16 columns a step.
 template <int Columns>
 struct Operand {
   u32 words[Columns / 16][4];
@@ -34,7 +34,7 @@ struct Operand {
   EXT_DEVICE u32& at(int row, int pair) { return words[pair / 2][pair % 2 * 2 + row]; }
 };
 
-// In 8 bits, a word holds two pairs that lie 8 columns apart. The right operand's rows have to be
+// In 8 bits, a word holds two pairs that lie 8 columns apart. The B operand's rows have to be
 // in that order too.
 template <class Element, int Columns>
 using Rounded = Operand<Columns * sizeof(Element) / 2>;
@@ -59,7 +59,7 @@ class RowPacker {
 
 template <int Columns, class Value = float>
 struct Fragment {
-  static_assert(Columns % 16 == 0, "a product takes 16 columns at a time");
+  static_assert(Columns % 16 == 0, "an MMA takes 16 columns at a time");
   static constexpr int kRows = 2, kLanes = 4;  // of a thread, and that share a row
   static constexpr int kPerRow = Columns / kLanes;
 
@@ -100,7 +100,7 @@ struct Fragment {
   }
 };
 
-// The same interface for tensor memory's layout, in which lane l of a warp has all of row l.
+// The same interface for TMEM's layout, in which lane l of a warp has all of row l.
 template <int Columns>
 struct WholeRow {
   static constexpr int kRows = 1, kLanes = 1, kPerRow = Columns;

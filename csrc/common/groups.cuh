@@ -14,19 +14,19 @@ struct Groups {
 };
 
 // What earlier kernels have found in a group's operands. They start as zeros.
-struct alignas(2) Marks {
-  u8 would_be_damaged;  // by folding
-  u8 has_unfolded_weights;
+struct alignas(2) GroupFlags {
+  u8 exceeds_range;  // of row-wise scales
+  u8 has_block_scales;
 };
 
-// The groups that one of several launches takes: those whose marks, under `mask`, are `wanted`.
-struct Route {
-  const u16* marks;  // null for all groups
+// The groups that one of several launches takes: those whose flags, under `mask`, are `wanted`.
+struct GroupFilter {
+  const u16* flags;  // null for all groups
   u32 mask, wanted;
 
-  EXT_DEVICE bool takes(int group) const { return !marks || (marks[group] & mask) == wanted; }
+  EXT_DEVICE bool takes(int group) const { return !flags || (flags[group] & mask) == wanted; }
 
-  // For a whole warp: a quick way out. The tail is never marked.
+  // For a whole warp: a quick way out. The tail is never flagged.
   EXT_DEVICE bool takes_none(const Groups& groups) const {
     if (!wanted) return false;
     bool any = false;

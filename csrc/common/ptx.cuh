@@ -217,14 +217,14 @@ EXT_DEVICE float2 multiply_add(float2 a, float factor, float addend) {
 EXT_DEVICE float add(float a, float b) { return a + b; }
 
 // Keeps the compiler from moving a value's computation or use across this point.
-EXT_DEVICE void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
-EXT_DEVICE void pin(u64& value) { asm volatile("" : "+l"(value)::"memory"); }
-EXT_DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+EXT_DEVICE void fence_operand(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
+EXT_DEVICE void fence_operand(u64& value) { asm volatile("" : "+l"(value)::"memory"); }
+EXT_DEVICE void fence_operand(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 
 template <class T, int Count>
-EXT_DEVICE void pin(T (&values)[Count]) {
+EXT_DEVICE void fence_operand(T (&values)[Count]) {
 #pragma unroll
-  for (int i = 0; i < Count; ++i) pin(values[i]);
+  for (int i = 0; i < Count; ++i) fence_operand(values[i]);
 }
 
 // Keeps the compiler from merging a value's computation into each of its uses.

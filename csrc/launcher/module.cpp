@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "driver.h"
+#include "formulas.h"
 #include "signature.h"
 
 namespace py = pybind11;
@@ -49,91 +50,147 @@ struct Kernel {
   size_t parameter_bytes;
 };
 
-// (byte offset in the parameter, index into one of a call's lists)
-using Patch = std::pair<size_t, size_t>;
+// The places in a kernel's parameter that change from call to call. Each starts with its byte
+// offset. A `value` indexes the call's Values, and a `slot` its addresses or its floats.
+struct IntegerPatch {
+  size_t offset, bytes, value;
+};
 
-// What the parameter holds at that place is added to an address.
-uint64_t moved(uint64_t address, const char* place) {
-  uint64_t offset;
-  std::memcpy(&offset, place, sizeof(offset));
-  return address + offset;
-}
+struct FloatPatch {
+  size_t offset, slot;
+};
+
+struct PointerPatch {
+  size_t offset, slot, displacement_value;
+
+  // A call's lists are read where they are: converting them would take a tenth of a launch's time.
+  uint64_t address(const Values& values, const py::sequence& addresses) const {
+    return addresses[slot].cast<uint64_t>() + values[displacement_value];
+  }
+};
 
 // A tiled tensor map with zero fill. A row of its box is one line of the 64-byte or the 128-byte
-// swizzle. Dimensions run innermost first.
+// swizzle. Dimensions run innermost first, and index the Values.
 struct TensorMap {
-  Patch patch;
-  int element_bytes;  // 0 for nibbles, of which each 16 take 16 bytes in shared memory
-  std::vector<cuuint64_t> sizes;
-  std::vector<cuuint64_t> byte_strides;  // of every dimension but the innermost
-  std::vector<cuuint32_t> box;
-  bool is_small;  // runtime/launch.py says what that means
+  static constexpr size_t kMaxRank = 5;
 
-  void encode(char* parameter, uint64_t address) const {
+  PointerPatch place;
+  int element_bytes;  // 0 for nibbles, of which each 16 take 16 bytes in shared memory
+  std::vector<size_t> sizes;
+  std::vector<size_t> byte_strides;  // of every dimension but the innermost
+  std::vector<size_t> box;
+  bool is_small;  // runtime/params.py says what that means
+
+  // The caching allocator gives a repeated call the same addresses, and encoding is slow.
+  struct Encoded {
+    uint64_t address = 0;
+    std::array<cuuint64_t, kMaxRank> sizes = {}, byte_strides = {};
+    std::array<cuuint32_t, kMaxRank> box = {};
+    char bytes[sizeof(CUtensorMap)] = {};
+  };
+  mutable Encoded last = {};
+
+  template <class T>
+  static std::array<T, kMaxRank> gather(const std::vector<size_t>& indices, const Values& values) {
+    std::array<T, kMaxRank> found = {};
+    for (size_t i = 0; i < indices.size(); ++i) found.at(i) = values[indices[i]];
+    return found;
+  }
+
+  void encode(char* parameter, const Values& values, const py::sequence& addresses) const {
+    const uint64_t address = place.address(values, addresses);
+    const auto own_sizes = gather<cuuint64_t>(sizes, values);
+    const auto own_strides = gather<cuuint64_t>(byte_strides, values);
+    const auto box_sizes = gather<cuuint32_t>(box, values);
+    if (address && address == last.address && own_sizes == last.sizes &&
+        own_strides == last.byte_strides && box_sizes == last.box) {
+      std::memcpy(parameter + place.offset, last.bytes, sizeof(last.bytes));
+      return;
+    }
     static constexpr cuuint32_t kEveryElement[] = {1, 1, 1, 1, 1};
     const auto type = element_bytes == 0   ? CU_TENSOR_MAP_DATA_TYPE_16U4_ALIGN16B
                       : element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8
                       : element_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
                                            : CU_TENSOR_MAP_DATA_TYPE_UINT32;
     const auto swizzle =
-        box[0] * element_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B;
-    address = moved(address, parameter + patch.first);
+        box_sizes[0] * element_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B;
+    auto* map = reinterpret_cast<CUtensorMap*>(parameter + place.offset);
     check(driver().cuTensorMapEncodeTiled(
-              reinterpret_cast<CUtensorMap*>(parameter + patch.first), type, sizes.size(),
-              reinterpret_cast<void*>(address), sizes.data(), byte_strides.data(), box.data(),
-              kEveryElement, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-              CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+              map, type, sizes.size(), reinterpret_cast<void*>(address), own_sizes.data(),
+              own_strides.data(), box_sizes.data(), kEveryElement, CU_TENSOR_MAP_INTERLEAVE_NONE,
+              swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
           "encode a tensor map");
     // NVIDIA's workaround for sporadic MMU faults on Blackwell, from the notes of driver 595.71.05.
-    if (is_small)
-      reinterpret_cast<CUtensorMap*>(parameter + patch.first)->opaque[1] &= ~(1ull << 21);
+    if (is_small) map->opaque[1] &= ~(1ull << 21);
+    last = {address, own_sizes, own_strides, box_sizes};
+    std::memcpy(last.bytes, map, sizeof(last.bytes));
   }
 };
 
-// A call's lists are read where they are: converting them would take a tenth of a launch's time.
-template <class T>
-T item(const py::sequence& values, size_t index) {
-  return values[index].cast<T>();
-}
+// All of a kernel's parameter but its tensor maps, which need the driver.
+struct Parameter {
+  std::string constants;
+  std::vector<IntegerPatch> integers;
+  std::vector<FloatPatch> floats;
+  std::vector<PointerPatch> pointers;
 
-template <class T>
-void apply(char* parameter, const std::vector<Patch>& patches, const py::sequence& values) {
-  for (auto [offset, index] : patches) {
-    const T value = item<T>(values, index);
-    std::memcpy(parameter + offset, &value, sizeof(T));
+  void fill(char* target, const Values& values, const py::sequence& addresses,
+            const py::sequence& float_values) const {
+    const auto write = [&](size_t offset, auto value) {
+      std::memcpy(target + offset, &value, sizeof(value));
+    };
+    std::copy(constants.begin(), constants.end(), target);
+    for (const IntegerPatch& patch : integers) {
+      const int64_t value = values[patch.value];
+      if (patch.bytes == 8) {
+        write(patch.offset, value);
+      } else if (value == int32_t(value)) {
+        write(patch.offset, int32_t(value));
+      } else {
+        throw std::invalid_argument("the tensors are too large: a kernel would count to " +
+                                    std::to_string(value) + " in 32 bits");
+      }
+    }
+    for (const FloatPatch& patch : floats)
+      write(patch.offset, float_values[patch.slot].cast<double>());
+    for (const PointerPatch& patch : pointers)
+      write(patch.offset, patch.address(values, addresses));
   }
-}
+
+  py::bytes filled(const py::bytes& values, const py::sequence& addresses,
+                   const py::sequence& float_values) const {
+    std::string bytes = constants;
+    fill(bytes.data(), Values(values), addresses, float_values);
+    return bytes;
+  }
+};
 
 struct Launch {
   Kernel kernel;
-  unsigned blocks, threads;
-  std::string parameter;
-  std::vector<Patch> pointers, ints, floats;
+  size_t ctas_value;
+  unsigned threads;
+  Parameter parameter;
   std::vector<TensorMap> tensor_maps;
 
-  void run(uintptr_t stream, const py::sequence& addresses, const py::sequence& int_values,
+  void run(uintptr_t stream, const py::bytes& value_bytes, const py::sequence& addresses,
            const py::sequence& float_values) const {
-    if (parameter.size() != kernel.parameter_bytes || parameter.size() > kMaxParameterBytes) {
-      throw std::runtime_error("a launch has " + std::to_string(parameter.size()) +
+    const size_t size = parameter.constants.size();
+    if (size != kernel.parameter_bytes || size > kMaxParameterBytes) {
+      throw std::runtime_error("a launch has " + std::to_string(size) +
                                " bytes of parameters, but its kernel takes " +
                                std::to_string(kernel.parameter_bytes));
     }
     ContextScope scope(kernel.device);
+    const Values values(value_bytes);
     alignas(CUtensorMap) char bytes[kMaxParameterBytes];
-    std::copy(parameter.begin(), parameter.end(), bytes);
-    for (auto [offset, index] : pointers) {
-      const uint64_t address = moved(item<uint64_t>(addresses, index), bytes + offset);
-      std::memcpy(bytes + offset, &address, sizeof(address));
-    }
-    apply<int64_t>(bytes, ints, int_values);
-    apply<double>(bytes, floats, float_values);
-    for (const TensorMap& map : tensor_maps)
-      map.encode(bytes, item<uint64_t>(addresses, map.patch.second));
+    parameter.fill(bytes, values, addresses, float_values);
+    for (const TensorMap& map : tensor_maps) map.encode(bytes, values, addresses);
     void* arguments[] = {bytes};
+    const unsigned ctas = values[ctas_value];
     py::gil_scoped_release unlocked;  // a full queue makes the launch wait
-    check(driver().cuLaunchKernel(reinterpret_cast<CUfunction>(kernel.handle), blocks, 1, 1,
-                                  threads, 1, 1, kernel.shared_bytes,
-                                  reinterpret_cast<CUstream>(stream), arguments, nullptr),
+    check(driver().cuLaunchKernel(reinterpret_cast<CUfunction>(kernel.handle), ctas, 1, 1, threads,
+                                  1, 1, kernel.shared_bytes, reinterpret_cast<CUstream>(stream),
+                                  arguments, nullptr),
           "launch a kernel");
   }
 };
@@ -168,15 +225,46 @@ std::optional<uint64_t> stream_identity(int device, uintptr_t handle) {
 
 PYBIND11_MODULE(_launcher, module) {
   using namespace ext;
-  using Patches = std::vector<Patch>;
-  using Sizes = std::vector<cuuint64_t>;
+  using namespace py::literals;
+  using Indices = std::vector<size_t>;
+  py::enum_<Operation>(module, "Operation")
+      .value("ADD", Operation::kAdd)
+      .value("SUBTRACT", Operation::kSubtract)
+      .value("MULTIPLY", Operation::kMultiply)
+      .value("FLOOR_DIVIDE", Operation::kFloorDivide)
+      .value("REMAINDER", Operation::kRemainder)
+      .value("MINIMUM", Operation::kMinimum)
+      .value("MAXIMUM", Operation::kMaximum)
+      .value("GCD", Operation::kGcd)
+      .value("LESS", Operation::kLess)
+      .value("NOT_LESS", Operation::kNotLess)
+      .value("EQUAL", Operation::kEqual)
+      .value("NOT_EQUAL", Operation::kNotEqual);
+  py::class_<Formulas>(module, "Formulas")
+      .def(py::init<size_t, std::vector<int64_t>, std::vector<Formulas::Instruction>,
+                    std::vector<std::vector<uint32_t>>>(),
+           "inputs"_a, "initial"_a, "instructions"_a, "tuples"_a)
+      .def("evaluate", &Formulas::evaluate);
   py::class_<Kernel>(module, "Kernel")
-      .def(py::init<int, const std::string&, const std::string&, int>());
+      .def(py::init<int, const std::string&, const std::string&, int>(), "device"_a, "cubin"_a,
+           "name"_a, "shared_bytes"_a);
+  py::class_<IntegerPatch>(module, "IntegerPatch")
+      .def(py::init<size_t, size_t, size_t>(), "offset"_a, "bytes"_a, "value"_a);
+  py::class_<FloatPatch>(module, "FloatPatch")
+      .def(py::init<size_t, size_t>(), "offset"_a, "slot"_a);
+  py::class_<PointerPatch>(module, "PointerPatch")
+      .def(py::init<size_t, size_t, size_t>(), "offset"_a, "slot"_a, "displacement_value"_a);
   py::class_<TensorMap>(module, "TensorMap")
-      .def(py::init<Patch, int, Sizes, Sizes, std::vector<cuuint32_t>, bool>());
+      .def(py::init<PointerPatch, int, Indices, Indices, Indices, bool>(), "place"_a,
+           "element_bytes"_a, "sizes"_a, "byte_strides"_a, "box"_a, "is_small"_a);
+  py::class_<Parameter>(module, "Parameter")
+      .def(py::init<std::string, std::vector<IntegerPatch>, std::vector<FloatPatch>,
+                    std::vector<PointerPatch>>(),
+           "constants"_a, "integers"_a, "floats"_a, "pointers"_a)
+      .def("filled", &Parameter::filled);
   py::class_<Launch>(module, "Launch")
-      .def(py::init<Kernel, unsigned, unsigned, std::string, Patches, Patches, Patches,
-                    std::vector<TensorMap>>())
+      .def(py::init<Kernel, size_t, unsigned, Parameter, std::vector<TensorMap>>(), "kernel"_a,
+           "ctas_value"_a, "threads"_a, "parameter"_a, "tensor_maps"_a)
       .def("run", &Launch::run);
   module.def("allocate_counters", &allocate_counters);
   module.def("driver_version", &driver_version);

@@ -26,32 +26,33 @@ struct DLExchange {
   int (*view_tensor)(void* object, DLTensor* tensor);
 };
 
-// For a list of tensors and Nones: bytes that are equal for two lists just when the devices, types,
-// shapes, strides and alignments to 16 and 32 bytes are; and the tensors' addresses.
+// For a list of tensors and Nones, returns three things: bytes that are equal for two lists just
+// when the devices, types, ranks and alignments to 16 and 32 bytes are; each tensor's shape and then
+// its strides, as int64; and the tensors' addresses.
 inline pybind11::tuple signature(const pybind11::capsule& exchange, const pybind11::list& tensors) {
   auto* api = exchange.get_pointer<const DLExchange>();
   while (api && api->major_version != 1) api = api->older;
   if (!api || !api->view_tensor) throw std::runtime_error("PyTorch does not offer DLPack 1");
-  std::string bytes;
-  bytes.reserve(1024);
-  const auto append = [&](const auto* values, size_t count) {
+  std::string kinds, sizes;
+  kinds.reserve(512), sizes.reserve(512);
+  const auto append = [](std::string& bytes, const auto* values, size_t count) {
     bytes.append(reinterpret_cast<const char*>(values), count * sizeof(*values));
   };
   pybind11::list addresses;
   for (pybind11::handle object : tensors) {
-    bytes.push_back(object.is_none());
+    kinds.push_back(object.is_none());
     if (object.is_none()) continue;
     DLTensor tensor;
     if (api->view_tensor(object.ptr(), &tensor) != 0) throw pybind11::error_already_set();
     const uint64_t address = reinterpret_cast<uint64_t>(tensor.data) + tensor.byte_offset;
     const int32_t kind[] = {tensor.device_type, tensor.device_id, tensor.ndim,
                             int32_t(tensor.dtype), (address % 16 == 0) + (address % 32 == 0)};
-    append(kind, std::size(kind));
-    append(tensor.shape, tensor.ndim);
-    append(tensor.strides, tensor.ndim);
+    append(kinds, kind, std::size(kind));
+    append(sizes, tensor.shape, tensor.ndim);
+    append(sizes, tensor.strides, tensor.ndim);
     addresses.append(address);
   }
-  return pybind11::make_tuple(pybind11::bytes(bytes), addresses);
+  return pybind11::make_tuple(pybind11::bytes(kinds), pybind11::bytes(sizes), addresses);
 }
 
 }  // namespace ext

@@ -1,29 +1,29 @@
-// From one block of scores in tensor memory to its weights there. A thread has a whole row.
+// From one block of scores in TMEM to its probabilities there. A thread has a whole row.
 //
-// That is how tcgen05 loads, how it stores, and how a product reads its left operand. So no value
+// That is how tcgen05 loads, how it stores, and how an MMA reads its A operand. So no value
 // passes between threads, and a row's maximum is a tree within one, or comes with the load.
 //
 // A light score_mod runs in registers. A mask, a costly mod and dropout have no room there beside
-// a whole row, so they pass over it in tensor memory, a piece at a time.
+// a whole row, so they pass over it in TMEM, a chunk at a time.
 #pragma once
 
-#include "common/apply_mods.cuh"
+#include "attention/apply_mods.cuh"
 #include "common/fp8.cuh"
-#include "sm100/tensor_memory.cuh"
+#include "sm100/tmem.cuh"
 
 namespace ext::sm100 {
 
-constexpr int kPieceKeys = 32;
+constexpr int kChunkKeys = 32;
 
 template <class Mod, int Keys>
-struct ColumnPieces {
-  StagedColumns<Mod, kPieceKeys> pieces[Keys / kPieceKeys];
+struct ColumnVectors {
+  StagedColumns<Mod, kChunkKeys> chunks[Keys / kChunkKeys];
 
   template <class Args>
   EXT_DEVICE void fill(const Args& args, const Step& step) {
 #pragma unroll 1
-    for (int i = 0; i < Keys / kPieceKeys * Mod::kHasColumns; ++i) {
-      pieces[i].fill(args, step.tile.batch, step.tile.head, step.kv_start + kPieceKeys * i);
+    for (int i = 0; i < Keys / kChunkKeys * Mod::kHasColumns; ++i) {
+      chunks[i].fill(args, step.tile.batch, step.tile.head, step.kv_start + kChunkKeys * i);
     }
   }
 };
@@ -35,12 +35,12 @@ class RowSoftmax {
   using MaskMod = typename Config::MaskMod;
   using Args = typename Config::ModArgs;
   using Scores = WholeRow<Keys>;
-  using Piece = WholeRow<kPieceKeys>;
-  using ScoreColumns = ColumnPieces<ScoreMod, Keys>;
-  using MaskColumns = ColumnPieces<MaskMod, Keys>;
+  using Chunk = WholeRow<kChunkKeys>;
+  using ScoreColumns = ColumnVectors<ScoreMod, Keys>;
+  using MaskColumns = ColumnVectors<MaskMod, Keys>;
   template <class Mod>
-  using PieceMod = TileMod<Mod, kPieceKeys, Piece>;
-  static constexpr int kPieces = Keys / kPieceKeys;
+  using ChunkMod = TileMod<Mod, kChunkKeys, Chunk>;
+  static constexpr int kChunks = Keys / kChunkKeys;
   static constexpr bool kIsFp8 = sizeof(Element) == 1;
 
  public:
@@ -51,43 +51,44 @@ class RowSoftmax {
     q_ = tile.q_start + thread_index() % 128;
     softmax_.reset();
     dropout_ = extras_.dropout(sizes, tile.batch, tile.head);
-    product_scale_ = extras_.product_scale(sizes, tile.batch, tile.head);
-    if (Config::kScales && !ScoreMod::kActive) softmax_.set_scale(log2_scale_ * product_scale_);
+    logit_scale_ = extras_.logit_scale(sizes, tile.batch, tile.head);
+    if (Config::kScales && !ScoreMod::kActive) softmax_.set_scale(log2_scale_ * logit_scale_);
     score_mod_.start(args_, tile, q_);
-    PieceMod<typename Config::Rises> rises;
+    ChunkMod<typename Config::Rises> rises;
     rises.start(args_, tile, q_);
     rises_ = rises.of_any_position(args_, 0) == 0;
   }
 
   EXT_DEVICE void fetch(const Step& step) { score_mod_.fetch(args_, step.kv_start); }
 
-  // The weights replace the scores. The sums are rescaled only if a maximum has grown enough.
-  template <int SumColumns>
-  EXT_DEVICE void weigh(const Step& step, u32 flags, const ScoreColumns& score_columns,
-                        const MaskColumns& mask_columns, u32 address, u32 sums) {
-    const bool is_masked = MaskMod::kActive && (flags & Step::kMasked);
+  // The probabilities replace the scores. The accumulators are rescaled only if a maximum has grown
+  // enough.
+  template <int AccColumns>
+  EXT_DEVICE void exponentiate(const Step& step, u32 flags, const ScoreColumns& score_columns,
+                               const MaskColumns& mask_columns, u32 address, u32 acc) {
+    const bool is_masked = MaskMod::kActive && (flags & Step::kNeedsMask);
     const bool is_modified = Config::kCostlyScores || is_masked;
     if (is_modified) modify_in_place(step, is_masked, score_columns, mask_columns, address);
     Scores scores;
     float largest = load_scores(scores, address, rises_ || is_modified);
     if (ScoreMod::kActive && !is_modified) {
       modify(scores, step, score_columns);
-      // A monotone mod takes the extreme product to the largest score.
-      if (Config::kMonotone) largest = score_mod_.of_any_position(args_, largest * product_scale_);
+      // A monotone mod takes the extreme logit to the largest score.
+      if (Config::kMonotone) largest = score_mod_.of_any_position(args_, largest * logit_scale_);
     }
-    if (flags & Step::kClipped) clip_scores(scores, step.limits, q_, step.kv_start);
-    if (!kHasLoadReduce || !(Config::kMonotone || is_modified) || (flags & Step::kClipped)) {
+    if (flags & Step::kBoundary) mask_boundary(scores, step.limits, q_, step.kv_start);
+    if (!kHasLoadReduce || !(Config::kMonotone || is_modified) || (flags & Step::kBoundary)) {
       largest = tree_max<Keys>([&](int i) { return scores.values[i]; });
     }
-    const bool rebases =
-        __any_sync(kAllLanes, Config::kMaxScores || softmax_.is_outgrown_by(largest));
+    const bool rescales =
+        __any_sync(kAllLanes, Config::kMaxScores || softmax_.exceeds_threshold(largest));
     float factor = 1;
-    if (rebases) factor = softmax_.rebase(scores, [&](int) { return largest; }).of[0];
+    if (rescales) factor = softmax_.rescale(scores, [&](int) { return largest; }).of[0];
     if (kIsFp8) denominator_ = flags & Step::kFirst ? 0.f : denominator_ * factor;
     softmax_.to_exponents(scores);
-    store_weights(scores, address);
+    store_probs(scores, address);
     if constexpr (Config::kDropout) drop_in_place(step.kv_start, address);
-    if (rebases && !(flags & Step::kFirst)) rescale<SumColumns>(sums, factor);
+    if (rescales && !(flags & Step::kFirst)) rescale_acc<AccColumns>(acc, factor);
     await_stores();
   }
 
@@ -97,36 +98,36 @@ class RowSoftmax {
   }
 
  private:
-  EXT_DEVICE void modify(PieceMod<ScoreMod>& mod, Piece& piece, int i, const Step& step,
+  EXT_DEVICE void modify(ChunkMod<ScoreMod>& mod, Chunk& chunk, int i, const Step& step,
                          const ScoreColumns& columns) const {
-    if (Config::kScales) piece.scale_rows({product_scale_});
-    mod.apply(args_, columns.pieces[i], piece, q_, step.kv_start + kPieceKeys * i);
+    if (Config::kScales) chunk.scale_rows({logit_scale_});
+    mod.apply(args_, columns.chunks[i], chunk, q_, step.kv_start + kChunkKeys * i);
   }
 
   EXT_DEVICE void modify(Scores& scores, const Step& step, const ScoreColumns& columns) {
 #pragma unroll
-    for (int i = 0; i < kPieces; ++i) {
-      PieceMod<ScoreMod> fetched = score_mod_;
-      if (i + 1 < kPieces) score_mod_.fetch(args_, step.kv_start + kPieceKeys * (i + 1));
-      modify(fetched, reinterpret_cast<Piece*>(&scores)[i], i, step, columns);
+    for (int i = 0; i < kChunks; ++i) {
+      ChunkMod<ScoreMod> fetched = score_mod_;
+      if (i + 1 < kChunks) score_mod_.fetch(args_, step.kv_start + kChunkKeys * (i + 1));
+      modify(fetched, reinterpret_cast<Chunk*>(&scores)[i], i, step, columns);
     }
   }
 
   EXT_DEVICE void modify_in_place(const Step& step, bool is_masked,
                                   const ScoreColumns& score_columns,
                                   const MaskColumns& mask_columns, u32 address) {
-    PieceMod<MaskMod> mask;
+    ChunkMod<MaskMod> mask;
     if (is_masked) mask.start(args_, step.tile, q_);
 #pragma unroll 1
-    for (int i = 0; i < kPieces; ++i, address += kPieceKeys) {
-      PieceMod<ScoreMod> fetched = score_mod_;
-      if (i + 1 < kPieces) score_mod_.fetch(args_, step.kv_start + kPieceKeys * (i + 1));
-      Piece piece;
-      load(piece, address);
-      if (ScoreMod::kActive) modify(fetched, piece, i, step, score_columns);
+    for (int i = 0; i < kChunks; ++i, address += kChunkKeys) {
+      ChunkMod<ScoreMod> fetched = score_mod_;
+      if (i + 1 < kChunks) score_mod_.fetch(args_, step.kv_start + kChunkKeys * (i + 1));
+      Chunk chunk;
+      load(chunk, address);
+      if (ScoreMod::kActive) modify(fetched, chunk, i, step, score_columns);
       if (is_masked)
-        mask.apply(args_, mask_columns.pieces[i], piece, q_, step.kv_start + kPieceKeys * i);
-      store_row<kPieceKeys>(address, reinterpret_cast<const u32*>(piece.values));
+        mask.apply(args_, mask_columns.chunks[i], chunk, q_, step.kv_start + kChunkKeys * i);
+      store_row<kChunkKeys>(address, reinterpret_cast<const u32*>(chunk.values));
     }
     await_stores();
   }
@@ -144,21 +145,21 @@ class RowSoftmax {
   }
 
   // Sixteen columns at a time, so that the stores run beside the exponentials.
-  EXT_DEVICE void store_weights(const Scores& exponents, u32 address) {
-    constexpr int kPerWord = 4 / sizeof(Element), kPerPiece = 16 * kPerWord;
+  EXT_DEVICE void store_probs(const Scores& exponents, u32 address) {
+    constexpr int kPerWord = 4 / sizeof(Element), kPerVector = 16 * kPerWord;
 #pragma unroll
-    for (int first = 0; first < Keys; first += kPerPiece) {
-      WholeRow<kPerPiece> piece;
-      piece.for_each([&](float& exponent, int, int i) { exponent = exponents.values[first + i]; });
-      softmax_.accept(softmax_.weigh_in_place(piece));
+    for (int first = 0; first < Keys; first += kPerVector) {
+      WholeRow<kPerVector> chunk;
+      chunk.for_each([&](float& exponent, int, int i) { exponent = exponents.values[first + i]; });
+      softmax_.accept(softmax_.exponentiate_in_place(chunk));
       u32 words[16];
 #pragma unroll
       for (int i = 0; i < 16; ++i) {
-        const float* weights = piece.values + kPerWord * i;
+        const float* probs = chunk.values + kPerWord * i;
         if constexpr (kPerWord == 2) {
-          words[i] = Element::pack(weights[0], weights[1]);
+          words[i] = Element::pack(probs[0], probs[1]);
         } else {
-          words[i] = Element::pack({weights[0], weights[1]}, {weights[2], weights[3]});
+          words[i] = Element::pack({probs[0], probs[1]}, {probs[2], probs[3]});
         }
       }
       store_row<16>(address + first / kPerWord, words);
@@ -166,7 +167,7 @@ class RowSoftmax {
     }
   }
 
-  // Pairs of fp16 hold the sums of eight weights to within 0.15%, and cannot overflow.
+  // Pairs of fp16 hold the sums of eight probabilities to within 0.15%, and cannot overflow.
   static EXT_DEVICE float sum_of_e4m3(const u32 (&words)[16]) {
     return tree_sum<4>([&](int group) {
       const auto of_word = [&](int i) {
@@ -196,13 +197,13 @@ class RowSoftmax {
   }
 
   template <int Columns>
-  static EXT_DEVICE void rescale(u32 address, float factor) {
+  static EXT_DEVICE void rescale_acc(u32 address, float factor) {
 #pragma unroll 1
     for (int first = 0; first < Columns; first += 32) {
-      WholeRow<32> sums;
-      load(sums, address + first);
-      sums.scale_rows({factor});
-      store_row<32>(address + first, reinterpret_cast<const u32*>(sums.values));
+      WholeRow<32> acc;
+      load(acc, address + first);
+      acc.scale_rows({factor});
+      store_row<32>(address + first, reinterpret_cast<const u32*>(acc.values));
     }
   }
 
@@ -210,10 +211,10 @@ class RowSoftmax {
   const Extras<Config>& extras_;
   const float log2_scale_;
   OnlineSoftmax<Element, 1> softmax_;
-  PieceMod<ScoreMod> score_mod_;
+  ChunkMod<ScoreMod> score_mod_;
   Dropout dropout_;
-  float product_scale_;
-  float denominator_;  // the sum of the weights as rounded to FP8
+  float logit_scale_;
+  float denominator_;  // the sum of the probabilities as rounded to FP8
   int q_;
   bool rises_;
 };

@@ -1,7 +1,7 @@
-// The descriptors of tcgen05's operands and products. ptxas checks none of their bits.
+// The descriptors of tcgen05's operands and MMAs. ptxas checks none of their bits.
 #pragma once
 
-#include "common/mx_formats.cuh"
+#include "quant/mx_formats.cuh"
 
 namespace ext::sm100 {
 
@@ -16,8 +16,8 @@ EXT_DEVICE constexpr u64 with_contiguous_k(u32 address) {
   return matrix_descriptor(address, 16, 1024, 2);
 }
 
-EXT_DEVICE constexpr u64 with_contiguous_n(u32 address, u32 panel_bytes) {
-  return matrix_descriptor(address, panel_bytes, 1024, 2);
+EXT_DEVICE constexpr u64 with_contiguous_n(u32 address, u32 atom_bytes) {
+  return matrix_descriptor(address, atom_bytes, 1024, 2);
 }
 
 // One tile of the scales' 128 x 4 swizzle.
@@ -36,26 +36,26 @@ constexpr u32 kTypeCode<mx::E5M2> = 1;
 template <>
 constexpr u32 kTypeCode<mx::E2M1> = 5;
 
-// Every product has 128 rows, and 32 bytes of K.
-template <class Left, class Right>
+// Every MMA has 128 rows, and 32 bytes of K.
+template <class A, class B>
 EXT_DEVICE constexpr u32 shape_and_types(u32 columns) {
-  return kTypeCode<Left> << 7 | kTypeCode<Right> << 10 | columns / 8 << 17 | 128 / 16 << 24;
+  return kTypeCode<A> << 7 | kTypeCode<B> << 10 | columns / 8 << 17 | 128 / 16 << 24;
 }
 
 template <class Element>
-EXT_DEVICE constexpr u32 float_product(u32 columns, bool has_contiguous_n) {
+EXT_DEVICE constexpr u32 float_mma_descriptor(u32 columns, bool has_contiguous_n) {
   return shape_and_types<Element, Element>(columns) | 1 << 4 | has_contiguous_n << 16;
 }
 
-template <class Left, class Right>
-EXT_DEVICE constexpr u32 integer_product(u32 columns) {
-  return shape_and_types<Left, Right>(columns) | 2 << 4;
+template <class A, class B>
+EXT_DEVICE constexpr u32 integer_mma_descriptor(u32 columns) {
+  return shape_and_types<A, B>(columns) | 2 << 4;
 }
 
-// `block` chooses among the four scales in a cell.
-template <class Left, class Right>
-EXT_DEVICE constexpr u32 scaled_product(u32 columns, u32 block) {
-  return shape_and_types<Left, Right>(columns) | block << 4 | 1 << 23 | block << 29;
+// `block` chooses among the four scales in a TMEM column.
+template <class A, class B>
+EXT_DEVICE constexpr u32 scaled_mma_descriptor(u32 columns, u32 block) {
+  return shape_and_types<A, B>(columns) | block << 4 | 1 << 23 | block << 29;
 }
 
 }  // namespace ext::sm100

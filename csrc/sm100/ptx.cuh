@@ -1,5 +1,5 @@
-// Blackwell's instructions: tensor memory, and the products that live in it. Barriers and TMA are
-// Hopper's. An address in tensor memory is lane << 16 | column, and a lane holds a row.
+// Blackwell's instructions: TMEM, and the MMAs that live in it. Barriers and TMA are
+// Hopper's. An address in TMEM is lane << 16 | column, and a lane holds a row.
 #pragma once
 
 #include "sm100/descriptors.cuh"
@@ -23,7 +23,7 @@ EXT_DEVICE void fence_after_barrier() {
 template <int Columns>
 EXT_DEVICE void allocate_columns(u32& address) {
   static_assert(Columns >= 32 && Columns <= 512 && (Columns & Columns - 1) == 0,
-                "tensor memory comes in powers of two, from 32 to 512 columns");
+                "TMEM comes in powers of two, from 32 to 512 columns");
   asm volatile("tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32 [%0], %1;" ::"r"(
                    shared_address(&address)),
                "n"(Columns)
@@ -52,7 +52,7 @@ EXT_DEVICE void load_row(u32* words, u32 address) {
 }
 
 // 16 columns of 16 lanes, as in a Fragment.
-EXT_DEVICE void load_fragment_piece(u32* words, u32 address) {
+EXT_DEVICE void load_fragment_vector(u32* words, u32 address) {
   asm volatile("tcgen05.ld.sync.aligned.16x256b.x2.b32 {" EXT_SLOTS_16 "}, [%8];"
                : EXT_WORDS_8("=r") : "r"(address) : "memory");
 }
@@ -86,7 +86,7 @@ EXT_DEVICE void load_row_and_extreme(float* words, float& extreme, u32 address) 
   if constexpr (Which == kLargest) { EXT_LOAD_EXTREME(".max"); } else { EXT_LOAD_EXTREME(".min"); }
 }
 
-// The compiler does not know that loads are asynchronous: pin their registers after this.
+// The compiler does not know that loads are asynchronous: fence their registers after this.
 EXT_DEVICE void await_loads() { asm volatile("tcgen05.wait::ld.sync.aligned;" ::: "memory"); }
 EXT_DEVICE void await_stores() { asm volatile("tcgen05.wait::st.sync.aligned;" ::: "memory"); }
 
@@ -95,46 +95,45 @@ EXT_DEVICE void await_stores() { asm volatile("tcgen05.wait::st.sync.aligned;" :
 #define EXT_MMA(KIND, LEFT, CONSTRAINT)                                                     \
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %4, 0;"                                      \
                "  tcgen05.mma.cta_group::1.kind::" KIND " [%0], " LEFT ", %2, %3, p; }"     \
-               :: "r"(sums), CONSTRAINT(left), "l"(right), "r"(product), "r"(u32(accumulates)) \
+               :: "r"(acc), CONSTRAINT(a), "l"(b), "r"(descriptor), "r"(u32(accumulates)) \
                : "memory")
 
-// `left` and `right` are descriptors of shared memory.
+// `a` and `b` are descriptors of shared memory.
 template <Kind Of>
-EXT_DEVICE void multiply(u32 sums, u64 left, u64 right, u32 product, bool accumulates) {
+EXT_DEVICE void mma_ss(u32 acc, u64 a, u64 b, u32 descriptor, bool accumulates) {
   if constexpr (Of == kHalves) EXT_MMA("f16", "%1", "l");
   if constexpr (Of == kBytes) EXT_MMA("f8f6f4", "%1", "l");
   if constexpr (Of == kIntegers) EXT_MMA("i8", "%1", "l");
 }
 
-// `left` is eight columns of tensor memory.
+// `a` is eight columns of TMEM.
 template <Kind Of>
-EXT_DEVICE void multiply_cells(u32 sums, u32 left, u64 right, u32 product, bool accumulates) {
+EXT_DEVICE void mma_ts(u32 acc, u32 a, u64 b, u32 descriptor, bool accumulates) {
   static_assert(Of != kIntegers);
   if constexpr (Of == kHalves) EXT_MMA("f16", "[%1]", "r");
   if constexpr (Of == kBytes) EXT_MMA("f8f6f4", "[%1]", "r");
 }
 // clang-format on
 
-EXT_DEVICE void multiply_scaled(u32 sums, u64 left, u64 right, u32 product, u32 left_scales,
-                                u32 right_scales, bool accumulates) {
+EXT_DEVICE void mma_block_scaled(u32 acc, u64 a, u64 b, u32 descriptor, u32 a_scales, u32 b_scales,
+                                 bool accumulates) {
   asm volatile(
       "{ .reg .pred p; setp.ne.b32 p, %6, 0;"
       "  tcgen05.mma.cta_group::1.kind::mxf8f6f4.block_scale"
-      "  [%0], %1, %2, %3, [%4], [%5], p; }" ::"r"(sums),
-      "l"(left), "l"(right), "r"(product), "r"(left_scales), "r"(right_scales),
-      "r"(u32(accumulates))
+      "  [%0], %1, %2, %3, [%4], [%5], p; }" ::"r"(acc),
+      "l"(a), "l"(b), "r"(descriptor), "r"(a_scales), "r"(b_scales), "r"(u32(accumulates))
       : "memory");
 }
 
-// From a tile of the 128 x 4 swizzle to four columns, as multiply_scaled reads them.
+// From a tile of the 128 x 4 swizzle to four columns, as mma_block_scaled reads them.
 EXT_DEVICE void copy_scales(u32 address, const void* tile) {
   asm volatile("tcgen05.cp.cta_group::1.32x128b.warpx4 [%0], %1;" ::"r"(address),
                "l"(scale_tile(shared_address(tile)))
                : "memory");
 }
 
-// Arrives once this thread's products and copies have all finished.
-EXT_DEVICE void arrive_when_finished(Barrier& barrier) {
+// Arrives once this thread's MMAs and copies have all finished.
+EXT_DEVICE void tcgen05_commit(Barrier& barrier) {
   asm volatile("tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 [%0];" ::"r"(
                    barrier.address())
                : "memory");

@@ -1,7 +1,7 @@
 // One pass of attention's backward with mma.sync. sm90/attention_backward.cuh describes the passes.
 //
-// A thread block takes one tile. Warp 0 also walks, a step ahead, and keeps its place in shared
-// memory, since no registers are to spare.
+// A CTA takes one tile. Warp 0 also iterates over the blocks, a step ahead, and keeps its place in
+// shared memory, since no registers are to spare.
 //
 // Shared memory's bandwidth bounds the kernel, so the more rows that share each read the better. A
 // warp has kFragments x 16 rows. Where their dK and dV would not both fit, kPaired gives the rows
@@ -14,7 +14,7 @@
 //                                        | dQ, of which each warp has 32 queries and some dims
 #pragma once
 
-#include "common/backward_ends.cuh"
+#include "attention/dq_accumulator.cuh"
 #include "sm80/tile.cuh"
 
 namespace ext::sm80 {
@@ -28,14 +28,14 @@ struct AttentionBackward {
   static constexpr bool kPaired = Config::kPaired;
   static constexpr int kHalves = 1 + kPaired, kOwnColumns = kColumns / kHalves;
   static constexpr int kThreads = 2 * kRows / kFragments * kHalves, kStages = Config::kStages;
-  static constexpr bool kKeysStay = Config::kKeysStay, kQkSums = Config::kQkSums;
-  static constexpr bool kValueSums = Config::kValueSums, kAddsQueries = Config::kAddsQueries;
-  static constexpr int kSumsDim = (Config::kQkDim + 63) / 64 * 64;
-  static constexpr int kOwnDims = kSumsDim * kColumns / kThreads;
-  static_assert(!kAddsQueries || (kOwnDims & (kOwnDims - 1)) == 0, "see Tile::at");
-  static_assert(!kPaired || (kAddsQueries && kValueSums && Config::kQkDim == Config::kVDim),
+  static constexpr bool kKvStationary = Config::kKvStationary, kQkGradient = Config::kQkGradient;
+  static constexpr bool kVGradient = Config::kVGradient, kFusedDq = Config::kFusedDq;
+  static constexpr int kDqAccDim = (Config::kQkDim + 63) / 64 * 64;
+  static constexpr int kOwnDims = kDqAccDim * kColumns / kThreads;
+  static_assert(!kFusedDq || (kOwnDims & (kOwnDims - 1)) == 0, "see Tile::at");
+  static_assert(!kPaired || (kFusedDq && kVGradient && Config::kQkDim == Config::kVDim),
                 "both warps of a pair run one code");
-  static constexpr int kSteps = 4;  // in use are the last, this, the next and the walker's
+  static constexpr int kSteps = 4;  // in use are the last, this, the next and the scheduler's
 
   using Scores = Fragment<kOwnColumns>;
   using QkRows = Tile<kRows, Config::kQkDim>;
@@ -44,8 +44,8 @@ struct AttentionBackward {
   struct Params {
     RowInput qk_rows, v_rows, qk_columns, v_columns;
     RowOutput d_qk, d_v;
-    float4* query_sums;
-    TileOrder order;
+    float4* dq_acc;
+    TileScheduler scheduler;
     typename Config::Blocks blocks;
     BackwardInputs<Config> in;
   };
@@ -60,34 +60,34 @@ struct AttentionBackward {
   struct Shared {
     QkRows qk_rows;
     Stage stages[kStages];
-    Buffers<VRows, kQkSums> v_rows;
-    Buffers<Tile<kRows, kColumns>, kAddsQueries + kPaired> transposed;  // dS, then P
+    Buffers<VRows, kQkGradient> v_rows;
+    Buffers<Tile<kRows, kColumns>, kFusedDq + kPaired> transposed;  // dS, then P
     BackwardStep steps[kSteps];
-    BackwardWalk<kRows, kColumns, kKeysStay> walk;
+    BackwardBlockIterator<kRows, kColumns, kKvStationary> iterator;
   };
   static_assert(sizeof(Shared) <= Config::kSharedBytes, "the launch has too little shared memory");
 
   static EXT_DEVICE void run(const Params& p) {
     Shared& shared = dynamic_shared<Shared>();
     if (threadIdx.x < 32) {
-      walk_on(p, shared, {p.in.sizes, p.in.extras, p.order, blockIdx.x}, 0);
+      advance_iterator(p, shared, {p.in.sizes, p.in.extras, p.scheduler, blockIdx.x}, 0);
     }
     __syncthreads();
     if (!(shared.steps[0].flags & Step::kEnd)) load_rows(p, shared);
     load_columns(p, shared, 0);
 
     ScoreGradients<Config, kOwnColumns> gradients[kFragments];
-    Fragment<QkRows::kColumns> qk_sums[kFragments] = {};  // or dV, in the second of a pair
-    Fragment<VRows::kColumns> value_sums[kFragments] = {};
+    Fragment<QkRows::kColumns> qk_acc[kFragments] = {};  // or dV, in the second of a pair
+    Fragment<VRows::kColumns> v_acc[kFragments] = {};
     u32 n = 0;
     for (; !(shared.steps[n % kSteps].flags & Step::kEnd); ++n) {
-      if (threadIdx.x < 32) walk_on(p, shared, shared.walk, n + 1);
+      if (threadIdx.x < 32) advance_iterator(p, shared, shared.iterator, n + 1);
       await_copies<0>();
       __syncthreads();
       if (kStages == 2) load_columns(p, shared, n + 1);
       const Stage& stage = shared.stages[n % kStages];
-      Operand<kOwnColumns> weights[kFragments], d_scores[kFragments];
-      find_gradients(p, shared, n, gradients, weights, d_scores);
+      Operand<kOwnColumns> probs[kFragments], d_scores[kFragments];
+      find_gradients(p, shared, n, gradients, probs, d_scores);
       if constexpr (kPaired) {
         __syncthreads();
         const auto& left = shared.transposed[half()];
@@ -95,24 +95,24 @@ struct AttentionBackward {
         const auto from_shared = [&](u32(&words)[4], int f, int column) {
           load_matrices<false>(words, left.at(corner, 16 * f, column));
         };
-        accumulate<Element, kColumns>(qk_sums, from_shared, half() ? stage.v : stage.qk);
+        accumulate<Element, kColumns>(qk_acc, from_shared, half() ? stage.v : stage.qk);
       } else {
-        if (kValueSums) accumulate<Element>(value_sums, weights, stage.v);
-        if (kQkSums) accumulate<Element>(qk_sums, d_scores, stage.qk);
+        if (kVGradient) accumulate<Element>(v_acc, probs, stage.v);
+        if (kQkGradient) accumulate<Element>(qk_acc, d_scores, stage.qk);
       }
-      if (kStages == 1 || (kAddsQueries && !kPaired)) __syncthreads();
+      if (kStages == 1 || (kFusedDq && !kPaired)) __syncthreads();
       if (kStages == 1) load_columns(p, shared, n + 1);
-      if constexpr (kAddsQueries) add_to_queries(p, shared, shared.steps[n % kSteps]);
+      if constexpr (kFusedDq) add_to_queries(p, shared, shared.steps[n % kSteps]);
     }
 #pragma unroll
     for (int f = 0; f < kFragments; ++f) {
       const BackwardStep& step = shared.steps[n % kSteps];
       if constexpr (kPaired) {
-        if (half()) store_value_gradient(p.in, step, first_row(f), p.d_v, qk_sums[f]);
-      } else if (kValueSums) {
-        store_value_gradient(p.in, step, first_row(f), p.d_v, value_sums[f]);
+        if (half()) store_value_gradient(p.in, step, first_row(f), p.d_v, qk_acc[f]);
+      } else if (kVGradient) {
+        store_value_gradient(p.in, step, first_row(f), p.d_v, v_acc[f]);
       }
-      if (kQkSums && !half()) store_qk_gradient(p.in, step, first_row(f), p.d_qk, qk_sums[f]);
+      if (kQkGradient && !half()) store_qk_gradient(p.in, step, first_row(f), p.d_qk, qk_acc[f]);
     }
   }
 
@@ -128,52 +128,52 @@ struct AttentionBackward {
   template <class Gradients>
   static EXT_DEVICE void find_gradients(const Params& p, Shared& shared, u32 n,
                                         Gradients (&gradients)[kFragments],
-                                        Operand<kOwnColumns> (&weights)[kFragments],
+                                        Operand<kOwnColumns> (&probs)[kFragments],
                                         Operand<kOwnColumns> (&d_scores)[kFragments]) {
     const BackwardStep step = half_of(shared.steps[n % kSteps], half());
     const Stage& stage = shared.stages[n % kStages];
     const auto& mods = stage.mods[half()];
     const int column = half() * kOwnColumns;
     const bool irregular = Gradients::is_irregular(step.flags);
-    u64 hidden[kFragments] = {};
+    u64 masked_out[kFragments] = {};
 #pragma unroll
     for (int f = 0; f < kFragments; ++f) {
       if (step.flags & BackwardStep::kNewHead) gradients[f].start_head(p.in, step, first_row(f));
-      if (irregular) hidden[f] = gradients[f].find_hidden(p.in, step, mods, first_row(f));
+      if (irregular) masked_out[f] = gradients[f].find_masked_out(p.in, step, mods, first_row(f));
     }
-    Scores scores[kFragments] = {}, d_weights[kFragments] = {};
+    Scores scores[kFragments] = {}, d_probs[kFragments] = {};
     multiply_rows<Element>(scores, shared.qk_rows, own_row(), stage.qk, column);
-    if constexpr (kQkSums)
-      multiply_rows<Element>(d_weights, shared.v_rows[0], own_row(), stage.v, column);
+    if constexpr (kQkGradient)
+      multiply_rows<Element>(d_probs, shared.v_rows[0], own_row(), stage.v, column);
 #pragma unroll
     for (int f = 0; f < kFragments; ++f) {
       const typename Gradients::Context context = {
-          p.in, step, mods, stage.stats + column, first_row(f), hidden[f]};
-      gradients[f].subtract_references(context, step.flags, scores[f]);
-      gradients[f].template finish</*Weighed=*/false>(context, irregular, scores[f], d_weights[f],
-                                                      weights[f], d_scores[f]);
-      if constexpr (kAddsQueries)
-        shared.transposed[0].store(d_scores[f], own_row() + 16 * f, column);
-      if constexpr (kPaired) shared.transposed[1].store(weights[f], own_row() + 16 * f, column);
+          p.in, step, mods, stage.stats + column, first_row(f), masked_out[f]};
+      gradients[f].subtract_row_maxima(context, step.flags, scores[f]);
+      gradients[f].template finish</*HasProbs=*/false>(context, irregular, scores[f], d_probs[f],
+                                                       probs[f], d_scores[f]);
+      if constexpr (kFusedDq) shared.transposed[0].store(d_scores[f], own_row() + 16 * f, column);
+      if constexpr (kPaired) shared.transposed[1].store(probs[f], own_row() + 16 * f, column);
     }
   }
 
   // Run by one whole warp.
-  static EXT_DEVICE void walk_on(const Params& p, Shared& shared, decltype(Shared::walk) walk,
-                                 u32 n) {
-    const u32 far = n == 0 ? *p.in.far_flag : walk.step.flags & BackwardStep::kFar;
-    walk.step.flags = walk.advance(p.in.sizes, p.blocks) ? walk.step.flags | far : Step::kEnd;
+  static EXT_DEVICE void advance_iterator(const Params& p, Shared& shared,
+                                          decltype(Shared::iterator) iterator, u32 n) {
+    const u32 far = n == 0 ? *p.in.far_flag : iterator.step.flags & BackwardStep::kFar;
+    iterator.step.flags =
+        iterator.advance(p.in.sizes, p.blocks) ? iterator.step.flags | far : Step::kEnd;
     __syncwarp();
-    if (threadIdx.x == 0) shared.walk = walk, shared.steps[n % kSteps] = walk.step;
+    if (threadIdx.x == 0) shared.iterator = iterator, shared.steps[n % kSteps] = iterator.step;
     __syncwarp();
   }
 
   static EXT_DEVICE void load_rows(const Params& p, Shared& shared) {
     const BackwardStep& step = shared.steps[0];
-    const int head = kKeysStay ? step.kv_head : step.head;
-    const int end = kKeysStay ? step.limits.length : p.in.sizes.q_len;
+    const int head = kKvStationary ? step.kv_head : step.head;
+    const int end = kKvStationary ? step.limits.length : p.in.sizes.q_len;
     shared.qk_rows.template load<kThreads>(p.qk_rows, step.batch, head, step.row_start, end);
-    if constexpr (kQkSums)
+    if constexpr (kQkGradient)
       shared.v_rows[0].template load<kThreads>(p.v_rows, step.batch, head, step.row_start, end);
   }
 
@@ -181,11 +181,11 @@ struct AttentionBackward {
     const BackwardStep step = shared.steps[n % kSteps];
     if (step.flags & Step::kEnd) return;
     Stage& stage = shared.stages[n % kStages];
-    const int head = kKeysStay ? step.head : step.kv_head;
-    const int end = kKeysStay ? p.in.sizes.q_len : step.limits.length;
+    const int head = kKvStationary ? step.head : step.kv_head;
+    const int end = kKvStationary ? p.in.sizes.q_len : step.limits.length;
     stage.qk.template load<kThreads>(p.qk_columns, step.batch, head, step.column_start, end);
     stage.v.template load<kThreads>(p.v_columns, step.batch, head, step.column_start, end);
-    if (const int q = 2 * thread_index(); kKeysStay && q < kColumns) {
+    if (const int q = 2 * thread_index(); kKvStationary && q < kColumns) {
       copy_16_bytes(shared_address(stage.stats + q),
                     p.in.stats + p.in.query_index(step, step.column_start + q), 16);
     }
@@ -202,12 +202,12 @@ struct AttentionBackward {
     const auto transposed = [&](u32(&words)[4], int f, int key) {
       load_matrices<true>(words, d_scores.at(corner, key, 16 * f));
     };
-    Fragment<kOwnDims> sums[2] = {};
-    accumulate<Element, kRows>(sums, transposed, shared.qk_rows, own_dim);
+    Fragment<kOwnDims> acc[2] = {};
+    accumulate<Element, kRows>(acc, transposed, shared.qk_rows, own_dim);
 #pragma unroll
     for (int f = 0; f < 2; ++f) {
       const i64 query = p.in.query_index(step, step.column_start + own_query + 16 * f);
-      add_query_sums(query_sums_at<kSumsDim>(p.query_sums, query, own_dim), sums[f]);
+      add_to_dq_acc(dq_acc_at<kDqAccDim>(p.dq_acc, query, own_dim), acc[f]);
     }
   }
 };

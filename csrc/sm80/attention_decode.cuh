@@ -1,13 +1,13 @@
-// Attention for a few queries. Memory bounds it, so it serves Hopper too.
+// Split-KV decoding: attention for a few queries. Memory bounds it, so it serves Hopper too.
 //
-// A tile is 16 rows, packed from the queries of the heads that share keys. Its chunks of keys are
-// dealt out in turn to every warp of `parts` thread blocks, which evens out windows and lengths.
-// A warp has a ring of stages to itself, and meets the others only to merge their results.
-// It evaluates the mask before it loads a chunk, and skips one that is hidden.
+// A tile is 16 rows, packed from the queries of a GQA group. Its chunks of keys are
+// dealt out in turn to every warp of `splits` CTAs, which evens out windows and lengths.
+// A warp has a pipeline of stages to itself, and meets the others only to combine their results.
+// It evaluates the mask before it loads a chunk, and skips one that is masked out.
 #pragma once
 
-#include "common/apply_mods.cuh"
-#include "common/merge_parts.cuh"
+#include "attention/apply_mods.cuh"
+#include "attention/split_kv_combine.cuh"
 #include "sm80/tile.cuh"
 
 namespace ext::sm80 {
@@ -26,7 +26,7 @@ struct AttentionDecode {
 
   struct Params {
     RowInput q, k, v;
-    PartialResults<Config> results;
+    SplitResults<Config> results;
     BlockLists lists;  // absent if partial.counts is null
     u32 packed_heads, tiles_per_pack, tiles;
     int evict_first;
@@ -36,7 +36,7 @@ struct AttentionDecode {
 
   struct Shared {
     Tile<16, Config::kQkDim> q;
-    PartWeight weights[kWarps][16];
+    SplitStats probs[kWarps][16];
     union {
       struct {
         Tile<kKeys, Config::kQkDim> k;
@@ -90,13 +90,13 @@ struct AttentionDecode {
 
   struct Chunk {
     int start = 0, end = 0;  // equal when there is none
-    u32 hidden = 0;          // a bit for each of the thread's scores
+    u32 masked_out = 0;      // a bit for each of the thread's scores
   };
 
   // Yields this warp's chunks that have a visible score, examining 32 candidates at a time.
-  class ChunkWalk {
+  class ChunkIterator {
    public:
-    EXT_DEVICE ChunkWalk(const Params& p, const PackedTile& tile)
+    EXT_DEVICE ChunkIterator(const Params& p, const PackedTile& tile)
         : p_(p),
           tile_(tile),
           limits_(p.results.extras.limits(p.results.sizes, tile.batch)),
@@ -105,14 +105,15 @@ struct AttentionDecode {
       count_ = (end_ + kKeys - 1) / kKeys;
       if (!p.lists.partial.counts) return;
       partial_count_ = p.lists.partial.count(tile.batch, tile.first_head, 0);
-      count_ = (partial_count_ + p.lists.full.count(tile.batch, tile.first_head, 0)) * pieces();
+      count_ = (partial_count_ + p.lists.full.count(tile.batch, tile.first_head, 0)) *
+               chunks_per_block();
     }
 
     EXT_DEVICE Chunk next(const Row (&rows)[2]) {
       while (true) {
         while (waiting_ == 0) {
           if (examined_ >= count_) return {};
-          const int workers = p_.results.parts * kWarps;
+          const int workers = p_.results.splits * kWarps;
           candidate_ = candidate(examined_ + threadIdx.x % 32 * workers);
           waiting_ = __ballot_sync(kAllLanes, candidate_.start < candidate_.end);
           examined_ += 32 * workers;
@@ -121,38 +122,40 @@ struct AttentionDecode {
         waiting_ &= waiting_ - 1;
         Chunk chunk = {__shfl_sync(kAllLanes, candidate_.start, lane),
                        __shfl_sync(kAllLanes, candidate_.end, lane)};
-        const bool masked = MaskMod::kActive && __shfl_sync(kAllLanes, candidate_.hidden, lane);
+        const bool masked = MaskMod::kActive && __shfl_sync(kAllLanes, candidate_.masked_out, lane);
         if (!masked && chunk.start + kKeys <= min(chunk.end, limits_.end_for(0))) return chunk;
 #pragma unroll(MaskMod::kRolled ? 1 : Scores::kPerRow)
         for (int i = 0; i < Scores::kPerRow; ++i) {
           const int kv = chunk.start + Scores::first_column() + Scores::column_offset(i);
 #pragma unroll
           for (int r = 0; r < 2; ++r) {
-            const bool hidden = kv >= min(chunk.end, limits_.end_for(rows[r].q)) ||
-                                (masked && rows[r].mask_mod.apply(p_, 0.f, rows[r].q, kv) != 0.f);
-            chunk.hidden |= u32(hidden) << (2 * i + r);
+            const bool masked_out =
+                kv >= min(chunk.end, limits_.end_for(rows[r].q)) ||
+                (masked && rows[r].mask_mod.apply(p_, 0.f, rows[r].q, kv) != 0.f);
+            chunk.masked_out |= u32(masked_out) << (2 * i + r);
           }
         }
-        if (__any_sync(kAllLanes, __popc(chunk.hidden) < 2 * Scores::kPerRow)) return chunk;
+        if (__any_sync(kAllLanes, __popc(chunk.masked_out) < 2 * Scores::kPerRow)) return chunk;
       }
     }
 
    private:
-    EXT_DEVICE u32 pieces() const { return (p_.lists.kv_block + kKeys - 1) / kKeys; }
+    EXT_DEVICE u32 chunks_per_block() const { return (p_.lists.kv_block + kKeys - 1) / kKeys; }
 
-    // Here `hidden` says whether the mask applies.
+    // Here `masked_out` says whether the mask applies.
     EXT_DEVICE Chunk candidate(int i) const {
       const BlockLists& lists = p_.lists;
       if (i >= count_) return {};
       if (!lists.partial.counts) return {i * kKeys, end_, true};
-      const int entry = i / pieces();
+      const int entry = i / chunks_per_block();
       const bool is_partial = entry < partial_count_;
       const int block =
           is_partial ? lists.partial.index(tile_.batch, tile_.first_head, 0, entry)
                      : lists.full.index(tile_.batch, tile_.first_head, 0, entry - partial_count_);
       if (block < 0 || block >= lists.kv_blocks) return {};
       const int first = block * lists.kv_block;
-      return {first + int(i % pieces()) * kKeys, min(first + lists.kv_block, end_), is_partial};
+      return {first + int(i % chunks_per_block()) * kKeys, min(first + lists.kv_block, end_),
+              is_partial};
     }
 
     const Params& p_;
@@ -185,16 +188,16 @@ struct AttentionDecode {
     }
 
     auto& stages = shared.of_warp[warp].stages;
-    ChunkWalk walk(p, tile);
+    ChunkIterator iterator(p, tile);
     Chunk queue[kStages];
     OnlineSoftmax<Element> softmax(p.log2_scale);
-    Fragment<VTile::kColumns> sums[1] = {};
+    Fragment<VTile::kColumns> acc[1] = {};
     // Round n loads chunk n, then uses chunk n + 1 - kStages.
 #pragma unroll 1
     for (int n = 0;; ++n) {
 #pragma unroll
       for (int i = 1; i < kStages; ++i) queue[i - 1] = queue[i];
-      const Chunk last = queue[kStages - 1] = walk.next(rows);
+      const Chunk last = queue[kStages - 1] = iterator.next(rows);
       __syncwarp();
       if (last.start < last.end && p.evict_first) {
         load(p, stages[n % kStages], tile.batch, kv_head, last, CachePolicy(true));
@@ -208,13 +211,13 @@ struct AttentionDecode {
       if (n == kStages - 1) __syncthreads();  // for Q
       if (queue[0].start == queue[0].end) break;
       Scores scores[1] = {};
-      Operand<kKeys> weights[1];
+      Operand<kKeys> probs[1];
       multiply_rows<Element>(scores, shared.q, 0, stages[(n + 1) % kStages].k);
-      sums[0].scale_rows(weigh(p, rows, queue[0], softmax, scores[0]));
-      scores[0].template pack<Element>(weights[0]);
-      accumulate<Element>(sums, weights, stages[(n + 1) % kStages].v);
+      acc[0].scale_rows(exponentiate(p, rows, queue[0], softmax, scores[0]));
+      scores[0].template pack<Element>(probs[0]);
+      accumulate<Element>(acc, probs, stages[(n + 1) % kStages].v);
     }
-    merge_warps(p, shared, tile, softmax.totals(), sums[0]);
+    merge_warps(p, shared, tile, softmax.totals(), acc[0]);
   }
 
   template <class Stage, class... Policy>
@@ -224,39 +227,39 @@ struct AttentionDecode {
     stage.v.template load<32>(p.v, batch, head, chunk.start, chunk.end, policy...);
   }
 
-  // Turns products into weights. Returns the factors for the sums so far.
-  static EXT_DEVICE RowPair weigh(const Params& p, const Row (&rows)[2], Chunk chunk,
-                                  OnlineSoftmax<Element>& softmax, Scores& scores) {
+  // Turns logits into probabilities. Returns the factors for the accumulators so far.
+  static EXT_DEVICE RowPair exponentiate(const Params& p, const Row (&rows)[2], Chunk chunk,
+                                         OnlineSoftmax<Element>& softmax, Scores& scores) {
     const int first = chunk.start + Scores::first_column();
     scores.for_each([&](float& score, int r, int i) {
       score = rows[r].score_mod.apply(p, score, rows[r].q, first + Scores::column_offset(i));
-      if (chunk.hidden >> (2 * i + r) & 1) score = -infinity();
+      if (chunk.masked_out >> (2 * i + r) & 1) score = -infinity();
     });
-    const RowPair factors = softmax.rebase(scores);
+    const RowPair factors = softmax.rescale(scores);
     softmax.to_exponents(scores);
-    softmax.accept(softmax.weigh_in_place(scores));
-    scores.for_each([&](float& weight, int r, int i) {
+    softmax.accept(softmax.exponentiate_in_place(scores));
+    scores.for_each([&](float& prob, int r, int i) {
       const u32 counter = Dropout::counter(rows[r].q, first + Scores::column_offset(i));
-      if (Config::kDropout && !p.results.extras.keeps(rows[r].dropout, counter)) weight = 0.f;
+      if (Config::kDropout && !p.results.extras.keeps(rows[r].dropout, counter)) prob = 0.f;
     });
     return factors;
   }
 
   static EXT_DEVICE void merge_warps(const Params& p, Shared& shared, const PackedTile& tile,
-                                     const RowTotals& totals, Fragment<VTile::kColumns>& sums) {
-    const int warp = threadIdx.x / 32, row = sums.first_row();
-    sums.for_each([&](float sum, int r, int i) {
-      shared.of_warp[warp].values[row + 8 * r][sums.first_column() + sums.column_offset(i)] =
+                                     const RowTotals& totals, Fragment<VTile::kColumns>& acc) {
+    const int warp = threadIdx.x / 32, row = acc.first_row();
+    acc.for_each([&](float sum, int r, int i) {
+      shared.of_warp[warp].values[row + 8 * r][acc.first_column() + acc.column_offset(i)] =
           sum * totals.inverse_sum.of[r];
     });
 #pragma unroll
     for (int r = 0; r < 2; ++r)
-      shared.weights[warp][row + 8 * r] = {totals.reference.of[r], totals.sum.of[r]};
+      shared.probs[warp][row + 8 * r] = {totals.row_max.of[r], totals.sum.of[r]};
     __syncthreads();
     for (int i = threadIdx.x; i < tile.rows * kVDim; i += 32 * kWarps) {
       const int row = i / kVDim, column = i % kVDim;
-      const MergedColumn merged = merge(kWarps, [&](int part) {
-        return MergedColumn{shared.weights[part][row], shared.of_warp[part].values[row][column]};
+      const CombinedColumn merged = combine(kWarps, [&](int part) {
+        return CombinedColumn{shared.probs[part][row], shared.of_warp[part].values[row][column]};
       });
       p.results.store(tile.batch, tile.head(row), tile.query(row), column, blockIdx.x / p.tiles,
                       merged);

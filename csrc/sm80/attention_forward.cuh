@@ -1,14 +1,14 @@
 // Attention's forward pass with mma.sync, for any GPU without a kernel of its own.
 //
-// A thread block takes one tile. Its four warps hold kFragments x 16 queries each, and all of them
-// load and walk the blocks. Two thread blocks share a multiprocessor, and hide each other's waits.
+// A CTA takes one tile. Its four warps hold kFragments x 16 queries each, and all of them
+// load and iterate over the blocks. Two CTAs share an SM, and hide each other's waits.
 //
 //   barrier: K(n) is here, V is free   | load V(n), stage the mods' columns, S = Q K(n)
 //   barrier: V(n) is here, K is free   | load K(n + 1), mods, softmax, O += P V(n)
 #pragma once
 
-#include "common/apply_mods.cuh"
-#include "common/store_rows.cuh"
+#include "attention/apply_mods.cuh"
+#include "attention/epilogue.cuh"
 #include "sm80/tile.cuh"
 
 namespace ext::sm80 {
@@ -27,7 +27,7 @@ struct AttentionForward {
     AttentionOutput output;
     AttentionSizes sizes;
     Extras<Config> extras;
-    TileOrder order;
+    TileScheduler scheduler;
     typename Config::Blocks blocks;
     float log2_scale;  // applied after the score_mod
     typename Config::ModArgs mod_args;
@@ -42,7 +42,7 @@ struct AttentionForward {
   };
   static_assert(sizeof(Shared) <= Config::kSharedBytes, "the launch has too little shared memory");
 
-  using Sums = Fragment<decltype(Shared::v)::kColumns>;
+  using Accumulator = Fragment<decltype(Shared::v)::kColumns>;
 
   // Of 16 queries.
   struct Rows {
@@ -52,39 +52,39 @@ struct AttentionForward {
 
   static EXT_DEVICE void run(const Params& p) {
     Shared& shared = dynamic_shared<Shared>();
-    const QueryTile tile = p.order.template locate<kRows>(blockIdx.x, p.sizes.heads);
+    const QueryTile tile = p.scheduler.template locate<kRows>(blockIdx.x, p.sizes.heads);
     const int kv_head = u32(tile.head) / p.sizes.heads_per_kv_head;
     const KeyLimits limits = p.extras.limits(p.sizes, tile.batch);
     const auto own_row = [] { return thread_index() / 32 * 16 * kFragments; };
     const auto first_query = [&](int f) {
-      return tile.q_start + own_row() + 16 * f + Sums::first_row();
+      return tile.q_start + own_row() + 16 * f + Accumulator::first_row();
     };
     const auto load_keys = [&](KeyBlock block) {
-      if (block.coverage == kHidden) return;
+      if (block.state == kMaskedOut) return;
       shared.k.template load<kThreads>(p.k, tile.batch, kv_head, block.kv_start, limits.length);
       commit_copies();
     };
 
     const int kv_end = max(limits.end_for(min(tile.q_start + kRows, p.sizes.q_len) - 1), 0);
-    BlockWalk walk(p.blocks.template open<kRows, kKeys>(tile, kv_end), kv_end);
-    KeyBlock next = walk.next();
-    if (next.coverage != kHidden) {
+    BlockIterator iterator(p.blocks.template open<kRows, kKeys>(tile, kv_end), kv_end);
+    KeyBlock next = iterator.next();
+    if (next.state != kMaskedOut) {
       shared.q.template load<kThreads>(p.q, tile.batch, tile.head, tile.q_start, p.sizes.q_len);
     }
     load_keys(next);
-    Sums sums[kFragments] = {};
+    Accumulator acc[kFragments] = {};
     Rows rows[kFragments];
-    const float product_scale = p.extras.product_scale(p.sizes, tile.batch, tile.head);
+    const float logit_scale = p.extras.logit_scale(p.sizes, tile.batch, tile.head);
 #pragma unroll
     for (int f = 0; f < kFragments; ++f) {
-      rows[f].softmax.set_scale(ScoreMod::kActive ? p.log2_scale : p.log2_scale * product_scale);
+      rows[f].softmax.set_scale(ScoreMod::kActive ? p.log2_scale : p.log2_scale * logit_scale);
       rows[f].score_mod.start(p.mod_args, tile, first_query(f));
     }
     const Dropout dropout = p.extras.dropout(p.sizes, tile.batch, tile.head);
 
-    while (next.coverage != kHidden) {
+    while (next.state != kMaskedOut) {
       const int kv_start = next.kv_start;
-      const bool masked = MaskMod::kActive && next.coverage == kPartial;
+      const bool masked = MaskMod::kActive && next.state == kPartial;
       await_copies<0>();
       __syncthreads();
       shared.v.template load<kThreads>(p.v, tile.batch, kv_head, kv_start, limits.length);
@@ -92,19 +92,18 @@ struct AttentionForward {
       if (threadIdx.x < 32) shared.score_columns.fill(p.mod_args, tile.batch, tile.head, kv_start);
       if (threadIdx.x >= 96 && masked)
         shared.mask_columns.fill(p.mod_args, tile.batch, tile.head, kv_start);
-      next = walk.next();
+      next = iterator.next();
       Fragment<kKeys> scores[kFragments] = {};
       multiply_rows<Element>(scores, shared.q, own_row(), shared.k);
       await_copies<0>();
       __syncthreads();
       load_keys(next);
 
-      bool outgrown = false;
+      bool needs_rescale = false;
 #pragma unroll
       for (int f = 0; f < kFragments; ++f) {
         const int q = first_query(f);
-        if (ScoreMod::kActive && Config::kScales)
-          scores[f].scale_rows({product_scale, product_scale});
+        if (ScoreMod::kActive && Config::kScales) scores[f].scale_rows({logit_scale, logit_scale});
         if (ScoreMod::kActive)
           rows[f].score_mod.apply(p.mod_args, shared.score_columns, scores[f], q, kv_start);
         if (masked) {
@@ -113,21 +112,21 @@ struct AttentionForward {
           mask.apply(p.mod_args, shared.mask_columns, scores[f], q, kv_start);
         }
         if (kv_start + kKeys > limits.end_for(tile.q_start))
-          clip_scores(scores[f], limits, q, kv_start);
-        outgrown |= Config::kMaxScores || rows[f].softmax.is_outgrown_by(scores[f]);
+          mask_boundary(scores[f], limits, q, kv_start);
+        needs_rescale |= Config::kMaxScores || rows[f].softmax.exceeds_threshold(scores[f]);
       }
-      if (__any_sync(kAllLanes, outgrown)) {
+      if (__any_sync(kAllLanes, needs_rescale)) {
 #pragma unroll
-        for (int f = 0; f < kFragments; ++f) sums[f].scale_rows(rows[f].softmax.rebase(scores[f]));
+        for (int f = 0; f < kFragments; ++f) acc[f].scale_rows(rows[f].softmax.rescale(scores[f]));
       }
-      Operand<kKeys> weights[kFragments];
+      Operand<kKeys> probs[kFragments];
 #pragma unroll
       for (int f = 0; f < kFragments; ++f) {
         rows[f].softmax.to_exponents(scores[f]);
-        rows[f].softmax.accept(rows[f].softmax.weigh_into(weights[f], scores[f]));
-        if (Config::kDropout) p.extras.drop(weights[f], dropout, first_query(f), kv_start);
+        rows[f].softmax.accept(rows[f].softmax.exponentiate_into(probs[f], scores[f]));
+        if (Config::kDropout) p.extras.drop(probs[f], dropout, first_query(f), kv_start);
       }
-      accumulate<Element>(sums, weights, shared.v);
+      accumulate<Element>(acc, probs, shared.v);
     }
 
 #pragma unroll
@@ -136,7 +135,7 @@ struct AttentionForward {
       const RowPair factors =
           store_totals(p.output, p.sizes, p.extras, tile, q, rows[f].softmax.totals());
       store_rows<Element, Config::kVDim>(p.output.out, tile.batch, tile.head, q, p.sizes.q_len,
-                                         sums[f], factors);
+                                         acc[f], factors);
     }
   }
 };

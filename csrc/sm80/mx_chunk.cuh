@@ -1,18 +1,18 @@
-// A warp's product of one chunk of MX weights with eight tokens at a time, on mma.sync.
+// A warp's MMA of one chunk of MX weights with eight tokens at a time, on mma.sync.
 //
 // The tokens pass through registers here, which puts them in the weights' order for next to
 // nothing.
 #pragma once
 
-#include "common/mx_token_order.cuh"
-#include "common/mx_weights.cuh"
+#include "gemm/mx_weights.cuh"
+#include "quant/mx_token_order.cuh"
 #include "sm80/ptx.cuh"
 
 namespace ext::sm80 {
 
 template <class Format, int Rows, int Chunks, int Fragments>
-class MxChunk : public mx::WidenedWeights<Format, Rows, Chunks, Fragments> {
-  using Base = mx::WidenedWeights<Format, Rows, Chunks, Fragments>;
+class MxChunk : public mx::UpcastWeights<Format, Rows, Chunks, Fragments> {
+  using Base = mx::UpcastWeights<Format, Rows, Chunks, Fragments>;
 
  public:
   using Base::Base;
@@ -28,25 +28,25 @@ class MxChunk : public mx::WidenedWeights<Format, Rows, Chunks, Fragments> {
     for (int i = 0; i < 2 * Fragments; ++i) this->enlarge(operands_[i / 2][i % 2], i / 2);
   }
 
-  // Where this lane's values start, in two panels of 64 of K with the 128-byte swizzle. With
-  // `skewed`, the second panel's pieces are also moved by two, which avoids bank conflicts.
-  static EXT_DEVICE u32 token_offset(u32 panel_bytes, bool skewed) {
+  // Where this lane's values start, in two swizzle atoms of 64 of K with the 128-byte swizzle. With
+  // `skewed`, the second swizzle atom's vectors are also moved by two, which avoids bank conflicts.
+  static EXT_DEVICE u32 token_offset(u32 atom_bytes, bool skewed) {
     const u32 token = threadIdx.x % 32 / 4, lane = threadIdx.x % 4;
-    return lane / 2 * panel_bytes + token * 128 +
+    return lane / 2 * atom_bytes + token * 128 +
            (lane % 2 * 4 ^ token ^ (skewed ? lane & 2 : 0)) * 16;
   }
 
   template <int Values>
-  EXT_DEVICE void multiply(float (&sums)[Fragments][Values], int token, u32 address) {
+  EXT_DEVICE void multiply(float (&acc)[Fragments][Values], int token, u32 address) {
 #pragma unroll
-    for (int piece = 0; piece < 4; ++piece) {
+    for (int vector = 0; vector < 4; ++vector) {
       u32 words[4];
-      load_shared(words, (address ^ 16 * piece) + 128 * token);
+      load_shared(words, (address ^ 16 * vector) + 128 * token);
       const auto pair = [&](int i) { return mx::token_pair<Format>(words, i); };
 #pragma unroll
       for (int i = 0; i < 2 * Fragments; ++i) {
         const int step = i / Fragments, f = i % Fragments;
-        sm80::multiply<bf16>(sums[f] + token / 2, operands_[f][piece / 2][piece % 2 * 2 + step],
+        sm80::multiply<bf16>(acc[f] + token / 2, operands_[f][vector / 2][vector % 2 * 2 + step],
                              pair(2 * step), pair(2 * step + 1));
       }
     }

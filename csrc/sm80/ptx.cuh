@@ -42,14 +42,14 @@ EXT_DEVICE void load_matrices(u32 (&words)[4], u32 address) {
 #undef EXT_LOAD
 }
 
-// Adds a 16 x 8 x 16 product to four sums.
+// Adds a 16 x 8 x 16 MMA to four accumulators.
 template <class Element>
-EXT_DEVICE void multiply(float* sums, const u32 (&a)[4], u32 b0, u32 b1) {
+EXT_DEVICE void multiply(float* acc, const u32 (&a)[4], u32 b0, u32 b1) {
 #define EXT_MULTIPLY(TYPE)                                               \
   asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE             \
       ".f32"                                                             \
       " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])       \
+      : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3])           \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
   if constexpr (Element::kIsBfloat) {
     EXT_MULTIPLY("bf16");
@@ -59,14 +59,14 @@ EXT_DEVICE void multiply(float* sums, const u32 (&a)[4], u32 b0, u32 b1) {
 #undef EXT_MULTIPLY
 }
 
-// The same for 16 x 8 x 32 integers, each operand's being i8 or u8. The sums wrap.
+// The same for 16 x 8 x 32 integers, each operand's being i8 or u8. The accumulators wrap.
 template <class A, class B>
-EXT_DEVICE void multiply_integers(u32* sums, const u32 (&a)[4], u32 b0, u32 b1) {
+EXT_DEVICE void multiply_integers(u32* acc, const u32 (&a)[4], u32 b0, u32 b1) {
 #define EXT_MULTIPLY(TYPES)                                              \
   asm("mma.sync.aligned.m16n8k32.row.col.s32" TYPES                      \
       ".s32"                                                             \
       " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])       \
+      : "+r"(acc[0]), "+r"(acc[1]), "+r"(acc[2]), "+r"(acc[3])           \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
   if constexpr (kIsSigned<A> && kIsSigned<B>) EXT_MULTIPLY(".s8.s8");
   if constexpr (kIsSigned<A> && !kIsSigned<B>) EXT_MULTIPLY(".s8.u8");

@@ -1,15 +1,15 @@
 // Computes the softmax statistics again for the rows whose lse is too large to hold them.
 //
 // In fp32, a large maximum absorbs the logarithm of the row's sum, and is rounded once more on its
-// way to base 2. Such a "far" row gets its exact maximum as a reference, which the backward passes
+// way to base 2. Such a "far" row gets its exact maximum in row_maxima, which the backward passes
 // subtract first, and keeps only that logarithm in its QueryStats. The scores are those of the
 // passes bit for bit, since the tensor cores sum alike for mma.sync and wgmma.
 //
-// Most calls have no such row. So the grid is small, and a thread block first looks at all of its
+// Most calls have no such row. So the grid is small, and a CTA first looks at all of its
 // tiles at once.
 #pragma once
 
-#include "common/score_gradients.cuh"
+#include "attention/score_gradients.cuh"
 #include "sm80/tile.cuh"
 
 namespace ext::sm80 {
@@ -19,14 +19,14 @@ struct RowStatistics {
   using Element = typename Config::Element;
 
   static constexpr int kRows = Config::kRows, kColumns = Config::kColumns, kThreads = 2 * kRows;
-  // Up to here, lse's error in a weight is below the weight's own rounding.
+  // Up to here, lse's error in a probability is below the probability's own rounding.
   static constexpr float kLargestOffset = Element::kIsBfloat ? 8192.f : 1024.f;
 
   using Scores = Fragment<kColumns>;
 
   struct Params {
     RowInput q, k;
-    TileOrder order;  // of padded queries, in sections of one head
+    TileScheduler scheduler;  // of padded queries, in sections of one head
     typename Config::Blocks blocks;
     BackwardInputs<Config> in;
   };
@@ -48,29 +48,31 @@ struct RowStatistics {
     };
     bool has_any = false;
 #pragma unroll 8
-    for (u32 tile = blockIdx.x; tile < p.order.tiles; tile += gridDim.x)
+    for (u32 tile = blockIdx.x; tile < p.scheduler.tiles; tile += gridDim.x)
       has_any |= has_far_row(tile);
     if (!__syncthreads_or(has_any)) return;
     if (threadIdx.x == 0) *p.in.far_flag = BackwardStep::kFar;
 #pragma unroll 1
-    for (u32 tile = blockIdx.x; tile < p.order.tiles; tile += gridDim.x) {
+    for (u32 tile = blockIdx.x; tile < p.scheduler.tiles; tile += gridDim.x) {
       // The order takes a head's last tile first.
-      const u32 within = tile % p.order.q_tiles;
-      if (__syncthreads_or(has_far_row(tile))) compute(p, tile + p.order.q_tiles - 1 - 2 * within);
+      const u32 within = tile % p.scheduler.q_tiles;
+      if (__syncthreads_or(has_far_row(tile)))
+        compute(p, tile + p.scheduler.q_tiles - 1 - 2 * within);
     }
   }
 
   static EXT_DEVICE void compute(const Params& p, u32 index) {
     Shared& shared = dynamic_shared<Shared>();
     const BackwardInputs<Config>& in = p.in;
-    BackwardWalk<kRows, kColumns, /*KeysStay=*/false> walk(in.sizes, in.extras, p.order, index);
-    const BackwardStep& step = walk.step;
+    BackwardBlockIterator<kRows, kColumns, /*KvStationary=*/false> iterator(in.sizes, in.extras,
+                                                                            p.scheduler, index);
+    const BackwardStep& step = iterator.step;
     const int warp_row = threadIdx.x / 32 * 16, row = warp_row + Scores::first_row();
     ScoreGradients<Config, kColumns> mods;
     mods.start_head(in, step, row);
     OnlineSoftmax<Element> softmax(in.log2_scale);
     shared.q.template load<kThreads>(p.q, step.batch, step.head, step.row_start, in.sizes.q_len);
-    while (walk.advance(in.sizes, p.blocks)) {
+    while (iterator.advance(in.sizes, p.blocks)) {
       shared.k.template load<kThreads>(p.k, step.batch, step.kv_head, step.column_start,
                                        step.limits.length);
       commit_copies();
@@ -79,11 +81,11 @@ struct RowStatistics {
       __syncthreads();
       Scores scores[1] = {};
       multiply_rows<Element>(scores, shared.q, warp_row, shared.k);
-      const u64 hidden = mods.find_hidden(in, step, shared.mods, row);
-      mods.modify({in, step, shared.mods, nullptr, row, hidden}, scores[0]);
-      softmax.rebase(scores[0]);
+      const u64 masked_out = mods.find_masked_out(in, step, shared.mods, row);
+      mods.modify({in, step, shared.mods, nullptr, row, masked_out}, scores[0]);
+      softmax.rescale(scores[0]);
       softmax.to_exponents(scores[0]);
-      softmax.accept(softmax.weigh_in_place(scores[0]));
+      softmax.accept(softmax.exponentiate_in_place(scores[0]));
       __syncthreads();
     }
     if (step.flags & BackwardStep::kEmpty) {  // only a sink can make such a row far
@@ -95,20 +97,20 @@ struct RowStatistics {
     for (int r = 0; r < 2; ++r) {
       const i64 query = in.query_index(step, step.row_start + row + Scores::row_offset(r));
       if (threadIdx.x % 4 == 0 && is_far(in.stats[query]))
-        store(in, step, query, softmax.reference(r), totals.sum.of[r]);
+        store(in, step, query, softmax.row_max(r), totals.sum.of[r]);
     }
   }
 
   static EXT_DEVICE void store(const BackwardInputs<Config>& in, const BackwardStep& step,
-                               i64 query, float reference, float sum) {
+                               i64 query, float row_max, float sum) {
     constexpr bool kHasMod = Config::ScoreMod::kActive;
     const bool sees_nothing = sum == 0.f;
     if constexpr (Config::kSinks) {
       const float sink = in.extras.sinks.at(step.batch, step.head);
-      sum += fast_exp2(fmaf(reference, kHasMod ? -1.f : -in.scale, sink) * kLog2E);
+      sum += fast_exp2(fmaf(row_max, kHasMod ? -1.f : -in.scale, sink) * kLog2E);
     }
     in.stats[query].offset = sees_nothing ? -infinity() : -fast_log2(sum) * (kHasMod ? kLn2 : 1.f);
-    in.references[query] = sees_nothing ? 0.f : reference;
+    in.row_maxima[query] = sees_nothing ? 0.f : row_max;
   }
 };
 

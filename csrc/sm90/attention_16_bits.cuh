@@ -2,7 +2,7 @@
 // attention_forward.cuh has the other roles.
 //
 // A consumer's timetable for step n
-//   tensor cores  | S = Q K(n) | O += P(n-1) V(n-1) |     the other consumer's two products     |
+//   tensor cores  | S = Q K(n) | O += P(n-1) V(n-1) |     the other consumer's two MMAs     |
 //   its warps     | look ahead | mods, softmax, round to P(n)      | store O if a tile has ended |
 #pragma once
 
@@ -20,9 +20,9 @@ class HalfConsumer : ForwardConsumer<Kernel, Config> {
   using VTile = typename Kernel::VTile;
 
   static constexpr int kKeys = Kernel::kKeys, kVDim = Kernel::kVDim;
-  using Weights = Operand<kKeys>;
+  using Probs = Operand<kKeys>;
 
-  static_assert(!(Config::kSpareWeights && Config::ScoreMod::kActive),
+  static_assert(!(Config::kDoubleBufferedP && Config::ScoreMod::kActive),
                 "a mod's scores, finfo.min for one, may not survive the way through exponents");
 
  public:
@@ -32,23 +32,23 @@ class HalfConsumer : ForwardConsumer<Kernel, Config> {
     this->start();
     general_step</*FollowsAnother=*/false>();
     while (true) {
-      // With a spare set of weights, a step writes one while the running product reads the other.
+      // With P double-buffered, a step writes one copy while the running MMA reads the other.
       while (next_is_plain()) {
-        Weights& written = Config::kSpareWeights ? spare_weights_ : weights_;
-        plain_step(weights_, written);
-        if constexpr (Config::kSpareWeights) {
+        Probs& written = Config::kDoubleBufferedP ? second_probs_ : probs_;
+        plain_step(probs_, written);
+        if constexpr (Config::kDoubleBufferedP) {
           if (!next_is_plain()) {
-            take_spare_weights();
+            take_second_probs();
             break;
           }
-          plain_step(spare_weights_, weights_);
+          plain_step(second_probs_, probs_);
         }
       }
       if (next_flags_ & Step::kEnd) break;
       general_step</*FollowsAnother=*/true>();
     }
     this->end();
-    issue_sums(weights_);
+    issue_pv(probs_);
     store_tile(close_softmax());
   }
 
@@ -60,74 +60,74 @@ class HalfConsumer : ForwardConsumer<Kernel, Config> {
     const bool first = !FollowsAnother || (flags & Step::kFirst);
     if (first) this->await_queries();
     Scores scores;
-    issue_products<FollowsAnother>(scores, weights_);
-    RowPair inverse_sums = {};
+    issue_mmas<FollowsAnother>(scores, probs_);
+    RowPair inverse_row_sums = {};
     if (first) {
-      if (FollowsAnother) inverse_sums = close_softmax();
+      if (FollowsAnother) inverse_row_sums = close_softmax();
       this->start_tile(step(n_).tile);
     }
     score_mod_.fetch(params_.mod_args, step(n_).kv_start);
     const auto [q, kv_start] = this->template await_scores<FollowsAnother>(scores, flags);
-    this->hide_scores(scores, flags, q, kv_start);
-    const RowPair factors = softmax_.rebase(scores);
+    this->mask_scores(scores, flags, q, kv_start);
+    const RowPair factors = softmax_.rescale(scores);
     softmax_.to_exponents(scores);
-    softmax_.accept(softmax_.weigh_in_place(scores));
-    pin(scores.values);
+    softmax_.accept(softmax_.exponentiate_in_place(scores));
+    fence_operand(scores.values);
     // Read again, since the masks need every predicate register.
-    sums_started_ = FollowsAnother && !(step(n_).flags & Step::kFirst);
+    acc_started_ = FollowsAnother && !(step(n_).flags & Step::kFirst);
     // The wait is in each branch, or ptxas would move it ahead of the exponentials.
-    if (FollowsAnother && !sums_started_) {
-      store_tile(inverse_sums);
+    if (FollowsAnother && !acc_started_) {
+      store_tile(inverse_row_sums);
     } else if (FollowsAnother) {
-      await_sums();
-      sums_.scale_rows(factors);
+      await_pv();
+      acc_.scale_rows(factors);
     }
-    scores.template pack<Value>(weights_);
-    drop(weights_);
+    scores.template pack<Value>(probs_);
+    drop(probs_);
     ++n_;
   }
 
   // A step in the middle of a tile with every score visible, which is most steps. It tries the
-  // reference that the softmax has, and goes back to the scores if that will not do.
-  EXT_DEVICE void plain_step(Weights& previous, Weights& weights) {
+  // running maximum as it is, and goes back to the scores if that will not do.
+  EXT_DEVICE void plain_step(Probs& previous, Probs& probs) {
     const u32 flags = next_flags_;
     score_mod_.fetch(params_.mod_args, step(n_).kv_start);
     Scores scores;
-    issue_products<true>(scores, previous);
+    issue_mmas<true>(scores, previous);
     this->template await_scores<true>(scores, flags);
-    if (!Config::kSpareWeights) {
-      await_sums();
-      pin(scores.values);
+    if (!Config::kDoubleBufferedP) {
+      await_pv();
+      fence_operand(scores.values);
     }
-    // A loop, since ptxas merges two copies of the weights with a move for each register.
-    RowPair sums;
+    // A loop, since ptxas merges two copies of the probabilities with a move for each register.
+    RowPair acc;
 #pragma unroll 1
-    for (int rebased = 0;; rebased = opaque(1)) {
+    for (int rescaled = 0;; rescaled = opaque(1)) {
       Scores exponents = scores;
       softmax_.to_exponents(exponents);
-      sums = softmax_.weigh_into(weights, exponents);
-      pin(weights.words);
-      if (__builtin_expect(!softmax_.needs_rebase(sums) | rebased, true)) break;
-      // Beside the spare weights there are no registers to keep the scores in.
-      if constexpr (Config::kSpareWeights) softmax_.to_scores(scores = exponents);
-      const RowPair factors = softmax_.rebase(scores);
+      acc = softmax_.exponentiate_into(probs, exponents);
+      fence_operand(probs.words);
+      if (__builtin_expect(!softmax_.needs_rescale(acc) | rescaled, true)) break;
+      // Beside two copies of P there are no registers to keep the scores in.
+      if constexpr (Config::kDoubleBufferedP) softmax_.to_scores(scores = exponents);
+      const RowPair factors = softmax_.rescale(scores);
       wgmma_wait<0>();
-      pin(sums_.values);
-      sums_.scale_rows(factors);
+      fence_operand(acc_.values);
+      acc_.scale_rows(factors);
     }
-    if (Config::kSpareWeights) await_sums();
-    softmax_.accept(sums);
-    drop(weights);
-    sums_started_ = true;
+    if (Config::kDoubleBufferedP) await_pv();
+    softmax_.accept(acc);
+    drop(probs);
+    acc_started_ = true;
     ++n_;
   }
 
-  // ptxas merges the two sides of a plain copy into one set of registers, which a running product
+  // ptxas merges the two sides of a plain copy into one set of registers, which a running MMA
   // is then still reading. It cannot tell that the high flags are zero.
-  EXT_DEVICE void take_spare_weights() {
+  EXT_DEVICE void take_second_probs() {
 #pragma unroll
     for (int i = 0; i < kKeys / 4; ++i) {
-      weights_.words[i / 4][i % 4] = spare_weights_.words[i / 4][i % 4] | next_flags_ >> 16;
+      probs_.words[i / 4][i % 4] = second_probs_.words[i / 4][i % 4] | next_flags_ >> 16;
     }
   }
 
@@ -135,41 +135,41 @@ class HalfConsumer : ForwardConsumer<Kernel, Config> {
     return !Config::kMaxScores && (next_flags_ & ~Step::kLast) == 0;
   }
 
-  EXT_DEVICE void drop(Weights& weights) {
+  EXT_DEVICE void drop(Probs& probs) {
     if constexpr (Config::kDropout) {
-      params_.extras.drop(weights, this->dropout_, first_row(step(n_).tile), step(n_).kv_start);
+      params_.extras.drop(probs, this->dropout_, first_row(step(n_).tile), step(n_).kv_start);
     }
   }
 
-  template <bool WithSums>
-  EXT_DEVICE void issue_products(Scores& scores, Weights& weights) {
+  template <bool WithPv>
+  EXT_DEVICE void issue_mmas(Scores& scores, Probs& probs) {
     const auto tiles = this->await_keys();
-    this->await_turn();
+    this->ping_pong_wait();
     this->issue_scores(scores, tiles);
     this->look_ahead(n_ + 1);
-    if (WithSums) issue_sums(weights);
-    this->pass_turn();
+    if (WithPv) issue_pv(probs);
+    this->ping_pong_arrive();
   }
 
   // Adds the previous step's weighted values.
-  EXT_DEVICE void issue_sums(Weights& weights) {
+  EXT_DEVICE void issue_pv(Probs& probs) {
     const u32 v = VTile::descriptor(shared_.v, (n_ - 1) % Kernel::kStages);
-    shared_.v_ring.wait_full(n_ - 1);
-    pin(weights.words);
-    pin(sums_.values);
+    shared_.v_pipeline.wait_full(n_ - 1);
+    fence_operand(probs.words);
+    fence_operand(acc_.values);
     wgmma_fence();
 #pragma unroll
     for (int i = 0; i < kKeys / 16; ++i) {
       Wgmma<kVDim>::template issue<Value, true>(
-          sums_.values, weights.words[i], v + VTile::offset(16 * i, 0), sums_started_ || i > 0);
+          acc_.values, probs.words[i], v + VTile::offset(16 * i, 0), acc_started_ || i > 0);
     }
     wgmma_commit();
   }
 
-  EXT_DEVICE void await_sums() {
+  EXT_DEVICE void await_pv() {
     wgmma_wait<0>();
-    pin(sums_.values);
-    shared_.v_ring.empty(n_ - 1).arrive_as_warp();
+    fence_operand(acc_.values);
+    shared_.v_pipeline.empty(n_ - 1).arrive_as_warp();
   }
 
   // For the tile that ended with the previous step: stores lse, and returns 1 / the row sums.
@@ -179,17 +179,17 @@ class HalfConsumer : ForwardConsumer<Kernel, Config> {
                         softmax_.totals());
   }
 
-  EXT_DEVICE void store_tile(RowPair inverse_sums) {
+  EXT_DEVICE void store_tile(RowPair inverse_row_sums) {
     const QueryTile tile = step(n_ - 1).tile;  // releasing V frees this step's slot too
-    await_sums();
+    await_pv();
     store_rows<typename Config::Output, Config::kVDim>(params_.output.out, tile.batch, tile.head,
-                                                       first_row(tile), params_.sizes.q_len, sums_,
-                                                       inverse_sums);
+                                                       first_row(tile), params_.sizes.q_len, acc_,
+                                                       inverse_row_sums);
   }
 
-  Weights weights_, spare_weights_;
-  Fragment<kVDim> sums_ = {};  // without a value, ptxas before 12.9 serialises every product
-  bool sums_started_;          // false until a tile's first product, which overwrites them
+  Probs probs_, second_probs_;
+  Fragment<kVDim> acc_ = {};  // without a value, ptxas before 12.9 serialises every MMA
+  bool acc_started_;          // false until a tile's first MMA, which overwrites them
 };
 
 }  // namespace ext::sm90

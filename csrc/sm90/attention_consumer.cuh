@@ -1,10 +1,11 @@
 // What the consumers of Hopper's attention forward share, whatever the element: following the
-// stream of steps, taking turns, and the way from Q and K to the scores that the softmax sees.
+// stream of steps, the ping-pong, and the way from Q and K to the scores that the softmax sees.
 #pragma once
 
-#include "common/apply_mods.cuh"
-#include "common/softmax.cuh"
-#include "common/store_rows.cuh"
+#include "attention/apply_mods.cuh"
+#include "attention/epilogue.cuh"
+#include "attention/softmax.cuh"
+#include "sm90/pipeline.cuh"
 #include "sm90/tile.cuh"
 
 namespace ext::sm90 {
@@ -28,19 +29,19 @@ class ForwardConsumer {
   using Scores = Fragment<kKeys>;
 
   EXT_DEVICE void start() {
-    if (is_second_) pass_turn();
+    if (is_second_) ping_pong_arrive();
     look_ahead(0);
   }
 
   // Leaves no barrier half arrived at.
   EXT_DEVICE void end() {
-    if (!is_second_) await_turn();
+    if (!is_second_) ping_pong_wait();
   }
 
   EXT_DEVICE const Step& step(u32 n) const { return shared_.steps[n % kSteps]; }
 
   EXT_DEVICE void look_ahead(u32 n) {
-    shared_.step_ring.wait_full(n);
+    shared_.step_pipeline.wait_full(n);
     next_flags_ = __shfl_sync(kAllLanes, step(n).flags, 0);
   }
 
@@ -48,30 +49,30 @@ class ForwardConsumer {
     return tile.q_start + 16 * (thread_index() / 32 - 4) + Scores::first_row();
   }
 
-  EXT_DEVICE void await_queries() { shared_.q_ring.wait_full(++tile_); }
+  EXT_DEVICE void await_queries() { shared_.q_pipeline.wait_full(++tile_); }
 
   EXT_DEVICE void start_tile(QueryTile tile) {
     softmax_.reset();
     dropout_ = params_.extras.dropout(params_.sizes, tile.batch, tile.head);
-    product_scale_ = params_.extras.product_scale(params_.sizes, tile.batch, tile.head);
+    logit_scale_ = params_.extras.logit_scale(params_.sizes, tile.batch, tile.head);
     if (Config::kScales && !ScoreMod::kActive)
-      softmax_.set_scale(params_.log2_scale * product_scale_);
+      softmax_.set_scale(params_.log2_scale * logit_scale_);
     score_mod_.start(params_.mod_args, tile, first_row(tile));
     mask_mod_.start(params_.mod_args, tile, first_row(tile));
   }
 
-  EXT_DEVICE void await_turn() { named_barrier_sync<1, 2, 256>(is_second_); }
-  EXT_DEVICE void pass_turn() { named_barrier_arrive<2, 1, 256>(is_second_); }
+  EXT_DEVICE void ping_pong_wait() { named_barrier_sync<1, 2, 256>(is_second_); }
+  EXT_DEVICE void ping_pong_arrive() { named_barrier_arrive<2, 1, 256>(is_second_); }
 
   struct Descriptors {
     u32 q, k;
   };
 
   EXT_DEVICE Descriptors await_keys() {
-    const u32 q = QTile::descriptor(shared_.q, shared_.q_ring.stage(tile_)) +
+    const u32 q = QTile::descriptor(shared_.q, shared_.q_pipeline.stage(tile_)) +
                   QTile::offset(64 * is_second_, 0);
     const u32 k = KTile::descriptor(shared_.k, n_ % Kernel::kStages);
-    shared_.k_ring.wait_full(n_);
+    shared_.k_pipeline.wait_full(n_);
     return {q, k};
   }
 
@@ -87,27 +88,27 @@ class ForwardConsumer {
   }
 
   // Also applies the score_mod. Returns the thread's first row and the step's first key.
-  template <bool SumsRunning>
+  template <bool MmaRunning>
   EXT_DEVICE int2 await_scores(Scores& scores, u32 flags) {
     const int q = first_row(step(n_).tile), kv_start = step(n_).kv_start;
-    // ptxas would serialise every product if one were running during a mod's loop.
-    wgmma_wait<SumsRunning && !ScoreMod::kRolled && !MaskMod::kRolled>();
-    pin(scores.values);
-    shared_.k_ring.empty(n_).arrive_as_warp();
-    shared_.q_ring.empty(tile_).arrive_as_warp(flags & Step::kLast);
+    // ptxas would serialise every MMA if one were running during a mod's loop.
+    wgmma_wait<MmaRunning && !ScoreMod::kRolled && !MaskMod::kRolled>();
+    fence_operand(scores.values);
+    shared_.k_pipeline.empty(n_).arrive_as_warp();
+    shared_.q_pipeline.empty(tile_).arrive_as_warp(flags & Step::kLast);
     if constexpr (ScoreMod::kActive) {
-      if (Config::kScales) scores.scale_rows({product_scale_, product_scale_});
+      if (Config::kScales) scores.scale_rows({logit_scale_, logit_scale_});
       score_mod_.apply(params_.mod_args, shared_.score_columns[n_ % kSteps], scores, q, kv_start);
     }
     return {q, kv_start};
   }
 
-  EXT_DEVICE void hide_scores(Scores& scores, u32 flags, int q, int kv_start) {
-    if (MaskMod::kActive && (flags & Step::kMasked)) {
+  EXT_DEVICE void mask_scores(Scores& scores, u32 flags, int q, int kv_start) {
+    if (MaskMod::kActive && (flags & Step::kNeedsMask)) {
       mask_mod_.apply(params_.mod_args, shared_.mask_columns[n_ % kSteps], scores, q, kv_start);
     }
-    if (flags & Step::kClipped) {
-      clip_scores(scores, Config::kLengths ? step(n_).limits : params_.sizes.keys, q, kv_start);
+    if (flags & Step::kBoundary) {
+      mask_boundary(scores, Config::kLengths ? step(n_).limits : params_.sizes.keys, q, kv_start);
     }
   }
 
@@ -119,7 +120,7 @@ class ForwardConsumer {
   u32 next_flags_;
   OnlineSoftmax<typename Config::Value> softmax_;
   Dropout dropout_;
-  float product_scale_;
+  float logit_scale_;
   TileMod<ScoreMod, kKeys> score_mod_;
   TileMod<MaskMod, kKeys> mask_mod_;
 };

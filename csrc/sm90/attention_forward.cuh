@@ -1,22 +1,22 @@
 // Attention's forward pass on Hopper.
 //
-// A thread block is persistent and runs one stream of steps (block_walk.cuh), which does not pause
-// between tiles: the first scores of a tile are computed beside the last product of the one before.
+// A CTA is persistent and runs one stream of steps (block_iterator.cuh), which does not pause
+// between tiles: the first scores of a tile are computed beside the last MMA of the one before.
 //
 // Roles
-//   walker     warp 0              claims tiles, reads the block mask, computes the mods' columns
-//   loader     warp 1              one thread, which issues every TMA load
+//   scheduler  warp 0              claims tiles, reads the block mask, computes the mods' columns
+//   producer   warp 1              one thread, which issues every TMA load
 //   consumers  warpgroups 1 and 2  64 query rows each: attention_16_bits.cuh or attention_fp8.cuh
-// The consumers take turns to issue their products, on named barriers 1 and 2.
+// The consumers ping-pong to issue their MMAs, on named barriers 1 and 2.
 //
-// Ring    full: arrivals; who waits            empty: arrivals; who waits
-//   step  the walker; loader and consumers     the loader, once that step's V is free; the walker
-//   q     the loader and TMA; consumers        8 consumer warps, after a tile's last S; the loader
-//   k     the loader and TMA; consumers        8 consumer warps, when S is complete; the loader
-//   v     the loader and TMA; consumers        8 consumer warps, when O is complete; the loader
+// Pipeline  full: arrivals; who waits           empty: arrivals; who waits
+//   step    the scheduler; producer, consumers  the producer, once its V is free; the scheduler
+//   q       the producer and TMA; consumers     8 consumer warps, after the last S; the producer
+//   k       the producer and TMA; consumers     8 consumer warps, when S is complete; the producer
+//   v       the producer and TMA; consumers     8 consumer warps, when O is complete; the producer
 // Only wgmma reads what TMA writes, so a stage is refilled without a proxy fence.
 //
-// Shared memory is the struct Shared; plans/tiles.py chooses sizes that fit.
+// Shared memory is the struct Shared; attention/kernels/forward_sm90.py chooses sizes that fit.
 #pragma once
 
 #include "sm90/attention_16_bits.cuh"
@@ -33,7 +33,7 @@ struct AttentionForward {
   static constexpr int kConsumers = 2;
   static constexpr int kRows = 64 * kConsumers;
   static constexpr int kKeys = Config::kKeys;
-  // Beside FP8 queries and keys, values come from WidenValues or else from TransposeValues.
+  // Beside FP8 queries and keys, values come from UpcastValues or else from TransposeValues.
   static constexpr bool kFp8Values = sizeof(typename Config::Value) == 1;
   // Tiles count in 16-bit units.
   static constexpr int kQkDim = (Config::kQkDim * sizeof(Element) + 31) / 32 * 16;
@@ -42,7 +42,7 @@ struct AttentionForward {
   static constexpr int kConstantRows = 8;  // ahead of FP8 values
   static constexpr int kStages = Config::kStages;
   static constexpr int kSteps = 8;
-  static_assert(kSteps > kStages + 2, "the walker would wait for a step that waits for it");
+  static_assert(kSteps > kStages + 2, "the scheduler would wait for a step that waits for it");
 
   using QTile = Tile<kRows, kQkDim>;
   using KTile = Tile<kKeys, kQkDim>;
@@ -53,7 +53,7 @@ struct AttentionForward {
     AttentionOutput output;
     AttentionSizes sizes;
     Extras<Config> extras;
-    TileOrder order;
+    TileScheduler scheduler;
     typename Config::Blocks blocks;
     float log2_scale;  // applied after the score_mod
     typename Config::ModArgs mod_args;
@@ -66,10 +66,10 @@ struct AttentionForward {
     Step steps[kSteps];
     StagedColumns<ScoreMod, kKeys> score_columns[kSteps];
     StagedColumns<MaskMod, kKeys> mask_columns[kSteps];
-    Ring<kSteps> step_ring;
-    Ring<Config::kQStages> q_ring;
-    Ring<kStages> k_ring, v_ring;
-    Scrubber scrubber;
+    Pipeline<kSteps> step_pipeline;
+    Pipeline<Config::kQStages> q_pipeline;
+    Pipeline<kStages> k_pipeline, v_pipeline;
+    ZeroFill zero_fill;
   };
   static_assert(sizeof(Shared) <= Config::kSharedBytes, "the launch has too little shared memory");
 
@@ -80,20 +80,20 @@ struct AttentionForward {
       prefetch_tensor_map(params.q);
       prefetch_tensor_map(params.k);
       prefetch_tensor_map(params.v);
-      shared.step_ring.init(1);
-      shared.q_ring.init(4 * kConsumers);
-      shared.k_ring.init(4 * kConsumers);
-      shared.v_ring.init(4 * kConsumers);
-      if (Config::kLengths) shared.scrubber.init();
+      shared.step_pipeline.init(1);
+      shared.q_pipeline.init(4 * kConsumers);
+      shared.k_pipeline.init(4 * kConsumers);
+      shared.v_pipeline.init(4 * kConsumers);
+      if (Config::kLengths) shared.zero_fill.init();
       fence_barrier_init();
     }
     __syncthreads();
     if (warp < 4) {
-      shrink_registers<Config::kProducerRegisters>();
-      if (warp == 0) walk(params, shared);
+      setmaxnreg_dec<Config::kProducerRegisters>();
+      if (warp == 0) schedule(params, shared);
       if (warp == 1 && elect_one()) load(params, shared);
     } else {
-      grow_registers<Config::kConsumerRegisters>();
+      setmaxnreg_inc<Config::kConsumerRegisters>();
       if constexpr (kFp8Values) {
         Fp8Consumer<AttentionForward, Config>(params, shared, warp >= 8).run();
       } else {
@@ -102,22 +102,22 @@ struct AttentionForward {
     }
   }
 
-  static EXT_DEVICE void walk(const Params& params, Shared& shared) {
+  static EXT_DEVICE void schedule(const Params& params, Shared& shared) {
     u32 n = 0;
     const auto publish = [&](const Step& step) {
       const auto [batch, head, q_start] = step.tile;
-      const u32 slot = shared.step_ring.stage(n);
+      const u32 slot = shared.step_pipeline.stage(n);
       if ((step.flags & Step::kFirst) && elect_one())
         QTile::prefetch(params.q, q_start, head, batch);
-      shared.step_ring.wait_empty(n);
+      shared.step_pipeline.wait_empty(n);
       if (elect_one()) shared.steps[slot] = step;
       if (!(step.flags & Step::kEnd))
         shared.score_columns[slot].fill(params.mod_args, batch, head, step.kv_start);
-      if (step.flags & Step::kMasked)
+      if (step.flags & Step::kNeedsMask)
         shared.mask_columns[slot].fill(params.mod_args, batch, head, step.kv_start);
-      shared.step_ring.full(n++).arrive_as_warp();
+      shared.step_pipeline.full(n++).arrive_as_warp();
     };
-    walk_own_tiles<kRows, kKeys>(params, publish);
+    schedule_own_tiles<kRows, kKeys>(params, publish);
   }
 
   // Loads in the order of use: K(n), then V(n - 1).
@@ -126,8 +126,8 @@ struct AttentionForward {
       int start, head, batch, end;
     } keys = {};
     for (u32 n = 0, tiles = 0;; ++n) {
-      shared.step_ring.wait_full(n);
-      const Step step = shared.steps[shared.step_ring.stage(n)];
+      shared.step_pipeline.wait_full(n);
+      const Step step = shared.steps[shared.step_pipeline.stage(n)];
       const bool first = step.flags & Step::kFirst, end = step.flags & Step::kEnd;
       const auto values = keys;
       keys.start = step.kv_start;
@@ -138,23 +138,23 @@ struct AttentionForward {
       }
       if (first && Config::kQStages > 1) load_q(params, shared, step, tiles++);
       if (!end) {
-        shared.k_ring.wait_empty(n);
-        shared.k[n % kStages].load(params.k, shared.k_ring.full(n), keys.start, keys.head,
+        shared.k_pipeline.wait_empty(n);
+        shared.k[n % kStages].load(params.k, shared.k_pipeline.full(n), keys.start, keys.head,
                                    keys.batch);
       }
       if (n > 0) {
-        shared.v_ring.wait_empty(n - 1);
+        shared.v_pipeline.wait_empty(n - 1);
         VTile& tile = shared.v[(n - 1) % kStages];
-        Barrier& full = shared.v_ring.full(n - 1);
+        Barrier& full = shared.v_pipeline.full(n - 1);
         if constexpr (kFp8Values) {
           full.arrive_expecting(kValueRows * 128);
           tma_load(tile.address(0, kConstantRows), params.v, full, values.start / 2, 0, values.head,
                    values.batch);
         } else {
-          shared.scrubber.template load<Config::kLengths>(tile, params.v, full, values.start,
-                                                          values.head, values.batch, values.end);
+          shared.zero_fill.template load<Config::kLengths>(tile, params.v, full, values.start,
+                                                           values.head, values.batch, values.end);
         }
-        if (n > kStages) shared.step_ring.empty(n - 1 - kStages).arrive();
+        if (n > kStages) shared.step_pipeline.empty(n - 1 - kStages).arrive();
       }
       // A single Q buffer comes free later than those of K and V, which should not wait for it.
       if (first && Config::kQStages == 1) load_q(params, shared, step, tiles++);
@@ -163,9 +163,9 @@ struct AttentionForward {
   }
 
   static EXT_DEVICE void load_q(const Params& params, Shared& shared, const Step& step, u32 n) {
-    shared.q_ring.wait_empty(n);
-    shared.q[shared.q_ring.stage(n)].load(params.q, shared.q_ring.full(n), step.tile.q_start,
-                                          step.tile.head, step.tile.batch);
+    shared.q_pipeline.wait_empty(n);
+    shared.q[shared.q_pipeline.stage(n)].load(params.q, shared.q_pipeline.full(n),
+                                              step.tile.q_start, step.tile.head, step.tile.batch);
   }
 };
 

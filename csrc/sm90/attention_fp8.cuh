@@ -1,15 +1,16 @@
 // The consumers of Hopper's attention forward for FP8 values of more than 192 columns.
 // attention_forward.cuh has the other roles.
 //
-// FP8 wgmma keeps 13 fraction bits of its sums and drops the rest. So each block's P V starts from
-// zero, and is added to fp32 sums by the FMA that rescales them. Since rescaling is then free,
-// every block takes its maximum, and the largest weight can lie at the top of e4m3's range.
+// FP8 wgmma keeps 13 fraction bits of its accumulators and drops the rest. So each block's P V
+// starts from zero, and is added to fp32 accumulators by the FMA that rescales them. Since
+// rescaling is then free, every block takes its maximum, and the largest probability can lie at the
+// top of e4m3's range.
 //
 // Eight constant rows lie ahead of V^T: 1, 1.125 and so on, one for each of e4m3's mantissas. They
-// give each row's denominator from the same rounded weights, through the same accumulator, as its
-// numerators. Within one block, up to 1.5% of a sum is still dropped behind a dominant weight, and
-// how much depends on the value's mantissa. Where the eight differ, a result is divided by the one
-// that was truncated as it was. lse comes from the unrounded weights.
+// give each row's denominator from the same rounded probabilities, through the same accumulator, as
+// its numerators. Within one block, up to 1.5% of a sum is still dropped behind a dominant
+// probability, and how much depends on the value's mantissa. Where the eight differ, a result is
+// divided by the one that was truncated as it was. lse comes from the unrounded probabilities.
 //
 // A consumer's timetable for step n. S and a partial sum share registers, so V comes in two chunks.
 //   tensor cores  | P V |     | P V |     | S = Q K(n) |
@@ -30,7 +31,7 @@ class Fp8Consumer : ForwardConsumer<Kernel, Config> {
   static constexpr int kKeys = Kernel::kKeys, kColumns = Kernel::kVDim,
                        kConstantRows = Kernel::kConstantRows;
   static constexpr int kChunk = 128;  // columns
-  static_assert(kColumns == 2 * kChunk, "narrower values are widened to bf16");
+  static_assert(kColumns == 2 * kChunk, "narrower values are upcast to bf16");
 
  public:
   using Base::Base;
@@ -64,30 +65,30 @@ class Fp8Consumer : ForwardConsumer<Kernel, Config> {
     if (first) this->await_queries();
     Scores scores;
     const auto tiles = this->await_keys();
-    this->await_turn();
+    this->ping_pong_wait();
     if (FollowsAnother) add_values();
     this->issue_scores(scores, tiles);
-    this->pass_turn();
+    this->ping_pong_arrive();
     this->look_ahead(n_ + 1);
     if (first) {
-      wgmma_wait<0>();  // ptxas would serialise the products if one ran beside the stores
+      wgmma_wait<0>();  // ptxas would serialise the MMAs if one ran beside the stores
       if (FollowsAnother) store_tile();
       this->start_tile(step(n_).tile);
     }
     // Releasing V frees that step's slot too, which store_tile reads.
-    if (FollowsAnother) shared_.v_ring.empty(n_ - 1).arrive_as_warp();
+    if (FollowsAnother) shared_.v_pipeline.empty(n_ - 1).arrive_as_warp();
     this->score_mod_.fetch(params_.mod_args, step(n_).kv_start);
-    const auto [q, kv_start] = this->template await_scores</*SumsRunning=*/false>(scores, flags);
-    this->hide_scores(scores, flags, q, kv_start);
-    factors_ = softmax_.rebase(scores);
+    const auto [q, kv_start] = this->template await_scores</*MmaRunning=*/false>(scores, flags);
+    this->mask_scores(scores, flags, q, kv_start);
+    factors_ = softmax_.rescale(scores);
     softmax_.to_exponents(scores);
-    softmax_.accept(softmax_.weigh_into(weights_, scores));
+    softmax_.accept(softmax_.exponentiate_into(probs_, scores));
     ++n_;
   }
 
   // Adds the previous step's weighted values.
   EXT_DEVICE void add_values() {
-    shared_.v_ring.wait_full(n_ - 1);
+    shared_.v_pipeline.wait_full(n_ - 1);
     float first[(kConstantRows + kChunk) / 2];
     multiply_chunk<kConstantRows + kChunk>(first, 0);
 #pragma unroll
@@ -101,40 +102,41 @@ class Fp8Consumer : ForwardConsumer<Kernel, Config> {
     finish_adding(1);
   }
 
-  // Within a basic block, ptxas issues the next product first, into registers that it does not
+  // Within a basic block, ptxas issues the next MMA first, into registers that it does not
   // have. It cannot tell that the high flags are zero.
   EXT_DEVICE void finish_adding(int chunk) {
-    pin(sums_.values);
+    fence_operand(acc_.values);
     asm volatile(
         "{ .reg .pred p; setp.ne.b32 p, %0, 0; again: @p nanosleep.u32 0; @p bra again; }" ::"r"(
             next_flags_ & 0x10000 << chunk));
-    pin(sums_.values);
+    fence_operand(acc_.values);
   }
 
   template <int Columns>
   EXT_DEVICE void multiply_chunk(float (&partial)[Columns / 2], int first_row) {
     const u32 v = VTile::descriptor(shared_.v, (n_ - 1) % Kernel::kStages);
-    pin(weights_.words);
+    fence_operand(probs_.words);
     wgmma_fence();
 #pragma unroll
     for (int i = 0; i < kKeys / 32; ++i) {
-      Wgmma<Columns>::template issue<e4m3, false>(partial, weights_.words[i],
+      Wgmma<Columns>::template issue<e4m3, false>(partial, probs_.words[i],
                                                   v + VTile::offset(first_row, 16 * i), i > 0);
     }
     wgmma_commit();
     wgmma_wait<0>();
-    pin(partial);
+    fence_operand(partial);
   }
 
   EXT_DEVICE void add_chunk(const float* partial, int first_column) {
 #pragma unroll
     for (int i = 0; i < kChunk / 2; ++i) {
-      float& sum = sums_.values[first_column / 2 + i];
+      float& sum = acc_.values[first_column / 2 + i];
       sum = fmaf(sum, factors_.of[i / 2 % 2], partial[i]);
     }
   }
 
-  // Returns the denominators for the mantissa 1, and corrects the sums that are nearer to another.
+  // Returns the denominators for the mantissa 1, and corrects the accumulators that are nearer to
+  // another.
   EXT_DEVICE RowPair match_denominators() {
     const int quad_lane = thread_index() % 4;
     RowPair plain;
@@ -149,7 +151,7 @@ class Fp8Consumer : ForwardConsumer<Kernel, Config> {
     }
     if (__builtin_expect(__any_sync(kAllLanes, differ), false)) {
       const RowPair inverses = {fast_reciprocal(plain.of[0]), fast_reciprocal(plain.of[1])};
-      sums_.for_each([&](float& sum, int row, int) {
+      acc_.for_each([&](float& sum, int row, int) {
         const u32 mantissa = (__float_as_uint(sum * inverses.of[row]) + (1 << 19)) >> 20 & 7;
         const float even = __shfl_sync(kAllLanes, corrections[2 * row], mantissa / 2, 4);
         const float odd = __shfl_sync(kAllLanes, corrections[2 * row + 1], mantissa / 2, 4);
@@ -166,16 +168,16 @@ class Fp8Consumer : ForwardConsumer<Kernel, Config> {
     const RowPair factors = store_totals(params_.output, params_.sizes, params_.extras, tile, row,
                                          softmax_.totals().divided_by(match_denominators()));
     store_rows<typename Config::Output, Config::kVDim>(params_.output.out, tile.batch, tile.head,
-                                                       row, params_.sizes.q_len, sums_, factors);
+                                                       row, params_.sizes.q_len, acc_, factors);
     // A factor of zero would not clear a NaN.
-    sums_ = {};
+    acc_ = {};
     denominators_[0] = denominators_[1] = denominators_[2] = denominators_[3] = 0.f;
   }
 
-  Rounded<e4m3, kKeys> weights_;
-  RowPair factors_;             // for the sums, before the product with weights_ is added
+  Rounded<e4m3, kKeys> probs_;
+  RowPair factors_;             // for the accumulators, before the MMA with probs_ is added
   float denominators_[4] = {};  // times their constants, as eight columns of a fragment
-  Fragment<kColumns> sums_ = {};
+  Fragment<kColumns> acc_ = {};
 };
 
 }  // namespace ext::sm90

@@ -1,4 +1,4 @@
-// What the thread blocks of a cluster do together.
+// What the CTAs of a cluster do together.
 #pragma once
 
 #include "sm90/ptx.cuh"
@@ -16,35 +16,35 @@ EXT_DEVICE void sync_cluster() {
   asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
 }
 
-// The same place in the shared memory of another block.
-EXT_DEVICE u32 in_block(u32 rank, u32 address) {
+// The same place in the shared memory of another CTA.
+EXT_DEVICE u32 in_cta(u32 rank, u32 address) {
   asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
   return address;
 }
 
-EXT_DEVICE uint4 load_from_block(u32 rank, const uint4& place) {
+EXT_DEVICE uint4 load_from_cta(u32 rank, const uint4& place) {
   uint4 words;
   asm volatile("ld.shared::cluster.v4.b32 {%0, %1, %2, %3}, [%4];"
                : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
-               : "r"(in_block(rank, shared_address(&place)))
+               : "r"(in_cta(rank, shared_address(&place)))
                : "memory");
   return words;
 }
 
-// One arrival in each of two blocks, which speaks for every lane of the warp.
-EXT_DEVICE void arrive_in_pair(Barrier& barrier, bool condition) {
+// One arrival in each of two CTAs, which speaks for every lane of the warp.
+EXT_DEVICE void arrive_in_both_ctas(Barrier& barrier, bool condition) {
   const u32 lane = threadIdx.x % 32;
   __syncwarp();
   asm volatile(
       "{ .reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%0]; }" ::
-          "r"(in_block(lane % 2, barrier.address())),
+          "r"(in_cta(lane % 2, barrier.address())),
       "r"(u32(condition && lane < 2))
       : "memory");
 }
 
 // As tma_load, to the same place and barrier in both blocks of a pair.
-EXT_DEVICE void tma_load_for_pair(u32 target, const TensorMap& map, Barrier& done, int x, int y,
-                                  int z, int w, CachePolicy policy) {
+EXT_DEVICE void tma_load_multicast(u32 target, const TensorMap& map, Barrier& done, int x, int y,
+                                   int z, int w, CachePolicy policy) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
       ".multicast::cluster.L2::cache_hint [%0], [%1, {%3, %4, %5, %6}], [%2], %7, %8;" ::"r"(

@@ -1,4 +1,4 @@
-// How the inputs of a persistent integer product reach shared memory.
+// How the inputs of a persistent integer GEMM reach shared memory.
 #pragma once
 
 #include "common/strided.cuh"
@@ -21,9 +21,9 @@ EXT_DEVICE void stage_scales(const typename Kernel::Problem& problem,
   if constexpr (Config::kScaled) {
     u32 n = 0;
     Kernel::for_each_tile(problem, [&](const typename Kernel::Corner& tile) {
-      shared.scale_ring.wait_empty(n);
+      shared.scale_pipeline.wait_empty(n);
       shared.scales[0].template fill<32>(problem, tile);
-      shared.scale_ring.full(n++).arrive_as_warp();
+      shared.scale_pipeline.full(n++).arrive_as_warp();
     });
   }
 }

@@ -167,16 +167,16 @@ EXT_DEVICE void store_matrices(u32 address, const u32 (&words)[4]) {
 }
 
 template <int Registers>
-EXT_DEVICE void shrink_registers() {
+EXT_DEVICE void setmaxnreg_dec() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Registers));
 }
 
 template <int Registers>
-EXT_DEVICE void grow_registers() {
+EXT_DEVICE void setmaxnreg_inc() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Registers));
 }
 
-// The compiler does not know that wgmma is asynchronous: pin its registers beside these.
+// The compiler does not know that wgmma is asynchronous: fence its registers beside these.
 EXT_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 EXT_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 

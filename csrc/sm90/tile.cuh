@@ -1,4 +1,4 @@
-// Tiles in shared memory, and the rings of barriers that hand them from TMA to wgmma.
+// Tiles in shared memory, which TMA loads and wgmma reads.
 #pragma once
 
 #include "common/fragment.cuh"
@@ -6,18 +6,18 @@
 
 namespace ext::sm90 {
 
-// Rows x Columns 16-bit values, as panels of 64 columns with the 128-byte swizzle: the 16-byte
-// piece p of row r lies at piece p ^ (r % 8). One TMA box fills one panel.
+// Rows x Columns 16-bit values, as swizzle atoms of 64 columns with the 128-byte swizzle: the
+// 16-byte vector p of row r lies at vector p ^ (r % 8). One TMA box fills one swizzle atom.
 template <int Rows, int Columns>
 struct alignas(1024) Tile {
   static_assert(Rows % 8 == 0, "the swizzle repeats every eight rows");
-  static constexpr int kPanels = (Columns + 63) / 64;
-  static constexpr u32 kPanelBytes = Rows * 128;
+  static constexpr int kAtoms = (Columns + 63) / 64;
+  static constexpr u32 kAtomBytes = Rows * 128;
 
-  u8 bytes[kPanels * kPanelBytes];
+  u8 bytes[kAtoms * kAtomBytes];
 
-  EXT_DEVICE u32 address(int panel, int row) const {
-    return shared_address(bytes) + panel * kPanelBytes + row * 128;
+  EXT_DEVICE u32 address(int atom, int row) const {
+    return shared_address(bytes) + atom * kAtomBytes + row * 128;
   }
 
   template <bool Arrives = true>
@@ -26,14 +26,14 @@ struct alignas(1024) Tile {
     static_assert(Rows <= 256, "a TMA box has at most 256 rows");
     Arrives ? done.arrive_expecting(sizeof(bytes)) : done.expect(sizeof(bytes));
 #pragma unroll
-    for (int panel = 0; panel < kPanels; ++panel) {
-      tma_load(address(panel, 0), map, done, column + 64 * panel, row, head, batch);
+    for (int atom = 0; atom < kAtoms; ++atom) {
+      tma_load(address(atom, 0), map, done, column + 64 * atom, row, head, batch);
     }
   }
 
   static EXT_DEVICE void prefetch(const TensorMap& map, int row, int head, int batch) {
 #pragma unroll
-    for (int panel = 0; panel < kPanels; ++panel) tma_prefetch(map, 64 * panel, row, head, batch);
+    for (int atom = 0; atom < kAtoms; ++atom) tma_prefetch(map, 64 * atom, row, head, batch);
   }
 
   // One warp's 16 rows.
@@ -43,25 +43,25 @@ struct alignas(1024) Tile {
         shared_address(bytes) + (first_row + lane % 16) * 128 + (lane / 16 ^ lane % 8) * 16;
 #pragma unroll
     for (int i = 0; i < Columns / 16; ++i) {
-      store_matrices((row ^ i % 4 * 32) + i / 4 * kPanelBytes, operand.words[i]);
+      store_matrices((row ^ i % 4 * 32) + i / 4 * kAtomBytes, operand.words[i]);
     }
   }
 
   // The low word of a wgmma descriptor for tiles[stage]. Add offset() to move within the tile.
   static EXT_DEVICE u32 descriptor(const Tile* tiles, u32 stage) {
-    const u32 first = (shared_address(tiles) >> 4 & 0x3fff) | (kPanelBytes >> 4 << 16);
+    const u32 first = (shared_address(tiles) >> 4 & 0x3fff) | (kAtomBytes >> 4 << 16);
     return first + stage * u32(sizeof(Tile) >> 4);
   }
 
   static EXT_DEVICE constexpr u32 offset(int row, int column) {
-    return (column / 64 * kPanelBytes + row * 128 + column % 64 * 2) >> 4;
+    return (column / 64 * kAtomBytes + row * 128 + column % 64 * 2) >> 4;
   }
 };
 
 __device__ const uint4 kZeroRows[128 * 8] = {};
 
 // Loads a tile whose last rows may hold anything, NaN included, and replaces those with zeros.
-class Scrubber {
+class ZeroFill {
  public:
   EXT_DEVICE void init() { landed_.init(1), parity_ = 0; }
 
@@ -75,38 +75,16 @@ class Scrubber {
     landed_.wait(parity_);
     parity_ ^= 1;
     const u32 bytes = (Rows - valid) * 128;
-    done.arrive_expecting(tile.kPanels * bytes);
+    done.arrive_expecting(tile.kAtoms * bytes);
 #pragma unroll
-    for (int panel = 0; panel < tile.kPanels; ++panel) {
-      bulk_load(tile.bytes + panel * tile.kPanelBytes + valid * 128, kZeroRows, bytes, done);
+    for (int atom = 0; atom < tile.kAtoms; ++atom) {
+      bulk_load(tile.bytes + atom * tile.kAtomBytes + valid * 128, kZeroRows, bytes, done);
     }
   }
 
  private:
   Barrier landed_;
   u32 parity_;
-};
-
-// Item n of a stream uses stage n % Stages.
-template <int Stages>
-class Ring {
- public:
-  static EXT_DEVICE u32 stage(u32 n) { return n % Stages; }
-
-  EXT_DEVICE void init(u32 readers, u32 writers = 1) {
-    for (int i = 0; i < Stages; ++i) {
-      full_[i].init(writers);
-      empty_[i].init(readers);
-    }
-  }
-
-  EXT_DEVICE Barrier& full(u32 n) { return full_[stage(n)]; }
-  EXT_DEVICE Barrier& empty(u32 n) { return empty_[stage(n)]; }
-  EXT_DEVICE void wait_full(u32 n) { full(n).wait(n / Stages & 1); }
-  EXT_DEVICE void wait_empty(u32 n) { empty(n).wait(~(n / Stages) & 1); }
-
- private:
-  Barrier full_[Stages], empty_[Stages];
 };
 
 }  // namespace ext::sm90

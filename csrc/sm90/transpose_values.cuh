@@ -1,9 +1,9 @@
 // Turns FP8 values from [keys, dim] into [dim, padded keys], with zeros beyond the valid keys.
 // Of each 16 keys, word t holds 2t, 2t + 1, 2t + 8 and 2t + 9, as the weights do (fragment.cuh).
-// A thread block takes 128 keys.
+// A CTA takes 128 keys.
 #pragma once
 
-#include "common/attention_inputs.cuh"
+#include "attention/inputs.cuh"
 
 namespace ext::sm90 {
 
@@ -13,7 +13,7 @@ struct TransposeValues {
 
   struct Params {
     RowTensor<const u8> v;  // with zeros up to a multiple of 16 columns
-    u32* transposed;
+    u32* out;
     AttentionSizes sizes;
     Extras<Config> extras;
     int blocks_per_head;
@@ -26,11 +26,11 @@ struct TransposeValues {
     const u8* source = p.v.row(batch, flat_head % kv_heads, 0);
     const int length = p.extras.limits(p.sizes, batch).length;
     for (int i = threadIdx.x; i < 32 * kWords; i += 256) {
-      const int row = i / (kWords / 4), piece = i % (kWords / 4), key = 128 * block + row;
+      const int row = i / (kWords / 4), vector = i % (kWords / 4), key = 128 * block + row;
       uint4 words = {};
       if (key < length)
-        words = __ldg(reinterpret_cast<const uint4*>(source + key * p.v.row_stride) + piece);
-      u32* target = rows[row] + 4 * piece;
+        words = __ldg(reinterpret_cast<const uint4*>(source + key * p.v.row_stride) + vector);
+      u32* target = rows[row] + 4 * vector;
       target[0] = words.x, target[1] = words.y, target[2] = words.z, target[3] = words.w;
     }
     __syncthreads();
@@ -43,7 +43,7 @@ struct TransposeValues {
         };
         const i64 row = i64(flat_head) * kDim + 4 * word + byte;
         if (4 * word + byte >= kDim) break;
-        p.transposed[(row * p.blocks_per_head + block) * 32 + lane] =
+        p.out[(row * p.blocks_per_head + block) * 32 + lane] =
             __byte_perm(pair(first), pair(first + 8), 0x5410);
       }
     }

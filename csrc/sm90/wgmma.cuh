@@ -1,4 +1,4 @@
-// wgmma.mma_async for 64 x N products over 32 bytes of K. Inline assembly names every
+// wgmma.mma_async for 64 x N MMAs over 32 bytes of K. Inline assembly names every
 // accumulator register, so each N is spelled out.
 #pragma once
 
@@ -10,33 +10,33 @@ namespace ext::sm90 {
 // this one: groups of eight rows lie 1,024 bytes apart, with the 128-byte swizzle.
 constexpr u32 kDescriptorHigh = (1024 >> 4) | (1u << 30);
 
-// sums = a * b + (accumulate ? sums : 0). K is contiguous in an operand, unless that is
+// acc = a * b + (accumulate ? acc : 0). K is contiguous in an operand, unless that is
 // transposed, which FP8 does not allow.
 template <int N>
 struct Wgmma;
 
 // clang-format off
-#define EXT_SUM(i) "+f"(sums[i])
-#define EXT_FOUR_SUMS(i) EXT_SUM(i), EXT_SUM(i + 1), EXT_SUM(i + 2), EXT_SUM(i + 3)
-#define EXT_EIGHT(i) EXT_FOUR_SUMS(i), EXT_FOUR_SUMS(i + 4)
-#define EXT_SUMS_8 EXT_FOUR_SUMS(0)
-#define EXT_SUMS_16 EXT_EIGHT(0)
-#define EXT_SUMS_32 EXT_SUMS_16, EXT_EIGHT(8)
-#define EXT_SUMS_48 EXT_SUMS_32, EXT_EIGHT(16)
-#define EXT_SUMS_64 EXT_SUMS_48, EXT_EIGHT(24)
-#define EXT_SUMS_80 EXT_SUMS_64, EXT_EIGHT(32)
-#define EXT_SUMS_96 EXT_SUMS_80, EXT_EIGHT(40)
-#define EXT_SUMS_112 EXT_SUMS_96, EXT_EIGHT(48)
-#define EXT_SUMS_128 EXT_SUMS_112, EXT_EIGHT(56)
-#define EXT_SUMS_136 EXT_SUMS_128, EXT_FOUR_SUMS(64)
-#define EXT_SUMS_144 EXT_SUMS_128, EXT_EIGHT(64)
-#define EXT_SUMS_160 EXT_SUMS_144, EXT_EIGHT(72)
-#define EXT_SUMS_176 EXT_SUMS_160, EXT_EIGHT(80)
-#define EXT_SUMS_192 EXT_SUMS_176, EXT_EIGHT(88)
-#define EXT_SUMS_208 EXT_SUMS_192, EXT_EIGHT(96)
-#define EXT_SUMS_224 EXT_SUMS_208, EXT_EIGHT(104)
-#define EXT_SUMS_240 EXT_SUMS_224, EXT_EIGHT(112)
-#define EXT_SUMS_256 EXT_SUMS_240, EXT_EIGHT(120)
+#define EXT_ACC(i) "+f"(acc[i])
+#define EXT_FOUR_ACC(i) EXT_ACC(i), EXT_ACC(i + 1), EXT_ACC(i + 2), EXT_ACC(i + 3)
+#define EXT_EIGHT(i) EXT_FOUR_ACC(i), EXT_FOUR_ACC(i + 4)
+#define EXT_ACC_8 EXT_FOUR_ACC(0)
+#define EXT_ACC_16 EXT_EIGHT(0)
+#define EXT_ACC_32 EXT_ACC_16, EXT_EIGHT(8)
+#define EXT_ACC_48 EXT_ACC_32, EXT_EIGHT(16)
+#define EXT_ACC_64 EXT_ACC_48, EXT_EIGHT(24)
+#define EXT_ACC_80 EXT_ACC_64, EXT_EIGHT(32)
+#define EXT_ACC_96 EXT_ACC_80, EXT_EIGHT(40)
+#define EXT_ACC_112 EXT_ACC_96, EXT_EIGHT(48)
+#define EXT_ACC_128 EXT_ACC_112, EXT_EIGHT(56)
+#define EXT_ACC_136 EXT_ACC_128, EXT_FOUR_ACC(64)
+#define EXT_ACC_144 EXT_ACC_128, EXT_EIGHT(64)
+#define EXT_ACC_160 EXT_ACC_144, EXT_EIGHT(72)
+#define EXT_ACC_176 EXT_ACC_160, EXT_EIGHT(80)
+#define EXT_ACC_192 EXT_ACC_176, EXT_EIGHT(88)
+#define EXT_ACC_208 EXT_ACC_192, EXT_EIGHT(96)
+#define EXT_ACC_224 EXT_ACC_208, EXT_EIGHT(104)
+#define EXT_ACC_240 EXT_ACC_224, EXT_EIGHT(112)
+#define EXT_ACC_256 EXT_ACC_240, EXT_EIGHT(120)
 
 #define EXT_SLOTS_8 "%0, %1, %2, %3"
 #define EXT_SLOTS_16 "%0, %1, %2, %3, %4, %5, %6, %7"
@@ -63,7 +63,7 @@ struct Wgmma;
                "  mov.b64 b, {%" #B ", %" #HIGH "};" MAKE_A                                      \
                "  wgmma.mma_async.sync.aligned.m64n" #N TYPES                                    \
                "  {" EXT_SLOTS_##N "}, " A ", b, p, 1, 1" LAYOUTS "; }"                          \
-               : EXT_SUMS_##N                                                                    \
+               : EXT_ACC_##N                                                                    \
                : "r"(b), "n"(kDescriptorHigh), "r"(u32(accumulate)), "n"(int(TransposeB)),       \
                  __VA_ARGS__)
 
@@ -76,12 +76,12 @@ struct Wgmma;
   template <>                                                                                    \
   struct Wgmma<N> {                                                                              \
     template <class Element, bool TransposeB, bool TransposeA = false>                           \
-    static EXT_DEVICE void issue(float (&sums)[N / 2], u32 a, u32 b, bool accumulate) {          \
+    static EXT_DEVICE void issue(float (&acc)[N / 2], u32 a, u32 b, bool accumulate) {          \
       EXT_ISSUE_ANY_TYPE(N, ", %" #A1 ", %" #TRANSPOSE, B, HIGH, ACCUMULATE,                     \
                          "mov.b64 a, {%" #A0 ", %" #HIGH "};", "a", "r"(a), "n"(int(TransposeA))); \
     }                                                                                            \
     template <class Element, bool TransposeB>                                                    \
-    static EXT_DEVICE void issue(float (&sums)[N / 2], const u32 (&a)[4], u32 b,                 \
+    static EXT_DEVICE void issue(float (&acc)[N / 2], const u32 (&a)[4], u32 b,                 \
                                  bool accumulate) {                                              \
       EXT_ISSUE_ANY_TYPE(N, ", %" #TRANSPOSE, B, HIGH, ACCUMULATE, "",                           \
                          "{%" #A0 ", %" #A1 ", %" #A2 ", %" #A3 "}",                             \

@@ -2,12 +2,15 @@
 
 import torch
 
-from tests.attention.planning import H100
 from tests.kernels import target_of
-from torchext.attention.plans import forward, limits
+from tests.planning import H100, on_one_device
+from tests.sim import probes
+from torchext.attention.problem import Problem
 from torchext.runtime import driver
 from torchext.runtime.compiler import KernelSource
-from torchext.runtime.launch import Launch, Pointer
+from torchext.runtime.kernel import Grid
+from torchext.runtime.params import Pointer
+from torchext.runtime.plan import Plan
 
 _KERNEL = """
 template <class Mod>
@@ -27,36 +30,30 @@ extern "C" __global__ void functors(const __grid_constant__ Params p) {
 
 
 def functors_of(call, wide):
-    """Their C++, and the Field of their arguments."""
-    plan = forward.plan(H100, call.problem(), wide or limits.has_wide_ints(call.ints or ()))
-    (launch,) = (each for each in plan.launches if "flex_attn" in each.kernel.name)
-    code = launch.kernel.code
-    prelude = '#include "common/mod_math.cuh"\nusing namespace ext;\n'
-    return prelude + code[
-        code.index("struct ModArgs") : code.index("struct Config")
-    ], launch.parameter[-1]
+    """Returns their C++ and their ModArgs, whose tables take the slots from 0 on."""
+    tables = [on_one_device(t)._replace(slot=i) for i, t in enumerate(call.captures or ())]
+    args = call.map_tensors(on_one_device).replace(captures=tables)
+    problem = Problem(Plan(H100, args.q.device, first_buffer_slot=len(tables)), args)
+    if wide:
+        problem.needs_wide_indices = lambda: True
+    prelude = '#include "attention/mod_math.cuh"\nusing namespace ext;\n'
+    return prelude + problem.mod_definitions(
+        *problem.forward_mods(streams=True)
+    ), problem.mod_args()
 
 
-def run_functor(call, products, wide):
-    code, arguments = functors_of(call, wide)
-    _, heads, rows, keys = products.shape
+def run_functor(call, logits, wide):
+    code, mod_args = functors_of(call, wide)
+    _, heads, rows, keys = logits.shape
     source = KernelSource(
         "functors",
         f"{code}enum {{ HEADS = {heads}, ROWS = {rows} }};{_KERNEL}",
-        target_of(products.device),
+        target_of(logits.device),
     )
-    tables = [table.to(products.device) for table in call.captures or ()]
-    _, (source_address, *table_addresses) = driver.signature([products, *tables])
-    device = products.device.index
-    out = driver.empty(tuple(products.shape), products.stride(), torch.float32, device)
-    slots = [field[0].slot for field in arguments[: len(tables)]]
-    addresses = [
-        source_address,
-        out.data_ptr(),
-        *[0] * (min(slots, default=2) - 2),
-        *table_addresses,
-    ]
-    launch = Launch(source, products.numel() // keys, keys, 0, (Pointer(0), Pointer(1), arguments))
-    ready = driver.prepare(launch, device)
-    ready.run(driver.current_stream(device), addresses, call.ints or (), call.floats or ())
+    tables, device = [table.to(logits.device) for table in call.captures or ()], logits.device.index
+    *_, addresses = driver.signature([*tables, logits])
+    out = driver.empty(tuple(logits.shape), logits.stride(), torch.float32, device)
+    params = {"in": Pointer(len(tables)), "out": Pointer(len(tables) + 1), "args": mod_args}
+    grid = Grid(ctas=logits.numel() // keys, threads=keys)
+    probes.run_launch(source, grid, params, [*addresses, out.data_ptr()], device, call.floats or ())
     return out.cpu()

@@ -1,38 +1,44 @@
-"""Launch plans without a GPU."""
+"""Attention calls without data, and their plans."""
 
 import torch
 
-from torchext.attention import outputs
+from tests.planning import H100, meta, plan_of, plan_with
+from torchext.attention import backward
+from torchext.attention.args import LIST_NAMES, BackwardArgs, forward_results
 from torchext.attention.mods.recorder import Arguments
-from torchext.attention.plans import backward, forward, limits
-from torchext.attention.request import Request
-from torchext.runtime.device import Gpu
+from torchext.attention.traced import with_mods
+from torchext.runtime.sizes import ceil_div, round_up
+from torchext.runtime.tensor_meta import allocate
 
-H100 = Gpu("NVIDIA H100", (9, 0), 132)
-A100 = Gpu("NVIDIA A100", (8, 0), 108, 163 * 1024)
-B200 = Gpu("NVIDIA B200", (10, 0), 148)
-B300 = Gpu("NVIDIA B300", (10, 3), 148)
-L4 = Gpu("NVIDIA L4", (8, 9), 58, 99 * 1024)
+
+def block_lists(*lists, q_block=128, kv_block=128):
+    return dict(zip(LIST_NAMES, lists, strict=True)) | {"q_block": q_block, "kv_block": kv_block}
+
+
+def traced_call(q, k, v, score_mod=None, mask_mod=None, **options):
+    read = Arguments(torch.device("cpu") if q.is_meta else q.device)
+    return with_mods({"q": q, "k": k, "v": v, **options}, score_mod, mask_mod, read)
 
 
 def empty_call(
-    shape=(2, 4, 1024, 1024), dim=128, v_dim=None, dtype=torch.bfloat16, block=None, **mods
+    shape=(2, 4, 1024, 1024), dim=128, v_dim=None, dtype=torch.bfloat16, block=None, **options
 ):
     batch, heads, q_len, kv_len = shape
-    sizes = [(q_len, dim), (kv_len, dim), (kv_len, v_dim or dim)]
-    q, k, v = (torch.empty(batch, heads, *size, dtype=dtype, device="meta") for size in sizes)
-    blocks = ()
+    q, k, v = (
+        meta(dtype, batch, heads, length, round_up(width, 16))[..., :width]
+        for length, width in ((q_len, dim), (kv_len, dim), (kv_len, v_dim or dim))
+    )
     if block:
-        indices = q.new_empty(1, 1, -(-q_len // block), -(-kv_len // block), dtype=torch.int32)
-        blocks = (*[indices[..., 0], indices] * 2, block, block)
-    return Request(q, k, v, None, blocks=blocks, **mods).traced(Arguments(torch.device("cpu")))
+        indices = meta(torch.int32, 1, 1, ceil_div(q_len, block), ceil_div(kv_len, block))
+        options |= block_lists(*[indices[..., 0], indices] * 2, q_block=block, kv_block=block)
+    return traced_call(q, k, v, **options)
 
 
 def planned(call, gpu=H100):
-    return forward.plan(gpu, call.problem(), limits.has_wide_ints(call.ints or ()))
+    return plan_of("flex_attn", call, gpu)
 
 
 def planned_backward(call, gpu=H100, learned=(), deterministic=False):
-    out, lse, _ = outputs.of_forward(call.problem())
-    wide = limits.has_wide_ints(call.ints or ())
-    return backward.plan(gpu, call.problem(), wide, [out, None, out, lse], learned, deterministic)
+    out, lse = map(allocate, forward_results(call.described(), "lse"))
+    args = BackwardArgs(d_out=out, d_lse=None, out=out, lse=lse, learned=learned, **vars(call))
+    return plan_with(backward.LAUNCH_RUNNERS[deterministic], args, gpu)

@@ -21,11 +21,12 @@ from tests.attention.accuracy import (
     random_qkv,
     trainable,
 )
-from tests.attention.planning import A100
 from tests.attention.test_block_masks import uneven
 from tests.attention.test_flex_attention import BACKENDS, compiled
 from tests.attention.test_op import LAYOUTS
+from tests.planning import A100
 from tests.sim import simulate
+from torchext.runtime.device import BLACKWELL
 
 flex_attn = torch.ops.ext.flex_attn
 either_mode = pytest.mark.parametrize("mode", [contextlib.nullcontext, deterministic])
@@ -48,7 +49,7 @@ def check(tensors, is_causal=False, scale=None):
         (128, torch.bfloat16, deterministic),
     ],
 )
-@pytest.mark.sampled(definition=3)
+@pytest.mark.one_in(9)
 def test_lengths_around_the_tiles(device, dim, dtype, mode, is_causal):
     lengths = [(1, 1), (1, 200), (63, 65), (127, 129), (128, 128), (200, 1), (129, 520), (520, 300)]
     with mode():
@@ -59,7 +60,6 @@ def test_lengths_around_the_tiles(device, dim, dtype, mode, is_causal):
 @pytest.mark.parametrize(
     ("dim", "v_dim"), [(7, 7), (40, 40), (96, 96), (192, 128), (64, 256), (160, 160), (33, 3)]
 )
-@pytest.mark.sampled(sm80=2)
 def test_head_dims(device, dim, v_dim):
     check(random_qkv(device, 200, 270, dim, v_dim, **few_heads(device)))
 
@@ -71,7 +71,7 @@ def test_grouped_heads_and_a_broadcast_batch(device, mode):
         check((q, k, v[:1]), is_causal=True)
 
 
-@pytest.mark.gpu
+@pytest.mark.only_on("gpu")
 @either_mode
 @pytest.mark.parametrize("dim", [64, 128, 256])
 def test_many_tiles_for_each_thread_block(kernel_device, dim, mode):
@@ -97,7 +97,7 @@ def test_the_larger_tiles_of_an_a100(dim):
         check(random_qkv("cpu", 200, 270, dim, batch=1, kv_heads=1), is_causal=True)
 
 
-def test_blackwell_runs_the_portable_kernels_for_other_dims():
+def test_blackwell_runs_the_sm80_kernels_for_other_dims():
     """With its packed arithmetic. It is only ever simulated."""
     with simulate("sm100") as simulation:
         check(random_qkv("cpu", 200, 270, 96, batch=1), is_causal=True)
@@ -128,7 +128,6 @@ def test_empty_tensors(device, sizes):
         *((block, deterministic) for block in (128, (100, 37))),
     ],
 )
-@pytest.mark.sampled(sm80=2)
 def test_block_sparsity(device, block, mode):
     tensors = trainable(random_qkv(device, 520, 600, 128, kv_heads=1))
     mask = {"mask_mod": uneven}
@@ -140,7 +139,6 @@ def test_block_sparsity(device, block, mode):
 
 
 @pytest.mark.parametrize(("kind", "name"), catalogue.BACKWARD_NAMES)
-@pytest.mark.sampled(sm90=2, sm80=3)
 def test_mods(device, kind, name):
     mods = catalogue.make(kind, name, device)
     tensors = trainable(random_qkv(device, 130, 260, 128, batch=1))
@@ -173,7 +171,6 @@ LEARNED = {
 
 
 @pytest.mark.parametrize("name", LEARNED)
-@pytest.mark.sampled(sm80=2)
 def test_captured_tensors(device, name):
     shapes, mod = LEARNED[name]
     table_type = torch.bfloat16 if name == "dense" else torch.float32
@@ -229,7 +226,7 @@ def test_deterministic_mode_names_what_it_cannot_do(kernel_device):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("checkpointed", [False, True])
-@pytest.mark.only_on("sm90")
+@pytest.mark.only_on("sm90", *BLACKWELL)
 def test_under_compile_and_checkpointing(device, backend, checkpointed, op_runs):
     (shape,), mod = LEARNED["by_distance"]
     table, sinks = trainable([torch.randn(s, device=device) for s in (shape, 2)])
@@ -255,7 +252,7 @@ def test_autocast(device):
         assert (ours.grad - theirs.grad).norm() < 0.02 * theirs.grad.norm()
 
 
-@pytest.mark.gpu
+@pytest.mark.only_on("gpu")
 def test_a_training_step_replays_as_a_graph(kernel_device):
     (shape,), mod = LEARNED["by_distance"]
     inputs = trainable([*random_qkv("cuda", 250), torch.randn(shape, device="cuda")])
@@ -273,7 +270,7 @@ def test_a_training_step_replays_as_a_graph(kernel_device):
         torch.testing.assert_close(replayed, step(), atol=0.01, rtol=0.01)
 
 
-@pytest.mark.gpu
+@pytest.mark.only_on("gpu")
 def test_training_at_length_131072_takes_linear_memory(kernel_device):
     tensors = trainable(random_qkv("cuda", 131072, batch=1, heads=2, dim=128))
     table = torch.randn(2, 2 * 131072, device="cuda", requires_grad=True)

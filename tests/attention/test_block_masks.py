@@ -20,7 +20,6 @@ def uneven(b, h, q, kv):
 
 @pytest.mark.parametrize("dim", [64, 256])
 @pytest.mark.parametrize("block", [128, 256, 1024, (128, 384), (256, 64), 64, 16, (100, 37), 1])
-@pytest.mark.sampled(sm90=3, sm80=5)
 def test_any_block_size(device, block, dim):
     tensors = random_qkv(device, 700, 777, dim)
     mask = create_block_mask(uneven, 2, 2, 700, 777, device, block)
@@ -29,7 +28,6 @@ def test_any_block_size(device, block, dim):
 
 @pytest.mark.parametrize("block", [128, 48])
 @pytest.mark.parametrize(("batch", "heads"), [(None, None), (3, None), (None, 4)])
-@pytest.mark.sampled(sm80=2)
 def test_broadcast_over_batch_and_heads(device, batch, heads, block):
     def mod(b, h, q, kv):
         return uneven(b if batch else 1, h if heads else 0, q, kv)
@@ -123,4 +121,4 @@ def test_a_bare_mask_joins_a_block_mask(device):
 def test_only_other_block_sizes_and_bare_masks_need_a_workspace():
     shape = (4, 16, 131072, 131072)
     assert len(planned(empty_call(shape, block=128, mask_mod=causal)).buffers) == 2
-    assert planned(empty_call(shape, mask_mod=causal)).buffers[2].shape == (1, 1, 1024, 1024)
+    assert planned(empty_call(shape, mask_mod=causal)).buffers[2].meta.shape == (1, 1, 1024, 1024)

@@ -1,4 +1,4 @@
-"""Compiles every configuration of the kernels, and reads the compiler's reports."""
+"""Compiles configurations of the kernels, and reads the compiler's reports."""
 
 import itertools
 import re
@@ -9,10 +9,10 @@ import torch
 from tests import kernels, sass
 from tests.attention import catalogue
 from tests.attention.accuracy import causal
-from tests.attention.planning import A100, H100, L4, empty_call, planned, planned_backward
+from tests.attention.planning import empty_call, planned, planned_backward
 from tests.attention.test_op import HEAD_DIMS
+from tests.planning import A100, H100, L4, RTX_5090
 from torchext.runtime import compiler
-from torchext.runtime.device import Gpu
 
 # Those of the accuracy tests, whose kernels these share, and the other pairs of panel counts.
 DIMS = sorted({*HEAD_DIMS, *itertools.product((64, 128, 192, 256), repeat=2)})
@@ -29,17 +29,17 @@ BLOCK_SOURCES = {
 
 def assert_plan_compiles_cleanly(plan, gpu=H100, most_spilled_bytes=0):
     for launch in plan.launches:
-        compiled = kernels.compiled(launch.kernel)
+        compiled = kernels.compiled(launch.source)
         assert not re.search(r"C75\d\d|warning", compiled.log), compiled.log
         spilled = re.search(r"(\d+) bytes spill stores", compiled.log)[1]
         assert int(spilled) <= most_spilled_bytes, compiled.log
-        assert launch.shared_bytes <= gpu.shared_bytes
-        if launch.kernel.name.endswith("_sm90"):
+        assert launch.grid.shared_bytes <= gpu.shared_bytes
+        if launch.source.name.endswith("_sm90"):
             code = sass.disassemble(compiled.cubin)
             opcodes = {instruction.opcode.split(".")[0] for instruction in code}
             assert {"UTMALDG", "USETMAXREG"} <= opcodes and {"HGMMA", "QGMMA"} & opcodes
             assert not sass.overwritten_wgmma_operands(code)
-    assert any("flex_attn" in launch.kernel.name for launch in plan.launches)
+    assert any("flex_attn" in launch.source.name for launch in plan.launches)
 
 
 def assert_compiles_cleanly(call):
@@ -47,27 +47,23 @@ def assert_compiles_cleanly(call):
 
 
 @pytest.mark.parametrize(("dim", "v_dim"), DIMS)
-@pytest.mark.one_in(6)
 def test_head_dims(dim, v_dim):
     assert_compiles_cleanly(empty_call(dim=dim, v_dim=v_dim))
 
 
 @pytest.mark.parametrize("source", BLOCK_SOURCES)
 @pytest.mark.parametrize("dim", [64, 128, 256])
-@pytest.mark.one_in(5)
 def test_block_sources(dim, source):
     assert_compiles_cleanly(empty_call(dim=dim, **BLOCK_SOURCES[source]))
 
 
 @catalogue.every_mod
-@pytest.mark.one_in(8)
 def test_mods(kind, name):
     assert_compiles_cleanly(empty_call(**catalogue.make(kind, name, "cpu")))
 
 
 @pytest.mark.parametrize("name", ["softcap", "alibi", "dense_bias"])
 @pytest.mark.parametrize("dim", [64, 128, 256])
-@pytest.mark.one_in(5)
 def test_score_and_mask_together(dim, name):
     mods = catalogue.make("score", name, "cpu") | catalogue.make("mask", "documents", "cpu")
     assert_compiles_cleanly(empty_call(dim=dim, block=128, **mods))
@@ -87,15 +83,13 @@ OPTIONS = {
 
 @pytest.mark.parametrize("option", OPTIONS)
 @pytest.mark.parametrize("dim", [64, 128])
-@pytest.mark.one_in(6)
 def test_options(dim, option):
-    call = empty_call(dim=dim)._replace(**OPTIONS[option])
+    call = empty_call(dim=dim).replace(**OPTIONS[option])
     assert_compiles_cleanly(call)
     assert_plan_compiles_cleanly(planned_backward(call), most_spilled_bytes=FEW_VALUES)
 
 
 @pytest.mark.parametrize("dim", [64, 128, 256])
-@pytest.mark.one_in(3)
 def test_fp8_decoding_and_the_backward(dim):
     assert_compiles_cleanly(empty_call(dim=dim, dtype=torch.float8_e4m3fn))
     assert_compiles_cleanly(empty_call((2, 4, 1, 1024), dim))
@@ -106,18 +100,14 @@ def test_fp8_decoding_and_the_backward(dim):
 
 
 @pytest.mark.parametrize(("kind", "name"), catalogue.BACKWARD_NAMES)
-@pytest.mark.one_in(10)
 def test_mods_in_the_backward(kind, name):
     plan = planned_backward(empty_call(**catalogue.make(kind, name, "cpu")))
     assert_plan_compiles_cleanly(plan, most_spilled_bytes=FEW_VALUES)
 
 
-@pytest.mark.parametrize(
-    "gpu", [A100, L4, Gpu("RTX 5090", (12, 0), 170, 99 * 1024)], ids=lambda g: g.name
-)
+@pytest.mark.parametrize("gpu", [A100, L4, RTX_5090], ids=lambda g: g.name)
 @pytest.mark.parametrize("dim", [64, 128, 256])
-@pytest.mark.one_in(5)
-def test_the_portable_kernels(gpu, dim):
+def test_the_sm80_kernels(gpu, dim):
     call = empty_call(dim=dim)
     for plan in (
         planned(call, gpu),
@@ -129,8 +119,8 @@ def test_the_portable_kernels(gpu, dim):
 
 def test_the_simulator_gets_the_ptx_that_ships():
     for launch in (*planned(empty_call()).launches, *planned_backward(empty_call(), L4).launches):
-        quick = kernels.compiled(kernels.without_machine_code(launch.kernel))
-        assert quick.ptx == kernels.compiled(launch.kernel).ptx
+        quick = kernels.compiled(kernels.without_machine_code(launch.source))
+        assert quick.ptx == kernels.compiled(launch.source).ptx
 
 
 def test_the_operand_check_sees_an_overwrite():

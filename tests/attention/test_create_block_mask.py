@@ -6,6 +6,7 @@ import torchext
 from tests.attention import catalogue
 from tests.attention.accuracy import causal
 from tests.attention.test_block_masks import uneven
+from torchext.runtime.device import BLACKWELL
 
 
 def assert_same(ours, theirs):
@@ -49,7 +50,7 @@ def test_a_bad_block_size():
         torchext.create_block_mask(causal, None, None, 8, 8, "cpu", (128, 0))
 
 
-@pytest.mark.only_on("sm90")
+@pytest.mark.only_on("sm90", *BLACKWELL)
 def test_a_mask_that_no_program_expresses_warns_and_takes_pytorchs(kernel_device):
     arguments = lambda b, h, q, kv: (q - kv).float().sinh() > 0, 1, 1, 300, 300, kernel_device
     with pytest.warns(match="`sinh` is not supported.*Using PyTorch's create_block_mask"):

@@ -79,10 +79,10 @@ def test_a_growing_cache_compiles_nothing_new():
         empty_call((1, 8, 1, keys), mask_mod=lambda b, h, q, kv: kv > 3)
         for keys in range(1, 9000, 37)
     )
-    assert len({tuple(each.kernel for each in planned(call).launches) for call in calls}) == 1
+    assert len({tuple(each.source for each in planned(call).launches) for call in calls}) == 1
 
 
-@pytest.mark.gpu
+@pytest.mark.only_on("gpu")
 def test_a_step_replays_as_a_graph():
     q, k, v = random_qkv("cuda", 1, 5000, 128, heads=8, kv_heads=2)
     lengths, graph = torch.tensor([1, 4000], device="cuda"), torch.cuda.CUDAGraph()

@@ -22,9 +22,9 @@ from tests.attention.accuracy import (
     random_qkv,
     trainable,
 )
-from torchext.attention import plain
-from torchext.attention.request import Request
+from torchext.attention import fallback
 from torchext.inductor import compile as our_backend
+from torchext.runtime.device import BLACKWELL
 
 pytestmark = pytest.mark.filterwarnings("error:torchext")
 BACKENDS = [None, "ext", "inductor"]
@@ -43,7 +43,6 @@ def catalogue_qkv(device, **sizes):
 
 
 @catalogue.every_mod
-@pytest.mark.sampled(sm90=2, sm80=4)
 def test_every_mod(device, kind, name, op_runs):
     mods = catalogue.make(kind, name, device)
     tensors = catalogue_qkv(device, dim=128)
@@ -70,12 +69,14 @@ def test_every_mod_under_dynamo(kind, name, op_runs):
 def test_every_mod_in_the_plain_definition(kind, name):
     mods = catalogue.make(kind, name, "cpu")
     tensors = catalogue_qkv("cpu", dim=8)
-    assert_accurate(plain.attend(Request(*tensors, None, **mods))[0], *tensors, **mods)
+    assert_accurate(
+        fallback.attend(dict(zip("qkv", tensors, strict=True)), **mods)[0], *tensors, **mods
+    )
 
 
 @pytest.mark.parametrize("dim", [64, 128, 256])
 @pytest.mark.parametrize("name", ["softcap", "alibi", "row_and_column_scales", "dense_bias"])
-@pytest.mark.sampled(definition=5, sm90=5, sm80=5)
+@pytest.mark.one_in(15)
 def test_score_and_block_mask_together(device, dtype, name, dim):
     mods = catalogue.make("score", name, device) | catalogue.make("mask", "documents", device)
     tensors = catalogue_qkv(device, dim=dim, dtype=dtype)
@@ -96,7 +97,6 @@ def test_column_values_over_a_long_row(device):
 
 @pytest.mark.parametrize("dim", [64, 128, 256])
 @pytest.mark.parametrize("kv_len", [8, 1000, 1003])
-@pytest.mark.sampled(sm90=4, sm80=7)
 def test_a_dense_bias_over_a_long_row(device, dtype, kv_len, dim):
     bias = torch.randn(2, 150, kv_len, device=device).to(dtype)
     tensors = random_qkv(device, 150, kv_len, dim, dtype=dtype)
@@ -129,7 +129,7 @@ def test_a_parameter_that_is_only_compared_needs_no_gradient(op_runs):
     assert_accurate(out, *tensors, mask_mod=mod)
 
 
-@pytest.mark.only_on("sm90")
+@pytest.mark.only_on("sm90", *BLACKWELL)
 def test_numbers_of_every_kind_take_turns(device):
     """Tracing takes shortcuts through programs that it has seen, whatever their numbers were."""
     tensors = random_qkv(device, 40)
@@ -188,7 +188,7 @@ WINDOW = 10
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.only_on("sm90")
+@pytest.mark.only_on("sm90", *BLACKWELL)
 def test_a_result_is_never_stale(device, backend, monkeypatch, op_runs):
     settings = types.SimpleNamespace(table=torch.randn(200, device=device), negate=False)
     temperature, shift = 1.0, 2
@@ -221,7 +221,7 @@ def test_a_result_is_never_stale(device, backend, monkeypatch, op_runs):
 
 
 @pytest.mark.parametrize("backend", BACKENDS[1:])
-@pytest.mark.only_on("sm90")
+@pytest.mark.only_on("sm90", *BLACKWELL)
 def test_a_block_mask_and_dynamic_lengths_under_compile(device, backend, op_runs):
     slopes = torch.tensor([0.1, 0.02], device=device)
 
@@ -275,7 +275,7 @@ def test_return_forms_match_pytorchs(device):
 
 
 @pytest.mark.parametrize("backend", BACKENDS[:2])
-@pytest.mark.only_on("sm90")
+@pytest.mark.only_on("sm90", *BLACKWELL)
 def test_autocast(device, backend, op_runs):
     tensors = random_qkv(device, 40, dtype=torch.float32)
     with torch.autocast(device, torch.bfloat16):
@@ -336,7 +336,7 @@ def test_the_output_is_laid_out_as_pytorchs(order):
 
 
 @pytest.mark.parametrize("backend", BACKENDS[:2])
-@pytest.mark.only_on("sm90")
+@pytest.mark.only_on("sm90", *BLACKWELL)
 def test_a_length_first_output_can_be_viewed(device, backend):
     def attend(q):
         return torchext.flex_attention(q, q, q).permute(2, 0, 1, 3).view(-1, 192)
@@ -366,7 +366,7 @@ def with_one_warning(reason, function, *args, **kwargs):
     return result
 
 
-@pytest.mark.gpu
+@pytest.mark.only_on("gpu")
 @pytest.mark.parametrize("backend", BACKENDS[:2])
 def test_fp32_goes_to_pytorch(backend, op_runs):
     tensors = random_qkv("cuda", 128, dtype=torch.float32)
@@ -377,7 +377,7 @@ def test_fp32_goes_to_pytorch(backend, op_runs):
     torch.testing.assert_close((out, lse), (expected, aux.lse), atol=1e-4, rtol=1e-4)
 
 
-def test_a_large_dim_with_an_extra_keyword_goes_to_the_definition(kernel_device):
+def test_a_large_dim_with_an_extra_keyword_goes_to_the_reference(kernel_device):
     tensors = random_qkv(kernel_device, 100, dim=320)
     out = with_one_warning("up to 256", torchext.flex_attention, *tensors, mask_mod=causal)
     assert_accurate(out, *tensors, mask_mod=causal)
@@ -392,7 +392,7 @@ def test_an_unsupported_operation_takes_a_slower_route(backend, trains, op_runs)
         return torch.asinh(s) + bias[kv]
 
     attend = compiled(lambda *t: torchext.flex_attention(*t, mod, mask_mod=causal), backend)
-    with pytest.warns(UserWarning, match="`asinh` is not supported.* Using the plain definition"):
+    with pytest.warns(UserWarning, match="`asinh` is not supported.* Using the plain reference"):
         out = attend(*tensors)
     assert_accurate(out, *tensors, mod, causal, gradients=trains)
     assert not op_runs
@@ -418,7 +418,7 @@ def test_the_plain_definition_takes_every_option(kernel_device):
     q, k, v = trainable(random_qkv(kernel_device, 20, 30, dtype=torch.float32))
     sinks, lengths = (torch.tensor(x, device=kernel_device) for x in ([0.5, 3.0], [30, 7]))
     extras = {"sinks": sinks.requires_grad_(), "kv_lengths": lengths, "causal": "bottom_right"}
-    out = with_one_warning("plain definition", torchext.flex_attention, q, k, v, **extras)
+    out = with_one_warning("plain reference", torchext.flex_attention, q, k, v, **extras)
 
     def visible(b, h, q, kv):
         return kv <= q + lengths[b] - 20

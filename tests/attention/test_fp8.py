@@ -9,9 +9,10 @@ from torch.nn.attention.flex_attention import create_block_mask
 import torchext
 from tests.attention import catalogue
 from tests.attention.accuracy import Formula, Rule, causal, few_heads, random_qkv
+from torchext.runtime.device import BLACKWELL
 
 FP8 = torch.float8_e4m3fn
-pytestmark = pytest.mark.only_on("definition", "sm90")
+pytestmark = pytest.mark.only_on("reference", "sm90", *BLACKWELL)
 
 
 def assert_close(results, q, k, v, **rule):

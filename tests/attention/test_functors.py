@@ -3,7 +3,6 @@
 import ctypes
 import math
 import shutil
-import struct
 import subprocess
 from pathlib import Path
 
@@ -18,7 +17,8 @@ from torchext.attention.mods import functor, program
 from torchext.attention.mods.evaluate import evaluate
 from torchext.attention.reference import positions
 from torchext.runtime import compiler
-from torchext.runtime.launch import FloatArgument, IntArgument, lay_out
+from torchext.runtime.params import lay_out
+from torchext.runtime.sizes import Tape
 
 DRIVER = """
 template <class Mod>
@@ -45,7 +45,6 @@ def run_on_host(folder, call, kind, products):
     functors, arguments = functors_of(call, wide=False)
     (folder / "common").mkdir(exist_ok=True)
     shutil.copy(Path(__file__).with_name("host_ptx.h"), folder / "common/ptx.cuh")
-    shutil.copy(compiler.source_folder() / "common/mod_math.cuh", folder / "common")
     source = folder / "functor.cpp"
     source.write_text(f"{functors}using Mod = {kind.title()}Mod;{DRIVER}")
     library = source.with_suffix(".so")
@@ -53,20 +52,25 @@ def run_on_host(folder, call, kind, products):
     flags = (
         "-std=c++20 -O1 -shared -fPIC -ffp-contract=off -fsanitize=undefined -fno-sanitize-recover"
     )
-    subprocess.run(["c++", *flags.split(), f"-I{folder}", source, "-o", library], check=True)
+    subprocess.run(
+        [
+            "c++",
+            *flags.split(),
+            f"-I{folder}",
+            f"-I{compiler.source_folder()}",
+            source,
+            "-o",
+            library,
+        ],
+        check=True,
+    )
 
-    layout = lay_out(arguments)
-    tables = iter(call.captures or ())
-    for offset, slot in layout.slots:
-        if isinstance(slot, IntArgument):
-            struct.pack_into("q", layout.data, offset, call.ints[slot.slot])
-        elif isinstance(slot, FloatArgument):
-            struct.pack_into("d", layout.data, offset, call.floats[slot.slot])
-        else:
-            struct.pack_into("Q", layout.data, offset, next(tables).data_ptr())
+    params = lay_out(arguments).compile(tape := Tape())
+    values, _ = tape.compile().evaluate(b"", [])
+    addresses = [table.data_ptr() for table in call.captures or ()]
     scores, shape = products.clone(), torch.tensor(products.shape, dtype=torch.int32)
     pointers = (ctypes.c_void_p(tensor.data_ptr()) for tensor in (shape, scores))
-    ctypes.CDLL(library).run(bytes(layout.data), *pointers)
+    ctypes.CDLL(library).run(params.filled(values, addresses, call.floats or ()), *pointers)
     return scores
 
 
@@ -104,7 +108,7 @@ INTEGER_OPERATIONS = {
 @pytest.mark.parametrize("integer_type", [torch.int64, torch.int32, torch.uint8])
 @pytest.mark.parametrize("operation", INTEGER_OPERATIONS)
 @pytest.mark.one_in(2)
-def test_functor_equals_the_definition_at_the_edges(operation, integer_type, tmp_path):
+def test_functor_equals_the_reference_at_the_edges(operation, integer_type, tmp_path):
     """A program has a result for a zero divisor, and for an index outside a table."""
     values = EDGES.to(integer_type)
 
@@ -114,7 +118,7 @@ def test_functor_equals_the_definition_at_the_edges(operation, integer_type, tmp
 
     call = empty_call((1, 4, 14, 14), dim=16, score_mod=mod)
     products = torch.zeros(1, 4, 14, 14)
-    at = positions(call._replace(q=torch.empty(call.q.shape)), 0, 14)
+    at = positions(products.shape, products.device)
     parsed = program.parse(call.score_program, "score")
     expected = evaluate(parsed, {"score": products, **at}, call.captures, call.ints, ())
     assert torch.equal(run_on_host(tmp_path, call, "score", products)[0], expected)

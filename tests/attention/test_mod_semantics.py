@@ -62,7 +62,7 @@ def test_gradients_at_ties_and_when_saturated(name):
     values = evaluate_ops(
         derivative.ops, derivative.results, at, given.captures, given.ints, given.floats
     )
-    slopes = [values[derivative.slope], sum(values[each.slope] for each in derivative.look_ups)]
+    slopes = [values[derivative.partial], sum(values[each.partial] for each in derivative.gathers)]
     found = torch.stack([(each + torch.zeros(4, 4)) for each in slopes], -1)
     for row in range(4):
         for column in range(4):

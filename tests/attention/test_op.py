@@ -51,9 +51,8 @@ def test_grouped_heads(device, heads, kv_heads):
 
 @pytest.mark.parametrize("dim", [64, 128, 256])
 @pytest.mark.parametrize(("length", "batch"), [(100, 67), (250, 41), (900, 7)])
-@pytest.mark.sampled(sm90=2, sm80=4)
 def test_many_tiles_for_each_thread_block(kernel_device, length, batch, dim):
-    # The simulated GPU has three multiprocessors.
+    # The simulated GPU has three SMs.
     batch, heads, repeats = (batch, 12, 20) if kernel_device == "cuda" else (batch // 7, 3, 1)
     q, k, v = random_qkv(kernel_device, length, None, dim, None, batch, heads, heads // 3)
     for is_causal in (False, True):
@@ -116,7 +115,7 @@ def test_scales(device, scale):
 @pytest.mark.parametrize("dim", [64, 128])
 @pytest.mark.parametrize("lead", [2, 5, 7, 9, 12, 40, 200, 3000])
 @pytest.mark.parametrize("key", [0, 500, 999])
-@pytest.mark.sampled(definition=5, sm80=5)
+@pytest.mark.one_in(15)
 def test_one_key_dominates(device, dtype, key, lead, dim):
     """Whichever block it is in, and whether or not it outgrows the softmax's reference."""
     q, k, v = random_qkv(device, 130, 1000, dim, dtype=dtype, **few_heads(device))

@@ -20,11 +20,10 @@ from tests.attention.accuracy import (
     random_qkv,
     trainable,
 )
-from torchext.attention.mods.recorder import Arguments
-from torchext.attention.plans import limits
-from torchext.attention.request import Request
+from tests.attention.planning import block_lists, traced_call
+from torchext.attention import limits
 from torchext.runtime import driver
-from torchext.runtime.device import Gpu
+from torchext.runtime.device import BLACKWELL, Gpu
 
 flex_attn = torch.ops.ext.flex_attn
 
@@ -34,18 +33,18 @@ def full_call(device):
     mask = create_block_mask(mods["mask_mod"], None, None, 320, 320, device)
     blocks = (mask.kv_num_blocks, mask.kv_indices, mask.full_kv_num_blocks, mask.full_kv_indices)
     q, k, v = random_qkv(device, 320, heads=4, kv_heads=2)
-    return Request(q, k, v, 0.1, blocks=(*blocks, 128, 128), **mods).traced(Arguments(q.device))
+    return traced_call(q, k, v, scale=0.1, **block_lists(*blocks), **mods)
 
 
-@pytest.mark.only_on("definition", "sm90")
+@pytest.mark.only_on("reference", "sm90", *BLACKWELL)
 def test_opcheck(device):
     torch.library.opcheck(flex_attn, random_qkv(device, 70, 90, 32, 48), {"causal": True})
     call = full_call(device)
     torch.library.opcheck(flex_attn, tuple(call))
     sinks = torch.randn(4, device=device)
-    trainable([*call[:3], sinks])
+    trainable([call.q, call.k, call.v, sinks])
     with deterministic():  # opcheck compares two runs
-        torch.library.opcheck(torch.ops.ext.flex_attn_with_max, tuple(call._replace(sinks=sinks)))
+        torch.library.opcheck(torch.ops.ext.flex_attn_with_max, tuple(call.replace(sinks=sinks)))
 
 
 def test_opcheck_on_the_backward(device):
@@ -53,7 +52,7 @@ def test_opcheck_on_the_backward(device):
     out, lse = flex_attn(q, k[:1], v)
     torch.library.opcheck(torch.ops.ext.flex_attn_backward, (out, lse, out, lse, [], q, k[:1], v))
     with pytest.raises(
-        ValueError, match=r"d_out must be .* \[2, 2, 70, 40\] .* but is .* \[2, 2, 70, 64\]"
+        ValueError, match=r"d_out must be .* \[2, 2, 70, 40\], but is .* \[2, 2, 70, 64\]"
     ):
         torch.ops.ext.flex_attn_backward(q, None, out, lse, [], q, k, v)
     with pytest.raises(ValueError, match=r"floating-point captures, \[\], in order, but is \[0\]"):
@@ -87,11 +86,11 @@ BAD_CALLS = {
 
 
 @pytest.mark.parametrize("message", BAD_CALLS)
-@pytest.mark.only_on("definition", "sm90")
+@pytest.mark.only_on("reference", "sm90", *BLACKWELL)
 def test_bad_input_raises_before_any_work(device, message, op_runs):
     call = full_call(device)
     with pytest.raises((ValueError, TypeError), match=message):
-        flex_attn(*call._replace(**BAD_CALLS[message](call)))
+        flex_attn(*call.replace(**BAD_CALLS[message](call)))
     assert not op_runs
 
 
@@ -102,7 +101,7 @@ def test_what_the_kernels_lack_raises(kernel_device):
         flex_attn(*random_qkv(kernel_device, 8, dtype=torch.float32))
 
 
-@pytest.mark.gpu
+@pytest.mark.only_on("gpu")
 def test_tensors_on_two_devices_raise():
     q, k, v = random_qkv("cuda", 8)
     with pytest.raises(ValueError, match="k is on cpu, but q is on cuda"):
@@ -150,16 +149,17 @@ def test_modes_and_the_profiler_see_the_op(device):
 
 
 @pytest.mark.parametrize("strict", [False, True])
-@pytest.mark.only_on("definition", "sm90")
+@pytest.mark.only_on("reference", "sm90", *BLACKWELL)
 def test_export_with_a_dynamic_length(device, strict, tmp_path):
     call = full_call(device)
+    programs, ints = (call.score_program, call.mask_program), call.ints
 
     class Model(torch.nn.Module):
         def forward(self, q, k, v, slopes):
-            return flex_attn(q, k, v, None, False, *call[5:7], [slopes], call.ints)[0]
+            return flex_attn(q, k, v, None, False, *programs, [slopes], ints)[0]
 
     length = {2: torch.export.Dim("length", min=2, max=4096)}
-    inputs = (*call[:3], *call.captures)
+    inputs = (call.q, call.k, call.v, *call.captures)
     shapes = (length, length, length, None)
     exported = torch.export.export(Model(), inputs, dynamic_shapes=shapes, strict=strict)
     torch.export.save(exported, tmp_path / "model.pt2")
@@ -168,7 +168,7 @@ def test_export_with_a_dynamic_length(device, strict, tmp_path):
     assert torch.equal(loaded(*longer), Model()(*longer))
 
 
-@pytest.mark.gpu
+@pytest.mark.only_on("gpu")
 def test_cuda_graph_replays_with_new_data():
     q, k, v = random_qkv("cuda", 1000, batch=8, heads=4)
     mods = catalogue.make("score", "alibi", "cuda") | {"mask_mod": causal}
@@ -181,7 +181,7 @@ def test_cuda_graph_replays_with_new_data():
         assert torch.equal(out, torchext.flex_attention(q, k, v, **mods))
 
 
-@pytest.mark.gpu
+@pytest.mark.only_on("gpu")
 def test_threads_on_their_own_streams():
     problems = [random_qkv("cuda", 1000 + 50 * i, batch=8, heads=8) for i in range(4)]
     expected = [flex_attn(*problem, causal=True)[0] for problem in problems]
@@ -198,7 +198,7 @@ def test_threads_on_their_own_streams():
             assert all(torch.equal(out, right) for out in outputs)
 
 
-@pytest.mark.gpu
+@pytest.mark.only_on("gpu")
 def test_threads_on_the_per_thread_default_stream():
     """Its handle is the same in both threads."""
     q, k, v = random_qkv("cuda", 128, 32768, batch=1, heads=140)
@@ -218,7 +218,7 @@ def test_threads_on_the_per_thread_default_stream():
             torch.testing.assert_close(results, [expected] * 20, atol=0, rtol=0)
 
 
-@pytest.mark.gpu
+@pytest.mark.only_on("gpu")
 @pytest.mark.parametrize("by_stream", [False, True])
 def test_a_call_in_a_green_context_follows_the_work_before_it(by_stream):
     q, k, v = random_qkv("cuda", 1000, heads=8)
@@ -235,7 +235,7 @@ def test_a_call_in_a_green_context_follows_the_work_before_it(by_stream):
         assert torch.equal(flex_attn(q, k, late.copy_(v))[0], expected)
 
 
-@pytest.mark.gpu
+@pytest.mark.only_on("gpu")
 def test_a_call_never_waits_for_the_device():
     call = full_call("cuda")
     flex_attn(*call)
@@ -245,7 +245,7 @@ def test_a_call_never_waits_for_the_device():
     torch.cuda.synchronize()
 
 
-@pytest.mark.gpu
+@pytest.mark.only_on("gpu")
 @pytest.mark.parametrize("v_dim", [3, 40, 128])
 def test_nothing_is_written_around_the_results(v_dim, monkeypatch):
     q, k, v = (t.contiguous() for t in random_qkv("cuda", 130, v_dim=v_dim))
@@ -262,7 +262,7 @@ def test_nothing_is_written_around_the_results(v_dim, monkeypatch):
     assert all((b[:band] == -7).all() and (b[-band:] == -7).all() for b in buffers)
 
 
-@pytest.mark.gpu
+@pytest.mark.only_on("gpu")
 def test_length_131072_needs_only_its_outputs():
     q, k, v = random_qkv("cuda", 131072, batch=1, heads=2, dim=128)
     torch.cuda.reset_peak_memory_stats()
@@ -274,7 +274,7 @@ def test_length_131072_needs_only_its_outputs():
     assert_accurate(last_rows, q[:, :, first:], k, v, mask_mod=lambda b, h, i, j: i + first >= j)
 
 
-@pytest.mark.gpu
+@pytest.mark.only_on("gpu")
 def test_more_than_2_to_the_31_elements():
     q, k, v = random_qkv("cuda", 128, batch=1, heads=1, dim=128)
     out, _ = flex_attn(q.expand(2**17 + 1, -1, -1, -1), k, v)

@@ -19,8 +19,8 @@ from tests.attention.accuracy import (
     trainable,
 )
 from tests.attention.test_flex_attention import BACKENDS, compiled
-from torchext.attention import plain
-from torchext.attention.request import Request
+from torchext.attention import fallback
+from torchext.runtime.device import BLACKWELL
 
 
 def kept_weights(device, batch, heads, q_len, kv_len, probability):
@@ -62,13 +62,13 @@ def test_dropout_has_one_mask_forward_and_backward(device, q_len, mode):
         assert_accurate(out, *tensors, kept=kept, gradients=True)
 
 
-def test_the_kernels_drop_what_the_definition_drops(kernel_device):
+def test_the_kernels_drop_what_the_reference_drops(kernel_device):
     q, k, _ = random_qkv(kernel_device, 150, 128, 128)
     v = torch.eye(128).to(k).expand(2, 2, -1, -1)
-    extras = False, 0.4, torch.tensor([-(2**60) - 7], device=kernel_device), *[None] * 5
-    request = Request(q * 0, k, v, None, extras=extras)
-    out, _ = torch.ops.ext.flex_attn(*request.without_mods())
-    assert torch.equal(out != 0, plain.attend(request)[0] != 0)
+    seed = torch.tensor([-(2**60) - 7], device=kernel_device)
+    given = {"q": q * 0, "k": k, "v": v, "dropout_p": 0.4, "seed": seed}
+    out, _ = torch.ops.ext.flex_attn(**given)
+    assert torch.equal(out != 0, fallback.attend(given)[0] != 0)
 
 
 def test_dropping_everything(device):
@@ -78,7 +78,7 @@ def test_dropping_everything(device):
 
 
 @pytest.mark.parametrize("backend", BACKENDS[:2])
-@pytest.mark.only_on("sm90")
+@pytest.mark.only_on("sm90", *BLACKWELL)
 def test_recomputation_repeats_the_mask_and_a_new_step_does_not(device, backend):
     q, k, _ = random_qkv(device, 128, dim=128, batch=1, heads=1)
     v = torch.eye(128).to(k)[None, None].requires_grad_()
@@ -92,7 +92,7 @@ def test_recomputation_repeats_the_mask_and_a_new_step_does_not(device, backend)
     assert not torch.equal(step(v), out)
 
 
-@pytest.mark.gpu
+@pytest.mark.only_on("gpu")
 def test_each_replay_of_a_graph_drops_anew():
     tensors, graph = random_qkv("cuda", 128, dim=128), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
@@ -151,7 +151,7 @@ def test_causal_aligned_to_the_last_key(device, q_len, kv_len):
 
 @pytest.mark.parametrize("backend", BACKENDS[:2])
 @pytest.mark.parametrize("q_len", [1, 300])
-@pytest.mark.only_on("sm90")
+@pytest.mark.only_on("sm90", *BLACKWELL)
 def test_return_aux_as_in_pytorch(device, backend, q_len, op_runs):
     def mod(s, b, h, q, kv):
         return s - kv / 100

@@ -82,7 +82,7 @@ def test_new_numbers_tables_and_lengths_need_no_new_kernel():
             score_mod=lambda s, b, h, q, kv: cap * torch.tanh(s / cap) + table[h, q - kv],
             mask_mod=lambda b, h, q, kv: (q - kv) % window == 0,
         )
-        return [launch.kernel for launch in planned(call).launches]
+        return [launch.source for launch in planned(call).launches]
 
     first = kernels(64, 50, torch.zeros(4, 100), 1000)
     assert first == kernels(-333, 0.25, torch.zeros(77, 9).T, 4321)

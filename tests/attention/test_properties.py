@@ -15,6 +15,7 @@ from tests.attention.functor_kernel import run_functor
 from tests.attention.planning import empty_call, planned
 from tests.attention.test_op import LAYOUTS
 from tests.conftest import NATIVE, SEED
+from torchext.runtime.device import BLACKWELL
 
 hypothesis = pytest.importorskip("hypothesis")
 given, st = hypothesis.given, pytest.importorskip("hypothesis.strategies")
@@ -152,7 +153,7 @@ reals = _nested(
 )
 
 
-@pytest.mark.only_on("sm90")
+@pytest.mark.only_on("sm90", *BLACKWELL)
 @settings(max_examples=60 if NATIVE else 30)
 @given(score=reals, mask=conditions, wide=st.booleans())
 def test_random_mods(kernel_device, score, mask, wide):
@@ -202,9 +203,9 @@ def _damaged_op(text, data):
 )
 def test_a_damaged_program_is_refused_or_has_a_meaning(entry, damage, data):
     q, k, v = random_qkv("cpu", 3, dim=16)
-    call = empty_call(**catalogue.make(*entry, "cpu"))._replace(q=q, k=k, v=v)
+    call = empty_call(**catalogue.make(*entry, "cpu")).replace(q=q, k=k, v=v)
     field = f"{entry[0]}_program"
-    call = call._replace(**{field: damage(getattr(call, field), data)})
+    call = call.replace(**{field: damage(getattr(call, field), data)})
     try:
         out, _ = torch.ops.ext.flex_attn(*call)
     except ValueError as error:

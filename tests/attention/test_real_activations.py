@@ -13,6 +13,7 @@ import torch
 from torch.nn.attention.flex_attention import create_block_mask
 
 import torchext
+from tests import pretrained
 from tests.attention.accuracy import assert_accurate, causal
 
 LAYERS = (0, 4, 7, 11)
@@ -22,13 +23,13 @@ def capture():
     from transformers import AutoModel, AutoTokenizer
 
     name = "openai-community/gpt2"
-    model, captured = AutoModel.from_pretrained(name).eval(), []
+    model, captured = pretrained.load(AutoModel, name).eval(), []
     for layer in LAYERS:
         projection = model.h[layer].attn.c_attn
         projection.register_forward_hook(lambda module, inputs, qkv: captured.append(qkv.half()))
     text = " ".join(topics["execmodel"].split())
     with torch.no_grad():
-        model(AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids[:, :1024])
+        model(pretrained.load(AutoTokenizer, name)(text, return_tensors="pt").input_ids[:, :1024])
     return captured
 
 
@@ -38,7 +39,6 @@ def activations():
     return torch.load(saved) if saved else capture()
 
 
-@pytest.mark.sampled(sm90=2, sm80=2)
 def test_gpt2(activations, kernel_device, dtype, op_runs):
     mask = create_block_mask(causal, None, None, 1024, 1024, kernel_device)
     for qkv in activations:

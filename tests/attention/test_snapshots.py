@@ -50,9 +50,9 @@ struct Mod {
   static EXT_DEVICE Column column(const ModArgs& args, const Head& head, i32 kv) {
     return {};
   }
-  static EXT_DEVICE f32 apply(const ModArgs& args, const Head& head, const Row& row, const Column& column, f32 product, Position at) {
+  static EXT_DEVICE f32 apply(const ModArgs& args, const Head& head, const Row& row, const Column& column, f32 logit, Position at) {
     [[maybe_unused]] const auto [q, kv, distance, real_distance, streamed] = at;
-    const f32 t0 = product * head.v1;
+    const f32 t0 = logit * head.v1;
     const f32 t1 = fast_tanh(t0);
     const f32 t2 = t1 * head.v0;
     return t2;
@@ -83,9 +83,9 @@ struct Mod {
   static EXT_DEVICE Column column(const ModArgs& args, const Head& head, i32 kv) {
     return {};
   }
-  static EXT_DEVICE f32 apply(const ModArgs& args, const Head& head, const Row& row, const Column& column, f32 product, Position at) {
+  static EXT_DEVICE f32 apply(const ModArgs& args, const Head& head, const Row& row, const Column& column, f32 logit, Position at) {
     [[maybe_unused]] const auto [q, kv, distance, real_distance, streamed] = at;
-    const f32 t0 = product * args.scale;
+    const f32 t0 = logit * args.scale;
     const f32 t1 = (real_distance) * head.v0;
     const f32 t2 = t0 + t1;
     return t2;
@@ -122,12 +122,12 @@ struct Mod {
     const i64 t2 = read(args.table0.data + t1);
     return {t2};
   }
-  static EXT_DEVICE f32 apply(const ModArgs& args, const Head& head, const Row& row, const Column& column, f32 product, Position at) {
+  static EXT_DEVICE f32 apply(const ModArgs& args, const Head& head, const Row& row, const Column& column, f32 logit, Position at) {
     [[maybe_unused]] const auto [q, kv, distance, real_distance, streamed] = at;
     const bool t0 = row.v0 == column.v0;
     const bool t1 = -distance >= 0;
     const bool t2 = t0 & t1;
-    const f32 t3 = t2 ? product : -infinity();
+    const f32 t3 = t2 ? logit : -infinity();
     return t3;
   }
 };

@@ -69,7 +69,7 @@ def train(attend):
     return torch.stack(losses), model[1].table.detach()
 
 
-@pytest.mark.gpu
+@pytest.mark.only_on("gpu")
 def test_the_loss_follows_pytorchs(kernel_device, op_runs):
     (losses, table), (expected, expected_table) = train(ours), train(pytorchs)
     assert len(op_runs) == STEPS * 2 * 3  # in each layer a mask, a forward and a backward

@@ -23,4 +23,4 @@ def edit(fault, name, ptx):
 if __name__ == "__main__":
     fault, family, _ = sys.argv[1:]
     with simulate("sm100", edit=lambda *launch: edit(fault, *launch)):
-        sys.exit(self_check.check(family, "cpu"))
+        sys.exit(self_check.check(family, torch.device("cpu")))

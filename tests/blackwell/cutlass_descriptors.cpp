@@ -18,15 +18,15 @@ void expect(uint64_t value, const char* call, Arguments... arguments) {
 template <class Type, int N>
 void floats(const char* name) {
   expect(UMMA::make_instr_desc<Type, Type, float, 128, N, kK, kK>().desc_,
-         "float_product<%s>(%d, false)", name, N);
+         "float_mma_descriptor<%s>(%d, false)", name, N);
   expect(UMMA::make_instr_desc<Type, Type, float, 128, N, kK, kN>().desc_,
-         "float_product<%s>(%d, true)", name, N);
+         "float_mma_descriptor<%s>(%d, true)", name, N);
 }
 
 template <class Left, class Right, int... Ns>
 void integers(const char* names) {
   (expect(UMMA::make_instr_desc<Left, Right, int32_t, 128, Ns, kK, kK>().desc_,
-          "integer_product<%s>(%d)", names, Ns),
+          "integer_mma_descriptor<%s>(%d)", names, Ns),
    ...);
 }
 
@@ -38,7 +38,7 @@ void scaled(const char* names) {
       return UMMA::make_runtime_instr_desc_block_scaled<Left, Right, float, float_ue8m0_t, 128, N,
                                                         kK, kK>(address, address);
     };
-    expect(make(block << 30) >> 32, "scaled_product<%s>(%d, %u)", names, N, block);
+    expect(make(block << 30) >> 32, "scaled_mma_descriptor<%s>(%d, %u)", names, N, block);
   }
 }
 

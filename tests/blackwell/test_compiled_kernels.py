@@ -8,11 +8,11 @@ import torch
 
 from tests import kernels, sass
 from tests.attention import catalogue
-from tests.attention.planning import B200, B300, empty_call, planned
+from tests.attention.planning import empty_call, planned
 from tests.attention.test_compiled_kernels import BLOCK_SOURCES, OPTIONS
-from tests.integer.test_compiled_kernels import product
-from tests.mx import test_compiled_kernels as mx
-from torchext.integer import product_plan
+from tests.gemm.grouped import test_compiled_kernels as mx
+from tests.gemm.integer import test_compiled_kernels as integer
+from tests.planning import B200, B300
 from torchext.runtime import compiler
 
 both = pytest.mark.parametrize("gpu", [B200, B300], ids=["sm100", "sm103"])
@@ -22,35 +22,32 @@ FP8 = torch.float8_e4m3fn
 def assembled(plan, gpu):
     """ptxas has checked the registers, and a static_assert the columns of tensor memory."""
     launch = plan.launches[-1]
-    assert launch.kernel.name.endswith("_sm100") and launch.shared_bytes <= gpu.shared_bytes
-    assert launch.kernel.target == f"sm_10{gpu.capability[1]}a"
-    compiled = kernels.compiled(launch.kernel)
+    assert launch.source.name.endswith("_sm100") and launch.grid.shared_bytes <= gpu.shared_bytes
+    assert launch.source.target == f"sm_10{gpu.capability[1]}a"
+    compiled = kernels.compiled(launch.source)
     assert not re.search(r"C75\d\d|warning|[1-9]\d* bytes spill", compiled.log), compiled.log
     # setmaxnreg would wait for ever for registers that the launch does not have.
     if "setmaxnreg" in compiled.ptx:
-        assert f"Used {65536 // launch.threads // 8 * 8} registers" in compiled.log
+        assert f"Used {65536 // launch.grid.threads // 8 * 8} registers" in compiled.log
     return compiled
 
 
 @both
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, FP8], ids=str)
 @pytest.mark.parametrize("dims", [(64, 64), (128, 128), (64, 128), (128, 64)], ids=str)
-@pytest.mark.one_in(8)
 def test_attentions_types_and_dims(gpu, dtype, dims):
     assembled(planned(empty_call(dim=dims[0], v_dim=dims[1], dtype=dtype), gpu), gpu)
 
 
 @both
 @pytest.mark.parametrize("source", BLOCK_SOURCES)
-@pytest.mark.one_in(5)
 def test_attentions_blocks_and_options(gpu, source):
     options = {name: value for each in OPTIONS.values() for name, value in each.items()}
-    assembled(planned(empty_call(**BLOCK_SOURCES[source])._replace(**options), gpu), gpu)
+    assembled(planned(empty_call(**BLOCK_SOURCES[source]).replace(**options), gpu), gpu)
 
 
 @both
 @catalogue.every_mod
-@pytest.mark.one_in(20)
 def test_attentions_mods(gpu, kind, name):
     assembled(planned(empty_call(**catalogue.make(kind, name, "cpu")), gpu), gpu)
 
@@ -59,15 +56,13 @@ def test_attentions_mods(gpu, kind, name):
 @pytest.mark.parametrize(
     "name", ["scaled", "zero_point", "i8", "i8_acc", "int16", "int32_acc", "int64"]
 )
-@pytest.mark.one_in(5)
 def test_integers(name, rows):
-    assembled(product_plan.plan(B200, product(name, rows)), B200)
+    assembled(integer.planned(B200, name, rows), B200)
 
 
 @both
 @pytest.mark.parametrize("mean", [4, 512])
 @pytest.mark.parametrize("format", ["mxfp8", "mxfp4"])
-@pytest.mark.one_in(4)
 def test_mx(gpu, format, mean):
     assembled(mx.planned(gpu, mean, "mxfp8", format), gpu)
 
@@ -75,7 +70,7 @@ def test_mx(gpu, format, mean):
 def softmax_path(gpu, **mods):
     """The shortest way from the load of a block's scores to handing on its weights."""
     code = sass.disassemble(
-        kernels.compiled(planned(empty_call(**mods), gpu).launches[-1].kernel).cubin
+        kernels.compiled(planned(empty_call(**mods), gpu).launches[-1].source).cubin
     )
     starts = [i for i, each in enumerate(code) if re.match(r"LDTM.*x32", each.opcode)]
     last_store = max(i for i, each in enumerate(code) if re.match(r"STTM.*x16", each.opcode))
@@ -160,7 +155,7 @@ def test_each_idea_saves_instructions(idea, monkeypatch):
 def test_load_reduce_refuses_a_row_that_is_spread_over_threads():
     def compile_for(layout):
         code = f"""
-            #include "sm100/tensor_memory.cuh"
+            #include "sm100/tmem.cuh"
             using namespace ext;
             extern "C" __global__ void reduce(float* out) {{
               {layout} row;

@@ -5,10 +5,11 @@ import torch
 
 import torchext
 from tests.attention.accuracy import assert_accurate, causal, random_qkv
-from tests.attention.planning import B300, empty_call, planned
+from tests.attention.planning import empty_call, planned
 from tests.attention.test_fp8 import FP8, assert_close
-from tests.integer import accuracy as integers
-from tests.mx import accuracy as mx
+from tests.gemm.grouped import accuracy as mx
+from tests.gemm.integer import accuracy as integers
+from tests.planning import B300
 from tests.sim import simulate
 from tests.sim.driver import COMPLETIONS
 
@@ -35,7 +36,7 @@ def test_attention(architecture, completion, dtype, dim):
     q, k, v = random_qkv("cpu", 600, 700, dim, batch=1, heads=2, kv_heads=1, dtype=torch.float32)
     q[..., 0], k[..., 0] = 8, torch.arange(700) // 128 * -6
     q, k, v = (each.to(dtype) for each in (q, k, v))
-    with simulate(architecture, completion=completion, multiprocessors=2) as simulation:
+    with simulate(architecture, completion=completion, sms=2) as simulation:
         results = ops.flex_attn(q, k, v, causal=True)
     (assert_close if dtype == FP8 else assert_accurate)(results, q, k, v, mask_mod=causal)
     launch = last_launch(simulation, "ext_flex_attn_sm100", "tcgen05.st")
@@ -78,7 +79,7 @@ def test_load_reduce_gives_the_largest_new_score(name, scale):
 def test_load_reduce_is_not_used_where_it_would_mislead(name):
     assert (
         "kMonotone = false"
-        in planned(empty_call(score_mod=NOT_MONOTONE[name]), B300).launches[0].kernel.code
+        in planned(empty_call(score_mod=NOT_MONOTONE[name]), B300).launches[0].source.code
     )
 
 
@@ -102,10 +103,10 @@ def test_each_half_of_a_tile_obeys_its_own_blocks(architecture):
 @pytest.mark.one_in(3)
 def test_gpt_osss_depth(architecture, completion, format):
     layer = mx.random_layer("cpu", [130, 0, 1], 328, 2880, "mxfp8", format, tail=2, bias=True)
-    with simulate(architecture, completion=completion, multiprocessors=2) as simulation:
+    with simulate(architecture, completion=completion, sms=2) as simulation:
         mx.assert_accurate(layer.run(), layer)
     last_launch(
-        simulation, "ext_mx_product_sm100", "block_scale", "tcgen05.cp", "cp.async.bulk.shared"
+        simulation, "ext_mx_gemm_sm100", "block_scale", "tcgen05.cp", "cp.async.bulk.shared"
     )
     assert len(simulation.launches) == 1
 
@@ -121,7 +122,7 @@ def test_mxfp4_rows_of_any_length_and_alignment(k, name):
     with simulate("sm100") as simulation:
         for data in (layer.w.data, moved):
             mx.assert_accurate(layer._replace(w=layer.w._replace(data=data)).run(), layer)
-    last_launch(simulation, f"ext_mx_product_{name}")
+    last_launch(simulation, f"ext_mx_gemm_{name}")
 
 
 @pytest.mark.parametrize("n", [264, 266])
@@ -138,11 +139,11 @@ def test_swiglu(n):
 @pytest.mark.parametrize(("m", "n"), [(257, 520), (129, 127), (3, 300), (33, 300)])
 def test_int8(completion, m, n):
     a, b, *_ = layer = integers.random_layer("cpu", m, n, 1040)
-    with simulate("sm100", completion=completion, multiprocessors=2) as simulation:
+    with simulate("sm100", completion=completion, sms=2) as simulation:
         found = ops.i8_dot(a, b), ops.i8_scaled_dot(*layer)
     assert torch.equal(found[0], a.int() @ b.int())
     integers.assert_scaled_is_accurate(found[1], *layer)
-    last_launch(simulation, "ext_integer_product_sm100", "kind::i8")
+    last_launch(simulation, "ext_integer_gemm_sm100", "kind::i8")
 
 
 @pytest.mark.parametrize(("architecture", "name"), [("sm100", "sm100"), ("sm103", "sm80")])
@@ -152,4 +153,4 @@ def test_wide_integers(architecture, name, dtype):
     with simulate(architecture) as simulation:
         found = ops.int_dot(a, b)
     assert torch.equal(found, a @ b)
-    last_launch(simulation, f"ext_integer_product_{name}")
+    last_launch(simulation, f"ext_integer_gemm_{name}")

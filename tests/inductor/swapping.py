@@ -4,7 +4,7 @@ import torch
 from torch._dynamo.backends.debugging import aot_eager
 from torch.utils._pytree import tree_leaves
 
-from torchext.attention.call import Call
+from torchext.attention.args import AttentionArgs
 from torchext.inductor.attention import swap_attention
 from torchext.inductor.dynamo_graph import example, walk
 from torchext.inductor.settings import Settings
@@ -34,7 +34,7 @@ class Swapped:
 
     def calls(self):
         nodes = self.nodes(torch.ops.ext.flex_attn)
-        return [Call(*torch.fx.node.map_arg(node.args, example)) for node in nodes]
+        return [AttentionArgs(*torch.fx.node.map_arg(node.args, example)) for node in nodes]
 
     def dense_captures(self):
         """Those with a value for each score."""

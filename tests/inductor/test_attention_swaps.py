@@ -20,11 +20,12 @@ from tests.attention.accuracy import (
     trainable,
 )
 from tests.inductor.swapping import Swapped
+from torchext.runtime.device import BLACKWELL
 
 sdpa = F.scaled_dot_product_attention
 
 # The backend does the same whatever runs the op.
-pytestmark = pytest.mark.only_on("sm90")
+pytestmark = [pytest.mark.only_on("sm90", "sm100"), pytest.mark.one_in(simulated=10)]
 
 
 def compiled(function, device, strict=True, **arguments):
@@ -32,7 +33,7 @@ def compiled(function, device, strict=True, **arguments):
     return torch.compile(function, backend="ext", fullgraph=True, options=options, **arguments)
 
 
-@pytest.mark.only_on("definition", "sm90", "sm80")
+@pytest.mark.only_on("reference", "sm90", *BLACKWELL, "sm80")
 def test_causal_sdpa_with_gqa(device, op_runs):
     tensors = random_qkv(device, 200, 260, heads=6, kv_heads=2)
     attend = compiled(lambda *t: sdpa(*t, is_causal=True, scale=0.2, enable_gqa=True), device)
@@ -198,7 +199,7 @@ def test_sdpa_with_gradients_and_a_learned_mask(device, op_runs):
     assert len(op_runs) == 2
 
 
-@pytest.mark.gpu  # PyTorch's flex_attention refuses both on a CPU
+@pytest.mark.only_on("gpu")  # PyTorch's flex_attention refuses both on a CPU
 def test_flex_with_gradients_and_max_scores(device, op_runs):
     slopes = torch.tensor([0.1, 0.02], device=device, requires_grad=True)
     tensors = trainable(random_qkv(device, 130))
@@ -285,7 +286,9 @@ def test_multi_head_attention_is_declined_with_a_reason():
     ("device", "sizes", "reason"),
     [
         ("cpu", {}, "the kernels need a GPU"),
-        pytest.param("cuda", {"dtype": torch.float32}, "not torch.float32", marks=pytest.mark.gpu),
+        pytest.param(
+            "cuda", {"dtype": torch.float32}, "not torch.float32", marks=pytest.mark.only_on("gpu")
+        ),
     ],
 )
 def test_without_force(device, sizes, reason):

@@ -6,15 +6,15 @@ from unittest import mock
 
 import pytest
 import torch
-import torch._inductor.compile_fx
 import torch.nn.functional as F
 from torch._inductor.utils import run_and_get_code
 
 from tests.attention.accuracy import assert_accurate, causal, random_qkv
 from torchext.attention import op
+from torchext.runtime import torch_private
 
 # The backend does the same whatever runs the op.
-pytestmark = pytest.mark.only_on("sm90")
+pytestmark = [pytest.mark.only_on("sm90", "sm100"), pytest.mark.one_in(simulated=10)]
 
 
 def attend(q, k, v):
@@ -59,7 +59,7 @@ def test_inductor_gets_its_settings(arguments, expected, monkeypatch):
         received.append(config_patches)
         return module
 
-    monkeypatch.setattr(torch._inductor.compile_fx, "compile_fx", compile_fx)
+    monkeypatch.setattr(torch_private, "compile_fx", compile_fx)
     torch.compile(attend, backend="ext", **arguments)(*random_qkv("cpu", 8))
     assert received == [expected]
 
@@ -87,7 +87,7 @@ def test_no_global_setting_changes(op_runs):
     assert len(op_runs) == 1
 
 
-@pytest.mark.gpu
+@pytest.mark.only_on("gpu")
 def test_reduce_overhead_replays_the_kernel(op_runs):
     compiled = torch.compile(attend, backend="ext", mode="reduce-overhead")
     for _ in range(6):
@@ -111,7 +111,7 @@ def config_for_inductor(tensors, options):
         received.update(config_patches)
         return module
 
-    with mock.patch.object(torch._inductor.compile_fx, "compile_fx", compile_fx):
+    with mock.patch.object(torch_private, "compile_fx", compile_fx):
         torch.compile(attend, backend="ext", options={"ext.force": True} | options)(*tensors)
     return received
 
@@ -144,3 +144,12 @@ def test_a_dead_buffer_is_freed_ahead_of_large_attention(options):
     out, (code,) = run_and_get_code(compiled, *tensors)
     torch.testing.assert_close(out, two_layers(*tensors), atol=1e-4, rtol=1e-4)
     assert code.count("empty_strided_cpu((32768, 320)") == (1 if options else 2)
+
+
+def test_another_backend_is_not_affected():
+    tensors = random_qkv("cpu", 1, 40)
+    torch.compile(attend, backend="ext", options={"ext.force": True})(*tensors)
+    stock = torch.compile(lambda *qkv: torch.ops.ext.flex_attn(*qkv)[0], backend="inductor")
+    with torch._inductor.config.patch(force_disable_caches=True):
+        _, (code,) = run_and_get_code(stock, *tensors)
+    assert "flex_attn.default(" in code and op.DIRECT_CALL not in code

@@ -19,7 +19,6 @@ def model(q, k, v):
 
 
 @pytest.mark.only_on("sm90")
-@pytest.mark.hopper_only
 def test_the_table(kernel_device, capsys):
     report = torchext.explain(model, *trainable(random_qkv(kernel_device, 40)))
     (first, second), (declined,) = report.swapped, report.declined
@@ -56,7 +55,7 @@ def test_a_graph_that_dynamo_starts_again_counts_once():
 
     report = torchext.explain(compiled(attend, dynamic=True), torch.randn(2, 3, 8, 16), scale=0.3)
     assert [each.op for each in report.candidates] == ["ext::flex_attn"]
-    assert "on its definition" in str(report)
+    assert "on its reference" in str(report)
 
 
 def test_a_cpu_is_declined_with_the_way_to_change_that():

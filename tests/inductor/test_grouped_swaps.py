@@ -4,12 +4,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from tests.gemm.grouped.accuracy import Layer, Operand, assert_accurate, offsets, ops, random_layer
 from tests.inductor.test_integer_swaps import compiled, ops_of, rewritten
-from tests.mx.accuracy import Layer, Operand, assert_accurate, offsets, ops, random_layer
 from tests.sim import simulate
 
 # The backend does the same whatever runs the op.
-pytestmark = pytest.mark.only_on("sm90")
+pytestmark = [pytest.mark.only_on("sm90", "sm100"), pytest.mark.one_in(simulated=10)]
 BF16 = torch.bfloat16
 second_version = pytest.mark.skipif(torch.__version__ < "2.14", reason="Dynamo cannot trace it")
 

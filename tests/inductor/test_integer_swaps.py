@@ -9,7 +9,7 @@ import torch
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.utils._pytree import tree_leaves
 
-from tests.integer.accuracy import (
+from tests.gemm.integer.accuracy import (
     assert_equal,
     assert_scaled_is_accurate,
     random_integers,
@@ -20,7 +20,7 @@ from torchext.inductor import post_grad
 from torchext.inductor.settings import Settings
 
 # The backend does the same whatever runs the op.
-pytestmark = pytest.mark.only_on("sm90")
+pytestmark = [pytest.mark.only_on("sm90", "sm100"), pytest.mark.one_in(simulated=10)]
 OPTIONS = {"ext.force": True, "ext.strict": True}
 
 

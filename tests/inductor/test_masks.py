@@ -11,6 +11,7 @@ from tests.attention.accuracy import random_qkv, trainable
 from tests.inductor.swapping import Swapped, assert_same_meaning, with_gradients
 from torchext.attention.mods.recorder import Arguments
 from torchext.attention.mods.tracing import trace
+from torchext.runtime.device import BLACKWELL
 
 LEAST = torch.finfo(torch.float32).min
 sdpa = F.scaled_dot_product_attention
@@ -211,7 +212,7 @@ def test_roundings_that_decide_are_kept(monkeypatch):
     check(function, monkeypatch, *problem())
 
 
-@pytest.mark.only_on("sm90", "sm80")
+@pytest.mark.only_on("sm90", *BLACKWELL, "sm80")
 @pytest.mark.parametrize("style", ["sdpa", "added", "infinite"])
 def test_the_kernels_with_left_padding(kernel_device, style, monkeypatch):
     def function(q, k, v, real):
@@ -229,7 +230,7 @@ def test_the_kernels_with_left_padding(kernel_device, style, monkeypatch):
         assert (ours - exact).nan_to_num().norm() < 0.01 * exact.nan_to_num().norm()
 
 
-@pytest.mark.only_on("definition", "sm90")
+@pytest.mark.only_on("reference", "sm90", *BLACKWELL)
 def test_the_lists_op(device):
     lengths, arguments = torch.tensor([128, 300], device=device), Arguments(torch.device(device))
     program = trace(lambda b, h, q, kv: (kv < lengths[b]) & (kv <= q + 127), "mask", arguments)

@@ -13,7 +13,7 @@ from torchext.inductor.attention import fused, terms
 
 sdpa = F.scaled_dot_product_attention
 N = 32
-pytestmark = pytest.mark.filterwarnings("error:torchext")
+pytestmark = [pytest.mark.filterwarnings("error:torchext"), pytest.mark.one_in(simulated=15)]
 
 
 def masked_by(mask):
@@ -82,7 +82,6 @@ def test_in_fp32(name):
 
 
 @pytest.mark.only_on("sm90")
-@pytest.mark.hopper_only
 @pytest.mark.parametrize("name", SWAPPED)
 def test_on_the_kernels(kernel_device, name, op_runs):
     program = with_positions(SWAPPED[name])
@@ -159,8 +158,7 @@ def test_factors_are_not_gathered_beyond_fp32(name, op_runs):
     assert op_runs
 
 
-@pytest.mark.only_on("definition", "sm90")
-@pytest.mark.hopper_only
+@pytest.mark.only_on("reference", "sm90")
 @pytest.mark.parametrize("budget", [0.0, 0.5, 0.99, 1.0])
 @pytest.mark.parametrize("backend", ["ext", "inductor"])
 def test_dropout_has_one_mask_whatever_is_recomputed(device, backend, budget):

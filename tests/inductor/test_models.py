@@ -13,13 +13,17 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
     apply_activation_checkpointing,
 )
 
+from tests import pretrained
 from tests.conftest import NATIVE
 from tests.inductor import families
 from tests.inductor.families import CASES, GENERATORS, build, errors, inputs_for, layers_of, step
 from tests.inductor.swapping import Swapped
 from tests.sim import simulate
 
-pytestmark = pytest.mark.filterwarnings("ignore:Dynamo detected a call to")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:Dynamo detected a call to"),
+    pytest.mark.one_in(simulated=15),
+]
 transformers = families.transformers
 # Each family once, by both routes in turn.
 SOME_CASES = [
@@ -162,8 +166,6 @@ def assert_as_accurate_as_eager(name, attention, device, lengths, prepare=None, 
 
 
 @pytest.mark.only_on("sm90")
-@pytest.mark.hopper_only
-@pytest.mark.gpu_or_every_case
 @pytest.mark.parametrize(("name", "attention"), CASES)
 def test_with_inductor_on_the_kernels(name, attention, kernel_device):
     with families.attention_launches() as launches:
@@ -172,8 +174,6 @@ def test_with_inductor_on_the_kernels(name, attention, kernel_device):
 
 
 @pytest.mark.only_on("sm90")
-@pytest.mark.hopper_only
-@pytest.mark.sampled(sm90=2)
 @pytest.mark.parametrize(("name", "attention"), [("gemma2", "eager"), ("gpt_oss", "eager")])
 def test_reduce_overhead(name, attention, kernel_device):
     with families.attention_launches() as launches:
@@ -183,7 +183,7 @@ def test_reduce_overhead(name, attention, kernel_device):
     assert launches() == (4 if NATIVE else 8)  # a GPU replays the last two steps
 
 
-@pytest.mark.gpu
+@pytest.mark.only_on("gpu")
 @pytest.mark.parametrize(("name", "attention"), [("mistral", "sdpa"), ("t5", "eager")])
 def test_dynamic_and_checkpointed_on_the_kernels(name, attention):
     with families.attention_launches() as launches:
@@ -199,11 +199,11 @@ def test_dynamic_and_checkpointed_on_the_kernels(name, attention):
     [("openai-community/gpt2", "eager", 12), ("HuggingFaceTB/SmolLM2-135M", "sdpa", 30)],
 )
 def test_pretrained_models_keep_their_perplexity(name, attention, layers):
-    model = transformers.AutoModelForCausalLM.from_pretrained(
-        name, dtype=torch.float32, attn_implementation=attention
+    model = pretrained.load(
+        transformers.AutoModelForCausalLM, name, dtype=torch.float32, attn_implementation=attention
     ).eval()
     text = " ".join(topics["execmodel"].split()[3:])
-    tokens = transformers.AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids
+    tokens = pretrained.load(transformers.AutoTokenizer, name)(text, return_tensors="pt").input_ids
     tokens, real = tokens[:, :140], (torch.arange(140) >= 12).long()[None]
 
     positions = (real.cumsum(1) - 1).clamp(min=0)

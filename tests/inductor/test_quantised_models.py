@@ -5,9 +5,11 @@ from pydoc_data.topics import topics
 import pytest
 import torch
 
+from tests import pretrained
 from tests.conftest import HAS_HOPPER
 from tests.inductor.test_integer_swaps import ops_of, rewritten
 from tests.sim import simulate
+from torchext.runtime.device import BLACKWELL
 
 transformers = pytest.importorskip("transformers")
 torchao = pytest.importorskip("torchao.quantization")
@@ -37,7 +39,7 @@ def test_a_linear_becomes_one_op(dtype, dynamic):
     assert ops_of(module) == ["i8_scaled_dot"] and "i8_scaled_dot" in result.args[0].name
 
 
-@pytest.mark.only_on("sm90")
+@pytest.mark.only_on("sm90", *BLACKWELL)
 @pytest.mark.parametrize("mapping", ["SYMMETRIC", "ASYMMETRIC"])
 def test_a_linear_keeps_its_result(device, mapping, op_runs):
     linear = torch.nn.Linear(64, 32, device=device)
@@ -48,7 +50,7 @@ def test_a_linear_keeps_its_result(device, mapping, op_runs):
         assert (found - linear(x)).norm() < 1e-3 * found.norm() and len(op_runs) == 1
 
 
-@pytest.mark.gpu
+@pytest.mark.only_on("gpu")
 def test_every_linear_of_a_llama_is_swapped():
     config = transformers.LlamaConfig(
         vocab_size=1000, hidden_size=1024, intermediate_size=2816, num_hidden_layers=2
@@ -71,9 +73,9 @@ def test_every_linear_of_a_llama_is_swapped():
 @pytest.mark.skipif(HAS_HOPPER, reason="needs a download, and tests the simulated kernels")
 def test_smollm2_keeps_its_perplexity():
     name = "HuggingFaceTB/SmolLM2-135M"
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
+    model = pretrained.load(transformers.AutoModelForCausalLM, name, dtype=torch.float32).eval()
     text = " ".join(topics["execmodel"].split()[3:])
-    tokens = transformers.AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids
+    tokens = pretrained.load(transformers.AutoTokenizer, name)(text, return_tensors="pt").input_ids
     tokens, linears = tokens[:, :128], quantised_linears(model.model)
 
     def perplexity():

@@ -31,7 +31,7 @@ def check_program(seed):
     """Returns whether its attention was swapped."""
     function, source, trains = random_program(seed)
     swapped = Swapped(function, strict=False, fullgraph=False)
-    with mock.patch.object(reference, "attend_into", wraps=reference.attend_into) as runs:
+    with mock.patch.object(reference, "attend", wraps=reference.attend) as runs:
         found, expected = (results_of(each, seed, trains) for each in (swapped, function))
     tables = [table for run in runs.call_args_list for table in run.args[0].captures or ()]
     if not all((table < math.inf).all() for table in tables):

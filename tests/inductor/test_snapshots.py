@@ -7,10 +7,10 @@ import torch
 from torch.nn.attention.flex_attention import AuxRequest, flex_attention
 
 from tests.attention.accuracy import random_qkv
+from tests.gemm.integer.accuracy import random_layer
 from tests.inductor import test_integer_swaps as integer
 from tests.inductor.swapping import Swapped
 from tests.inductor.test_attention_swaps import sdpa
-from tests.integer.accuracy import random_layer
 
 expecttest = pytest.importorskip("expecttest")
 

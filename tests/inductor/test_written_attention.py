@@ -342,7 +342,7 @@ def test_shapes_at_which_ours_is_slower_are_declined(shape, trains, reason):
         swap_attention(module, Settings(strict=True))
         return lambda *inputs: (None,)
 
-    with simulate("sm90", multiprocessors=132), decisions.listening() as made:
+    with simulate("sm90", sms=132), decisions.listening() as made:
         torch.compile(attend, backend=backend, dynamic=False)(q, k, k)
     ((_, _, outcome),) = made
     assert reason in str(outcome) if reason else isinstance(outcome, decisions.Swap)

@@ -85,7 +85,6 @@ def test_it_compiles_into_one_graph(name, route):
 
 
 @pytest.mark.only_on("sm90")
-@pytest.mark.hopper_only
 @pytest.mark.parametrize("name", EXPERTS)
 def test_both_on_the_kernels(name, kernel_device):
     inputs = inputs_for(name, "right", device=kernel_device)
@@ -98,9 +97,7 @@ def test_both_on_the_kernels(name, kernel_device):
     assert all(
         a < 1.5 * b for a, b in zip(found, errors(step(eager, eager, inputs), exact), strict=True)
     )
-    assert (
-        kernels.count("ext_flex_attn_sm90") == 2 and kernels.count("ext_grouped_product_sm90") >= 12
-    )
+    assert kernels.count("ext_flex_attn_sm90") == 2 and kernels.count("ext_grouped_gemm_sm90") >= 12
 
 
 def test_experts_follow_the_routing_and_skip_those_of_other_ranks():

@@ -36,8 +36,9 @@ def test_a_second_use_compiles_nothing(right, monkeypatch):
 
 
 def test_the_key_covers_everything_that_shapes_a_kernel(monkeypatch):
-    sources = [dataclasses.replace(SOURCE, code="//"), dataclasses.replace(SOURCE, target="sm_80")]
-    keys = {compiler.cache_key(source) for source in (SOURCE, *sources)}
+    source = dataclasses.replace(SOURCE, code='#include "sm90/tile.cuh"')
+    others = [dataclasses.replace(source, code="//"), dataclasses.replace(source, target="sm_80")]
+    keys = {compiler.cache_key(each) for each in (source, *others)}
     edited = compiler.headers() | {"sm90/tile.cuh": b""}
     for name, value in [
         ("headers", lambda: edited),
@@ -45,7 +46,7 @@ def test_the_key_covers_everything_that_shapes_a_kernel(monkeypatch):
         ("_OPTIONS", ("-G",)),
     ]:
         monkeypatch.setattr(compiler, name, value)
-        keys.add(compiler.cache_key(SOURCE))
+        keys.add(compiler.cache_key(source))
     assert len(keys) == 6
 
 

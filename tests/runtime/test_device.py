@@ -25,8 +25,8 @@ def described(monkeypatch, capability, chosen="", nvrtc=(13, 0), driver=(13, 0))
         ((9, 0), "sm90", "sm90", "sm_90a"),
         ((9, 0), "sm80", "sm80", "sm_90"),
         ((8, 9), "", "sm80", "sm_89"),
-        ((10, 0), "sm100", "sm80", "sm_100a"),
-        ((10, 3), "", "sm80", "sm_103a"),
+        ((10, 0), "sm100", "sm100", "sm_100a"),
+        ((10, 3), "", "sm103", "sm_103a"),
         ((10, 0), "sm80", "sm80", "sm_100"),
         ((12, 0), "", "sm80", "sm_120"),
         ((7, 5), "", None, "sm_75"),
@@ -34,7 +34,7 @@ def described(monkeypatch, capability, chosen="", nvrtc=(13, 0), driver=(13, 0))
 )
 def test_which_kernels_a_gpu_runs(monkeypatch, capability, chosen, kernels, target):
     gpu = described(monkeypatch, capability, chosen)
-    assert (gpu.architecture, gpu.target) == (kernels, target)
+    assert (gpu.generation, gpu.target) == (kernels, target)
 
 
 @pytest.mark.parametrize("chosen", ["sm90", "ampere"])
@@ -71,7 +71,7 @@ def test_rocm_takes_pytorchs_routes(monkeypatch):
         patch.setattr(torch.version, "hip", "7.0")
         gpu = device.describe.__wrapped__(0)
     monkeypatch.setattr(device, "gpu_of", lambda where: gpu)
-    monkeypatch.setattr(driver, "prepared", {})
+    monkeypatch.setattr(driver, "selections", driver.new_selection_cache())
     sdpa = torch.nn.functional.scaled_dot_product_attention
     q, a = torch.randn(1, 1, 256, 64).bfloat16(), torch.ones(64, 64, dtype=torch.int8)
     with pytest.warns(match="MI200 runs on ROCm"):

@@ -2,7 +2,6 @@
 
 import contextlib
 import random
-import struct
 from dataclasses import dataclass
 from unittest import mock
 
@@ -11,9 +10,9 @@ import torch
 from tests import kernels
 from tests.sim import machine
 from torchext.runtime import device as devices
-from torchext.runtime import driver, verdicts
+from torchext.runtime import driver, self_check
 from torchext.runtime.compiler import KernelSource
-from torchext.runtime.launch import IntArgument, Pointer, TensorMap, lay_out
+from torchext.runtime.params import Pointer, TensorMap
 
 CAPABILITIES = {"sm80": (8, 0), "sm90": (9, 0), "sm100": (10, 0), "sm103": (10, 3)}
 COMPLETIONS = ("immediate", "late", "random")
@@ -29,42 +28,51 @@ class Record:
 
 
 class _Ready:
-    def __init__(self, simulation, launch):
-        self.simulation, self.launch = simulation, launch
-        self.ptx = kernels.ptx(launch.kernel)
+    """A launch as the launcher has it: each call brings the values of its sizes."""
 
-    def run(self, stream, addresses, ints, floats):
-        simulation, launch = self.simulation, self.launch
-        layout, used = lay_out(launch.parameter), set()
-        for offset, slot in layout.slots:
-            if isinstance(slot, Pointer | TensorMap):
-                used.add(addresses[slot.slot])
-                address = addresses[slot.slot] + slot.offset
-            if isinstance(slot, TensorMap):
-                shape = slot.sizes, slot.byte_strides, slot.box
-                swizzle = 64 if slot.box[0] * slot.element_bytes == 64 else 128
-                value = machine.tensor_map(address, slot.element_bytes, *shape, swizzle)
-            elif isinstance(slot, Pointer):
-                value = struct.pack("Q", address)
-            elif isinstance(slot, IntArgument):
-                value = struct.pack("q", ints[slot.slot])
-            else:
-                value = struct.pack("d", floats[slot.slot])
-            layout.data[offset : offset + len(value)] = value
-        assert launch.shared_bytes <= simulation.gpu.shared_bytes
-        text = simulation.edit(launch.kernel.name, self.ptx)
+    def __init__(self, simulation, launch, tape):
+        self.simulation, self.source, self.grid = simulation, launch.source, launch.grid
+        self.ptx, self.params = kernels.ptx(launch.source), launch.params.compile(tape)
+        self.ctas = tape.index(launch.grid.ctas)
+        self.tensor_maps = {
+            offset: (
+                each.base.slot,
+                each.element_bytes,
+                [
+                    [tape.index(size) for size in sizes]
+                    for sizes in ([each.base.offset], each.sizes, each.byte_strides, each.box)
+                ],
+            )
+            for offset, each in launch.params.tensor_maps.items()
+        }
+        leaves = [member.value for member in launch.params.members]
+        pointers = [each.base if isinstance(each, TensorMap) else each for each in leaves]
+        self.slots = {each.slot for each in pointers if isinstance(each, Pointer)}
+
+    def run(self, stream, values, addresses, floats):
+        simulation, source, grid = self.simulation, self.source, self.grid
+        params = bytearray(self.params.filled(values, addresses, floats))
+        value_at = memoryview(values).cast("q")
+        for offset, (slot, element_bytes, indices) in self.tensor_maps.items():
+            (start,), sizes, strides, box = ([value_at[i] for i in each] for each in indices)
+            swizzle = 64 if box[0] * element_bytes == 64 else 128
+            params[offset : offset + 128] = machine.tensor_map(
+                addresses[slot] + start, element_bytes, sizes, strides, box, swizzle
+            )
+        assert grid.shared_bytes <= simulation.gpu.shared_bytes
+        text, used = simulation.edit(source.name, self.ptx), {addresses[n] for n in self.slots}
         instructions = machine.run(
             text,
-            launch.kernel.name,
-            (launch.blocks,),
-            launch.threads,
-            launch.shared_bytes,
-            [layout.data],
+            source.name,
+            (value_at[self.ctas],),
+            grid.threads,
+            grid.shared_bytes,
+            [params],
             [region for region in simulation.regions if region[0] in used],
-            simulation.next_schedule(-(-launch.threads // 32)),
-            lambda: kernels.ptx_with_source_lines(launch.kernel),
+            simulation.next_schedule(-(-grid.threads // 32)),
+            lambda: kernels.ptx_with_source_lines(source),
         )
-        simulation.launches.append(Record(launch.kernel.name, text, launch.kernel, instructions))
+        simulation.launches.append(Record(source.name, text, source, instructions))
 
 
 class Simulation:
@@ -80,7 +88,7 @@ class Simulation:
         starved = self.random.choice([(), (one,), group]) if self.starved is None else self.starved
         completion = self.completion or self.random.choice(COMPLETIONS)
         seed = self.random.getrandbits(64)
-        return machine.Schedule(seed, completion, tuple(starved), self.gpu.multiprocessors)
+        return machine.Schedule(seed, completion, tuple(starved), self.gpu.sms)
 
     def gpu_of(self, device):
         return self.gpu if device.type == "cpu" else None
@@ -99,15 +107,16 @@ class Simulation:
         return tensor
 
     def work_counter(self, device, stream):
-        assert not self.counter.any(), "a kernel did not leave the work counter at zero"
+        if self.counter.any():
+            raise machine.SimulationError("work counter", "a kernel did not leave it at zero")
         self.regions.append(machine.region(self.counter, writable=True))
         return self.counter.data_ptr(), None
 
     def current_stream(self, device):
         return 0
 
-    def prepare(self, launch, device):
-        return _Ready(self, launch)
+    def prepare(self, launch, tape, device):
+        return _Ready(self, launch, tape)
 
 
 class Passes(dict):
@@ -126,7 +135,7 @@ def simulate(
     seed=0,
     completion=None,
     starved=None,
-    multiprocessors=3,
+    sms=3,
     shared_bytes=None,
     edit=None,
 ):
@@ -137,15 +146,17 @@ def simulate(
     `edit(name, ptx)` may change a kernel before it runs.
     """
     shared_bytes = shared_bytes or (99 if architecture == "sm80" else 227) * 1024
-    gpu = devices.Gpu(
-        f"a simulated {architecture}", CAPABILITIES[architecture], multiprocessors, shared_bytes
-    )
+    gpu = devices.Gpu(f"a simulated {architecture}", CAPABILITIES[architecture], sms, shared_bytes)
     simulation = Simulation(gpu, seed, completion, starved, edit or (lambda name, ptx: ptx))
     names = ("signature", "empty", "work_counter", "current_stream", "prepare")
     with (
-        mock.patch.multiple(driver, prepared={}, **{n: getattr(simulation, n) for n in names}),
+        mock.patch.multiple(
+            driver,
+            selections=driver.new_selection_cache(),
+            **{n: getattr(simulation, n) for n in names},
+        ),
         mock.patch.object(driver, "compile_ahead", lambda launches: None),  # PTX will do
         mock.patch.object(devices, "gpu_of", simulation.gpu_of),
-        mock.patch.object(verdicts, "failures", Passes()),
+        mock.patch.object(self_check, "failures", Passes()),
     ):
         yield simulation

@@ -8,22 +8,21 @@ from unittest import mock
 import torch
 
 from tests.attention.accuracy import deterministic, random_qkv
-from tests.integer.accuracy import random_integers, random_layer
-from tests.mx import accuracy as mx
-from torchext.attention.mods.recorder import Arguments
-from torchext.attention.request import Request
-from torchext.mx import tiles
+from tests.attention.planning import block_lists, traced_call
+from tests.gemm.grouped import accuracy as mx
+from tests.gemm.integer.accuracy import random_integers, random_layer
+from torchext.gemm.kernels import mx_sm90
 
 ops = torch.ops.ext
 
 
-def _call(q_len, kv_len, dim=64, heads=1, dtype=None, length=None, **request):
+def _call(q_len, kv_len, dim=64, heads=1, dtype=None, length=None, **options):
     tensors = random_qkv("cpu", q_len, kv_len, dim, batch=1, heads=heads, kv_heads=1, dtype=dtype)
-    call = Request(*tensors, None, **request).traced(Arguments(torch.device("cpu")))
+    call = traced_call(*tensors, **options)
     if length is None:
         return call
     call.k[:, :, length:] = call.v[:, :, length:] = torch.nan
-    return call._replace(kv_lengths=torch.tensor([length]))
+    return call.replace(kv_lengths=torch.tensor([length]))
 
 
 def _forward(*calls):
@@ -41,15 +40,15 @@ def _backward(*calls):
 
 
 def _rising(call):
-    """Keys are walked last to first, so that each block then outgrows the one before."""
+    """Keys are walked last to first, so that each block then forces a rescale."""
     call.q[..., 0], call.k[..., 0] = 8, torch.arange(call.k.shape[2]) * -0.2
     return call
 
 
-# A ring is only stressed by many short tiles, or else by one long one.
+# A pipeline is only stressed by many short tiles, or else by one long one.
 
 
-def forward_with_spare_weights():
+def forward_with_double_buffered_p():
     def before(end):
         return lambda b, h, q, kv: (kv < end) & (kv != 200)
 
@@ -91,8 +90,9 @@ def forward_in_odd_blocks():
     """Every block is in a list, and some are in both, which makes them full."""
     indices = torch.arange(160, dtype=torch.int32).view(1, 1, 1, 160)
     counts = torch.tensor([[[160]]], dtype=torch.int32)
-    blocks = counts, indices.flip(3), counts - 96, (indices + 96) % 160, 64, 4
-    return _forward(_call(64, 640, mask_mod=lambda b, h, q, kv: kv < 300, blocks=blocks))
+    lists = counts, indices.flip(3), counts - 96, (indices + 96) % 160
+    blocks = block_lists(*lists, q_block=64, kv_block=4)
+    return _forward(_call(64, 640, mask_mod=lambda b, h, q, kv: kv < 300, **blocks))
 
 
 def decoding():
@@ -118,7 +118,7 @@ def backward_with_huge_scores():
         call = _call(
             500, 200, length=length, score_mod=lambda s, b, h, q, kv: s + fills[q] + bias[kv]
         )
-        return call._replace(sinks=torch.tensor([sink]))
+        return call.replace(sinks=torch.tensor([sink]))
 
     return _backward(call(190, -torch.inf), call(0, 2e4))
 
@@ -127,28 +127,35 @@ def backward_in_pairs():
     return _backward(_call(700, 100, 128))
 
 
-def backward_of_queries():
+def _deterministic(runs):
     def in_order(run):
         with deterministic():
             return run()
 
-    runs = _backward(_call(100, 700, length=690), _call(1300, 64, length=50))
     return [functools.partial(in_order, run) for run in runs]
+
+
+def backward_of_queries():
+    return _deterministic(_backward(_call(100, 700, length=690), _call(1300, 64, length=50)))
+
+
+def backward_of_keys():
+    return _deterministic(backward())
 
 
 def _listed(op, *calls):
     return [functools.partial(lambda *args: [op(*args)], *call) for call in calls]
 
 
-def scaled_in_pairs():
+def scaled_with_multicast():
     return _listed(ops.i8_scaled_dot, random_layer("cpu", 256, 1024, 1536))
 
 
-def product_in_parts():
+def split_k():
     return _listed(ops.i8_dot, random_layer("cpu", 16, 64, 8192)[:2])
 
 
-def product_of_limbs():
+def gemm_of_limbs():
     """Only one warp that splits them sees a value that needs the higher limbs."""
 
     def operands(large):
@@ -165,12 +172,12 @@ def quantizing():
 
 def _in_one_width(*args):
     """Each width of a tile has a copy of the same loop. One is enough, and is soon compiled."""
-    tile = tiles.hopper_tile
+    make_tile = mx_sm90.make_tile
 
-    def narrowed(gpu, work, groups, fragments, tokens, granule, *more, **options):
-        return tile(gpu, work, groups, fragments, 2 * granule, 2 * granule, *more, **options)
+    def narrowed(problem, *, align_n, **options):
+        return make_tile(problem, **options | {"tokens": 2 * align_n, "align_n": 2 * align_n})
 
-    with mock.patch.object(tiles, "hopper_tile", narrowed):
+    with mock.patch.object(mx_sm90, "make_tile", narrowed):
         return ops.ragged_matmul(*args)
 
 
@@ -189,22 +196,22 @@ def ragged_with_reordering():
     return _ragged([9, 12, 16], torch.bfloat16, "mxfp4")
 
 
-def ragged_folded():
+def ragged_requantized():
     return _ragged([30, 32, 20], "mxfp8", "mxfp8", fast=True)
 
 
 def _quantized(sizes, n, k):
-    """The input gradient's form, which folds rows and columns. Warps see unlike magnitudes."""
+    """The input gradient's form, which quantises rows and columns. Warps see unlike magnitudes."""
     a = torch.randn(sum(sizes), k) * 2 ** torch.linspace(0, 5, k)
     b = torch.randn(len(sizes), k, n) * 2 ** torch.linspace(0, 5, k)[:, None]
     return a.bfloat16(), b.bfloat16(), mx.offsets(sizes), True
 
 
-def folding():
+def quantizing_rowwise():
     return _listed(ops.mx_quantized_product, _quantized([96], 32, 1280))
 
 
-def folded_product():
+def rowwise_gemm():
     calls = _quantized([130, 62], 32, 1280), _quantized([400, 9, 70], 288, 32)
     return _listed(ops.mx_quantized_product, *calls)
 
@@ -225,7 +232,7 @@ def masked_dropout_on_blackwell():
         for sizes in ((600, 250), (2100, 100))
     )
     return _forward(
-        *(_rising(call)._replace(dropout_p=0.1, seed=torch.tensor([1])) for call in calls)
+        *(_rising(call).replace(dropout_p=0.1, seed=torch.tensor([1])) for call in calls)
     )
 
 
@@ -240,77 +247,91 @@ def ragged_on_blackwell():
 
 @dataclass
 class Target:
-    architecture: str
+    generation: str
     kernel: str
     workload: Callable  # gives functions that all launch that one kernel
     # Each key names instructions by parts of their text and of the source lines that lead to them.
     # A part that starts with ! must be absent.
     harmless: dict = field(default_factory=dict)
-    multiprocessors: int = 3
+    sms: int = 3
 
 
 _INIT = {
-    ("fence_barrier_init();",): "only other blocks of a cluster depend on it, and there are none"
+    ("fence_barrier_init();",): "only other CTAs of a cluster depend on it, and there are none"
 }
 _CLUSTER_INIT = {("fence_barrier_init();",): "a relaxed cluster barrier orders everything here"}
-_TURNS = _INIT | {("@p bar.sync", "if (!is_second_) await_turn();"): "its guard is false there"}
-_NO_SPARE = {("wgmma_wait<0>();", "plain_step(", "!await_sums"): "that step has waited already"}
+_PING_PONG = _INIT | {
+    ("@p bar.sync", "if (!is_second_) ping_pong_wait();"): "its guard is false there"
+}
+_SINGLE_P = {("wgmma_wait<0>();", "plain_step(", "!await_pv"): "that step has waited already"}
 _NEVER_IDLE = {("pass_over(tile);",): "a tile of one warpgroup always has columns for it"}
 _OWN_REGISTERS = {("wgmma_wait<kLag>();",): "it lets ptxas reuse registers that PTX keeps apart"}
-_ISSUER = _INIT | {("await_last_commit(",): "the simulator lets products outlive their thread"}
-_PAIRED = _CLUSTER_INIT | {
+_MMA_WARP = _INIT | {("await_last_commit(",): "the simulator lets MMAs outlive their thread"}
+_MULTICAST = _CLUSTER_INIT | {
     (
         "wait_empty(n + i);",
-    ): "here the cluster barrier at the end orders the arrivals, relaxed or not"
+    ): "here the cluster barrier at the end orders the arrivals, relaxed or not",
+    ("cluster.wait", "may still reach"): "without split-K, the producer's last waits do the same",
 }
-_EQUAL_RINGS = {
-    ("shared.v_ring.wait_empty(n);",): "with rings of one depth, v is free as soon as qk is"
+_EQUAL_PIPELINES = {
+    ("shared.v_pipeline.wait_empty(n);",): "with pipelines of one depth, v is free as soon as qk is"
+}
+_FP8 = {
+    ("write_constant_rows();", "bar.sync"): "ping-pong also puts those rows before the first P·V",
+    ("ptxas would serialise the MMAs",): "it is there for ptxas, and the scores' own wait follows",
+    ("await_scores<", "FollowsAnother=*/false"): "a tile's first step has waited already",
+}
+_FUSED_DQ = {
+    ("ordinary loads of the stats",): "with fused dQ the consumers fence after those loads anyway"
 }
 
 TARGETS = [
-    Target("sm90", "ext_flex_attn_sm90", forward_with_spare_weights, _TURNS),
-    Target("sm90", "ext_flex_attn_sm90", forward_with_tables, _TURNS | _NO_SPARE),
-    Target("sm90", "ext_flex_attn_sm90", forward_in_fp8, _TURNS),
+    Target("sm90", "ext_flex_attn_sm90", forward_with_double_buffered_p, _PING_PONG),
+    Target("sm90", "ext_flex_attn_sm90", forward_with_tables, _PING_PONG | _SINGLE_P),
+    Target("sm90", "ext_flex_attn_sm90", forward_in_fp8, _PING_PONG | _FP8),
     Target("sm90", "ext_row_statistics", backward_with_huge_scores),
     Target("sm90", "ext_transpose_values", forward_in_fp8),
-    Target("sm90", "ext_cover_mask", forward_with_a_sparse_mask),
+    Target("sm90", "ext_classify_blocks", forward_with_a_sparse_mask),
     Target("sm90", "ext_expand_lists", forward_in_odd_blocks),
-    Target("sm90", "ext_flex_attn_dqdkdv_sm90", backward, _TURNS | _EQUAL_RINGS),
-    Target("sm90", "ext_flex_attn_dq_sm90", backward_of_queries, _INIT | _EQUAL_RINGS),
+    Target(
+        "sm90", "ext_flex_attn_dqdkdv_sm90", backward, _PING_PONG | _EQUAL_PIPELINES | _FUSED_DQ
+    ),
+    Target("sm90", "ext_flex_attn_dkdv_sm90", backward_of_keys, _INIT | _EQUAL_PIPELINES),
+    Target("sm90", "ext_flex_attn_dq_sm90", backward_of_queries, _INIT | _EQUAL_PIPELINES),
     Target("sm80", "ext_flex_attn_sm80", forward_with_tables),
     Target("sm80", "ext_flex_attn_dqdkdv_sm80", backward),
     Target("sm80", "ext_flex_attn_dqdkdv_sm80", backward_in_pairs),
     Target("sm80", "ext_flex_attn_decode", decoding),
-    Target("sm80", "ext_merge_parts", decoding),
-    Target("sm90", "ext_integer_product_sm90", scaled_in_pairs, _PAIRED, multiprocessors=2),
-    Target("sm90", "ext_integer_product_sm90", product_in_parts, _INIT),
-    Target("sm80", "ext_integer_product_sm80", product_of_limbs),
-    Target("sm80", "ext_split_limbs", product_of_limbs),
+    Target("sm80", "ext_split_kv_combine", decoding),
+    Target("sm90", "ext_integer_gemm_sm90", scaled_with_multicast, _MULTICAST, sms=2),
+    Target("sm90", "ext_integer_gemm_sm90", split_k, _INIT),
+    Target("sm80", "ext_integer_gemm_sm80", gemm_of_limbs),
+    Target("sm80", "ext_split_limbs", gemm_of_limbs),
     Target("sm80", "ext_quantize_rows", quantizing),
     Target(
         "sm90",
-        "ext_mx_product_sm90",
+        "ext_mx_gemm_sm90",
         ragged_with_few_tokens,
         _INIT | _NEVER_IDLE,
-        multiprocessors=1,
+        sms=1,
     ),
     Target(
         "sm90",
-        "ext_mx_product_sm90",
+        "ext_mx_gemm_sm90",
         ragged_with_reordering,
         _INIT | _OWN_REGISTERS,
-        multiprocessors=1,
+        sms=1,
     ),
-    Target("sm90", "ext_mx_fast_product_sm90", ragged_folded, _INIT, multiprocessors=1),
-    Target("sm90", "ext_grouped_product_sm90", ragged_in_bf16, _INIT, multiprocessors=1),
-    Target("sm90", "ext_folded_product_sm90", folded_product, _INIT, multiprocessors=1),
-    Target("sm90", "ext_mx_fold_rows", folding),
-    Target("sm90", "ext_mx_fold_columns", folding),
-    Target("sm80", "ext_mx_product_sm80", ragged_with_few_tokens, multiprocessors=1),
-    Target("sm80", "ext_grouped_product_sm80", ragged_in_bf16, multiprocessors=1),
-    Target("sm100", "ext_flex_attn_sm100", forward_on_blackwell, _ISSUER, multiprocessors=1),
-    Target("sm103", "ext_flex_attn_sm100", masked_dropout_on_blackwell, _ISSUER, multiprocessors=1),
-    Target("sm100", "ext_integer_product_sm100", scaled_on_blackwell, _ISSUER, multiprocessors=1),
-    Target("sm100", "ext_integer_product_sm100", product_of_limbs, _ISSUER, multiprocessors=1),
-    Target("sm100", "ext_mx_product_sm100", ragged_on_blackwell, _ISSUER, multiprocessors=1),
+    Target("sm90", "ext_mx_fast_gemm_sm90", ragged_requantized, _INIT, sms=1),
+    Target("sm90", "ext_grouped_gemm_sm90", ragged_in_bf16, _INIT, sms=1),
+    Target("sm90", "ext_rowwise_gemm_sm90", rowwise_gemm, _INIT, sms=1),
+    Target("sm90", "ext_mx_quantize_rowwise", quantizing_rowwise),
+    Target("sm90", "ext_mx_quantize_columnwise", quantizing_rowwise),
+    Target("sm80", "ext_mx_gemm_sm80", ragged_with_few_tokens, sms=1),
+    Target("sm80", "ext_grouped_gemm_sm80", ragged_in_bf16, sms=1),
+    Target("sm100", "ext_flex_attn_sm100", forward_on_blackwell, _MMA_WARP, sms=1),
+    Target("sm103", "ext_flex_attn_sm100", masked_dropout_on_blackwell, _MMA_WARP, sms=1),
+    Target("sm100", "ext_integer_gemm_sm100", scaled_on_blackwell, _MMA_WARP, sms=1),
+    Target("sm100", "ext_integer_gemm_sm100", gemm_of_limbs, _MMA_WARP, sms=1),
+    Target("sm100", "ext_mx_gemm_sm100", ragged_on_blackwell, _MMA_WARP, sms=1),
 ]

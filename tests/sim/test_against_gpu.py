@@ -10,7 +10,7 @@ from tests.kernels import target_of
 from tests.sim import SimulationError, probes, simulate
 from tests.sim.probes import scalar_forms
 from torchext.runtime.compiler import KernelSource
-from torchext.runtime.launch import TensorMap
+from torchext.runtime.params import Pointer, TensorMap
 
 
 def on_both(function, *tensors):
@@ -21,27 +21,27 @@ def on_both(function, *tensors):
     return simulated, real
 
 
-@pytest.mark.gpu
+@pytest.mark.only_on("gpu")
 @pytest.mark.parametrize("name", probes.EXPECTED)
 def test_features(name):
     assert torch.equal(*on_both(lambda words: probes.run(name, words), probes.random_words(name)))
 
 
-@pytest.mark.gpu
+@pytest.mark.only_on("gpu")
 @pytest.mark.parametrize("option", range(16))
 def test_wgmma_layouts(option):
     words = probes.random_words("wgmma")
     assert torch.equal(*on_both(lambda words: probes.run("wgmma_layouts", words, option), words))
 
 
-@pytest.mark.gpu
+@pytest.mark.only_on("gpu")
 @pytest.mark.parametrize("kind", probes.FP8_DATA)
 def test_the_fp8_accumulator(kind):
     words = probes.fp8_words(kind)
     assert torch.equal(*on_both(lambda words: probes.run("wgmma_in_fp8", words), words))
 
 
-@pytest.mark.gpu
+@pytest.mark.only_on("gpu")
 def test_scalar_forms():
     inputs = scalar_forms.random_inputs()
     results = on_both(scalar_forms.run, inputs)
@@ -55,7 +55,7 @@ def test_scalar_forms():
     assert not report, "\n".join(report)
 
 
-@pytest.mark.gpu
+@pytest.mark.only_on("gpu")
 @pytest.mark.parametrize("dim", [64, 128, 256])
 @pytest.mark.parametrize("name", ["alibi", "softcap"])
 def test_attention(name, dim, dtype):
@@ -71,7 +71,7 @@ def test_attention(name, dim, dtype):
         assert_accurate((out.cpu(), lse.cpu()), *tensors, **mods("cpu"), tanh=name == "softcap")
 
 
-@pytest.mark.gpu
+@pytest.mark.only_on("gpu")
 def test_attention_on_whole_numbers():
     """Equal weights on 256 keys make every step exact."""
     q, k, v = random_qkv("cpu", 300, 256, 128)
@@ -99,7 +99,7 @@ def test_tensor_maps_that_the_driver_refuses(kernel_device, rule):
         extern "C" __global__ void nothing(ext::sm90::TensorMap) {}"""
     source = KernelSource("nothing", code, target_of(kernel_device))
     words = torch.zeros(256, dtype=torch.int32, device=kernel_device)
-    probes.launch(source, TensorMap(0, **GOOD_MAP), words, (1,))
+    probes.launch(source, TensorMap(base=Pointer(0), **GOOD_MAP), words, (1,))
     kind, message = (RuntimeError, "encode") if words.is_cuda else (SimulationError, rule)
     with pytest.raises(kind, match=message):
-        probes.launch(source, TensorMap(0, **GOOD_MAP | BAD_MAPS[rule]), words, (1,))
+        probes.launch(source, TensorMap(base=Pointer(0), **GOOD_MAP | BAD_MAPS[rule]), words, (1,))

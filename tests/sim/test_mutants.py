@@ -3,7 +3,6 @@
 import functools
 import re
 from pathlib import Path
-from unittest import mock
 
 import pytest
 import torch
@@ -11,8 +10,10 @@ import torch
 from tests import kernels
 from tests.attention.accuracy import assert_accurate, causal, random_qkv
 from tests.sim import ptx, simulate
+from tests.sim.machine import SimulationError
 from tests.sim.mutation_targets import TARGETS
-from torchext.runtime import compiler, driver
+from torchext.runtime import compiler
+from torchext.runtime.kernel import KERNELS
 
 _ORDERING = re.compile(
     r"(?:@\S+\s+)?(?:mbarrier\.try_wait|bar(?:rier)?\.(?:cta\.)?(?:sync|red)|barrier\.cluster\.wait"
@@ -35,8 +36,12 @@ def _source_line(path, number):
     return file.read_text().splitlines()[number - 1].strip() if file.exists() else ""
 
 
+class WrongResult(Exception):
+    pass
+
+
 class Trial:
-    """A target's calls, with the results that the op's definition gives."""
+    """A target's calls, with the results that the op's reference gives."""
 
     def __init__(self, target):
         self.target = target
@@ -44,13 +49,11 @@ class Trial:
 
     def check(self, case, seed=0, **options):
         run, expected = case
-        size = self.target.multiprocessors
-        with simulate(
-            self.target.architecture, seed, multiprocessors=size, **options
-        ) as simulation:
+        with simulate(self.target.generation, seed, sms=self.target.sms, **options) as simulation:
             found = run()
         for ours, right in zip(found, expected, strict=True):
-            assert (ours - right).float().norm() <= 0.05 * right.float().norm() + 1e-3
+            if not (ours - right).float().norm() <= 0.05 * right.float().norm() + 1e-3:
+                raise WrongResult
         (launch,) = (each for each in simulation.launches if each.name == self.target.kernel)
         return launch
 
@@ -62,8 +65,10 @@ class Trial:
             for seed, schedule in enumerate(SCHEDULES):
                 for case in self.cases:
                     self.check(case, seed, edit=edit, **schedule)
-        except AssertionError as error:
-            assert getattr(error, "kind", "") != "unknown instruction", f"no valid kernel: {error}"
+        except SimulationError as error:
+            assert error.kind != "unknown instruction", f"no valid kernel: {error}"
+            return True
+        except WrongResult:
             return True
         return False
 
@@ -98,7 +103,7 @@ def _matches(parts, texts):
 
 
 @pytest.mark.parametrize(
-    "target", TARGETS, ids=lambda t: f"{t.architecture}-{t.kernel}-{t.workload.__name__}"
+    "target", TARGETS, ids=lambda t: f"{t.generation}-{t.kernel}-{t.workload.__name__}"
 )
 @pytest.mark.one_in(8)
 def test_every_wait_and_fence_is_needed(target):
@@ -118,34 +123,26 @@ def test_every_wait_and_fence_is_needed(target):
     assert used == set(target.harmless), "a reason is left over"
 
 
-def _code_of(target):
-    """Nothing is compiled or run."""
-    with (
-        simulate(target.architecture, multiprocessors=target.multiprocessors),
-        mock.patch.object(driver, "prepare") as prepare,
-    ):
-        next(iter(target.workload()))()
-    sources = (call.args[0].kernel for call in prepare.call_args_list)
-    return next(source.code for source in sources if source.name == target.kernel)
+def _waits(kernel):
+    structs = re.split(r"\n(?=struct )", compiler.headers()[kernel.header].decode())
+    name = kernel.struct.rpartition(":")[2]
+    code = "".join(each for each in structs if re.match(rf"struct {name}\b", each))
+    assert code
+    return re.search("__syncthreads|wait", code)
 
 
 def test_every_kernel_that_waits_is_a_target():
-    targeted = "".join([_code_of(target) for target in TARGETS])
-    for path, header in compiler.headers().items():
-        for kernel in re.split(r"\n(?=struct )", header.decode()):
-            if "void run(const Params&" in kernel and re.search("__syncthreads|wait", kernel):
-                name = re.match(r"struct (\w+)", kernel)[1]
-                namespace = path.partition("/")[0].replace("common", "")
-                assert re.search(rf"{namespace}(::)?{name}\b", targeted), f"{name} of {path}"
+    targeted = {re.sub(r"_(d[qkv])+_", "_backward_", target.kernel) for target in TARGETS}
+    assert {kernel.name for kernel in KERNELS if _waits(kernel)} - targeted == set()
 
 
 SOURCE_MUTANTS = {
-    "the diagonal": ("common/attention_inputs.cuh", "diagonal + 1)", "diagonal + 2)"),
-    "the last key": ("common/apply_mods.cuh", "(i) >= visible[row]", "(i) > visible[row]"),
-    "the last row": ("common/store_rows.cuh", "= position < length", "= position <= length"),
+    "the diagonal": ("attention/inputs.cuh", "diagonal + 1)", "diagonal + 2)"),
+    "the last key": ("attention/apply_mods.cuh", "(i) >= visible[row]", "(i) > visible[row]"),
+    "the last row": ("attention/epilogue.cuh", "= position < length", "= position <= length"),
     "the swizzle bit": ("sm90/wgmma.cuh", "(1u << 30)", "(2u << 30)"),
     "a stride bit": ("sm90/wgmma.cuh", "(1024 >> 4)", "(1040 >> 4)"),
-    "a panel bit": ("sm90/tile.cuh", "(kPanelBytes >> 4 << 16)", "(kPanelBytes >> 5 << 16)"),
+    "a panel bit": ("sm90/tile.cuh", "(kAtomBytes >> 4 << 16)", "(kAtomBytes >> 5 << 16)"),
 }
 
 
@@ -157,5 +154,11 @@ def test_a_changed_bound_or_descriptor_is_caught(name, monkeypatch):
     changed = compiler.headers() | {path: header.replace(right, wrong).encode()}
     monkeypatch.setattr(compiler, "headers", lambda: changed)
     q, k, v = random_qkv("cpu", 300, 290, 128, batch=1, heads=1)
-    with simulate("sm90"), pytest.raises(AssertionError):
-        assert_accurate(torch.ops.ext.flex_attn(q, k, v, causal=True), q, k, v, mask_mod=causal)
+    try:
+        with simulate("sm90"):
+            results = torch.ops.ext.flex_attn(q, k, v, causal=True)
+    except SimulationError as error:
+        assert error.kind != "unknown instruction", f"no valid kernel: {error}"
+    else:
+        with pytest.raises(AssertionError):
+            assert_accurate(results, q, k, v, mask_mod=causal)

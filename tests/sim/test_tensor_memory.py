@@ -5,13 +5,13 @@ import torch
 
 from tests.sim import SimulationError, probes, simulate
 from torchext.runtime.compiler import KernelSource
-from torchext.runtime.launch import Pointer
+from torchext.runtime.params import Pointer
 
 KERNEL = """
-#include "sm100/tensor_memory.cuh"
+#include "sm100/tmem.cuh"
 using namespace ext;
 using namespace sm100;
-struct Shared { Tile<128, 64> tile; Barrier done; TensorMemory<64, 4> memory; };
+struct Shared { Tile<128, 64> tile; Barrier done; Tmem<64, 4> memory; };
 extern "C" __global__ void probe(float* out) {
   Shared& shared = dynamic_shared<Shared>();
   if (threadIdx.x == 0) shared.done.init(1);
@@ -22,8 +22,9 @@ extern "C" __global__ void probe(float* out) {
   fence_after_barrier();
   if (threadIdx.x == 0) {
     const u64 ones = with_contiguous_k(shared.tile.address(0, 0));
-    multiply<kHalves>(shared.memory.first(), ones, ones, float_product<bf16>(32, false), false);
-    arrive_when_finished(shared.done);
+    mma_ss<kHalves>(shared.memory.first(), ones, ones,
+                    float_mma_descriptor<bf16>(32, false), false);
+    tcgen05_commit(shared.done);
   }
   shared.done.wait(0); fence_after_barrier();
   WholeRow<32> row;
@@ -51,7 +52,7 @@ FAULTS = [
 def run(code):
     with simulate("sm100"):
         source = KernelSource("probe", code, "sm_100a")
-        return probes.launch(source, (Pointer(1),), torch.zeros(1), (128,), shared_bytes=17408)
+        return probes.launch(source, Pointer(1), torch.zeros(1), (128,), shared_bytes=17408)
 
 
 def test_the_kernel_as_it_stands():

@@ -11,11 +11,11 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import blackwell
 
 from tests.attention.accuracy import assert_accurate
+from tests.quant import plain as mx_plain
 from tests.sim import build
 from tests.sim.test_triton import matmul_tma, whole_number_product
 from tests.sim.triton_runner import results
-from torchext.mx import reference
-from torchext.mx.formats import FORMATS
+from torchext.quant.formats import FORMATS
 
 HAS_INTEGERS_AND_REDUCTIONS = hasattr(blackwell.tensor_memory_descriptor, "load_max")
 NAMES = {"mxfp8": "e4m3", "mxfp8_e5m2": "e5m2", "mxfp4": "e2m1"}
@@ -113,11 +113,11 @@ def check_scaled_matmul(a_format, b_format, tma):
         values = torch.randint(-4, 5, (rows, 512)) * 2.0 ** torch.randint(
             3, (rows, 16)
         ).repeat_interleave(32, 1)
-        data, scale = reference.quantize(values, format, "rceil")
-        swizzled = reference.swizzle(scale.view(torch.uint8), None).view(1, -1, 4, 2, 256)
+        data, scale = mx_plain.quantize(values, format, "rceil")
+        swizzled = mx_plain.swizzle(scale.view(torch.uint8), None).view(1, -1, 4, 2, 256)
         operands.append((data, (rows, 128 // format.per_byte)) if tma or rows == 128 else data)
         tiles.append((swizzled, (1, rows // 128, 1, 2, 256)))
-        exact.append(reference.exact_values(data, scale))
+        exact.append(mx_plain.exact_values(data, scale))
     out, constants = torch.empty(128, 256), {"A": NAMES[a_format], "B": NAMES[b_format], "TMA": tma}
     for ptx in results(scaled_matmul, 100, (1,), [*operands, *tiles, out, 4], out, **constants):
         assert torch.equal(out.double(), exact[0] @ exact[1].T)

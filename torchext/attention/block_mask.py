@@ -7,11 +7,11 @@ import torch
 from torch.nn.attention import flex_attention as torch_flex
 from torch.nn.attention.flex_attention import BlockMask
 
-from torchext.attention.mask_ops import list_blocks
+from torchext.attention.args import LIST_NAMES
+from torchext.attention.mask_ops import BlockMaskArgs, list_blocks
 from torchext.attention.mods.recorder import Arguments, UnsupportedModError
 from torchext.attention.mods.tracing import trace
-from torchext.attention.problem import LIST_NAMES
-from torchext.attention.request import Mod, check_mod
+from torchext.attention.traced import Mod, check_mod
 from torchext.runtime import device as devices
 
 _NAMES = (*LIST_NAMES, *(name.replace("kv_", "q_") for name in LIST_NAMES))
@@ -28,10 +28,17 @@ def create_block_mask(
     _compile: bool = False,
     **newer_options: Any,
 ) -> BlockMask:
-    """PyTorch's `create_block_mask`, with the same result, and without a queries x keys tensor.
+    """Makes the BlockMask that PyTorch's `create_block_mask` does, without a queries x keys tensor.
 
-    On a CPU, inside `torch.compile`, and with options that PyTorch 2.11 lacks, it is PyTorch's.
-    So it is, with a warning, for a mask that no program can express.
+    On a CPU, inside `torch.compile`, and with options that PyTorch 2.11 lacks, it calls PyTorch's.
+    So it does, with a warning, for a mask that no program can express.
+
+    Args:
+        mask_mod: Takes the indices (batch, head, q, kv), and says whether that score is visible.
+        B, H: The batch and the heads, or None if the mask is the same for all.
+        Q_LEN, KV_LEN: The numbers of queries and of keys.
+        device: Where the lists are made. By default a GPU, if there is one.
+        BLOCK_SIZE: The queries and the keys of a block, or one number for both.
     """
     check_mod("mask_mod", mask_mod)
     if device is None:
@@ -45,7 +52,7 @@ def create_block_mask(
         )
     if not torch.compiler.is_compiling() and not newer_options and min(sizes) > 0:
         where = devices.with_index(torch.device(device))
-        if (gpu := devices.gpu_of(where)) and gpu.architecture:
+        if (gpu := devices.gpu_of(where)) and gpu.generation:
             arguments = Arguments(where)
             try:
                 program = trace(mask_mod, "mask", arguments)
@@ -56,8 +63,18 @@ def create_block_mask(
                     stacklevel=2,
                 )
             else:
-                values = arguments.captures, arguments.ints, arguments.floats
-                found = list_blocks(gpu, sizes, where, program, *values, blocks, as_pytorch=True)
+                found = list_blocks(
+                    BlockMaskArgs(
+                        sizes=sizes,
+                        device=where,
+                        program=program,
+                        captures=arguments.captures,
+                        ints=arguments.ints,
+                        floats=arguments.floats,
+                        q_block=blocks[0],
+                        kv_block=blocks[1],
+                    )
+                )
                 lists: dict[str, Any] = dict(zip(_NAMES, found, strict=True))
                 return BlockMask(
                     seq_lengths=(Q_LEN, KV_LEN), **lists, BLOCK_SIZE=blocks, mask_mod=mask_mod

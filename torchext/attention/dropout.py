@@ -1,14 +1,16 @@
-"""Which weights dropout keeps: the same function as in csrc/common/attention_inputs.cuh."""
+"""Which probabilities dropout keeps: the same function as in csrc/attention/inputs.cuh."""
 
 import contextlib
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.fx import traceback as fx_traceback
 from torch.utils.checkpoint import CheckpointPolicy
 
-from torchext.runtime.dispatch import define, register_composite
+from torchext.runtime.args import OpArgs
+from torchext.runtime.op import define_composite
 
 _WORD = 2**32 - 1
 
@@ -42,9 +44,12 @@ def _draw_seed(device: torch.device) -> Tensor:
         return drawn.abs()  # the same number, in a node that no pass removes
 
 
-define("dropout_seed(Device device) -> Tensor")
-register_composite("dropout_seed", _draw_seed)
-new_seed = torch.ops.ext.dropout_seed.default
+@dataclass(eq=False)
+class _SeedArgs(OpArgs[Tensor]):
+    device: torch.device
+
+
+new_seed = define_composite("dropout_seed", _SeedArgs, lambda args: _draw_seed(args.device))
 
 
 def drop_below(probability: float) -> int:
@@ -64,7 +69,7 @@ def _mix(x: Tensor) -> Tensor:
 
 
 def factors(seed: Tensor, probability: float, heads: int, at: dict[str, Tensor]) -> Tensor:
-    """Zero or 1 / (1 - probability), in float64, for the positions of `reference.positions`."""
+    """Returns zero or 1 / (1 - probability), in float64, at `reference.positions`."""
     key = _mix(_mix(seed.view(())) + (at["batch"] * heads + at["head"]))
     x = (key + at["q"] * 0x85EBCA77 + at["kv"] * 0x9E3779B1) & _WORD
     x = (x ^ (x >> 16) ^ (key >> 32)) * 0x21F0AAAD & _WORD

@@ -2,7 +2,7 @@
 
 Only Dynamo can turn a mod's globals and closures into graph inputs and guard them. So it is given
 a subgraph that calls the mods on scalar tensors, between two markers. When a backend runs or
-traces that subgraph, `_with_stand_ins` replays it with the tracer's stand-ins instead, and the
+traces that subgraph, `_with_proxies` replays it with the tracer's proxies instead, and the
 closing marker becomes `ext::flex_attn`.
 """
 
@@ -12,33 +12,26 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer
-from torch._higher_order_ops.wrap import dynamo_bypassing_wrapper
 from torch.overrides import TorchFunctionMode
 
 from torchext.attention import fallback, op
+from torchext.attention.args import AttentionArgs, Wanted
 from torchext.attention.mods import tracing
 from torchext.attention.mods.recorder import Arguments, UnsupportedModError
-from torchext.attention.request import Mod, Request
+from torchext.attention.traced import Given, Mod, with_mods, with_programs
+from torchext.runtime.torch_private import allow_side_effects, dynamo_bypassing_wrapper
 
 
 @torch.compiler.allow_in_graph
 def _open_mod(kind: str, q: Tensor) -> tuple[Tensor, ...]:
-    dtypes = [torch.float32] * (kind == "score") + [torch.int64] * 4
+    indices = [torch.int64] * 4
+    dtypes = [torch.float32, *indices] if kind == "score" else indices
     return tuple(torch.empty((), dtype=dtype, device=q.device) for dtype in dtypes)
 
 
 @torch.compiler.allow_in_graph
-def _attend(
-    score: Any,
-    mask: Any,
-    count: int,
-    blocks: tuple[Any, ...],
-    extras: tuple[Any, ...],
-    *leading: Any,
-) -> tuple[Tensor, ...]:
-    call = _request(blocks, extras, *leading).without_mods()
-    results = op.with_results(count)(*call)
+def _attend(score: Any, mask: Any, wanted: Wanted, given: Given) -> Sequence[Tensor]:
+    results = op.giving(wanted)(AttentionArgs(**given))
     if not (isinstance(score, Tensor) and score.requires_grad):
         return results
     # Dynamo can then tell that the results need gradients.
@@ -47,7 +40,7 @@ def _attend(
 
 @torch.compiler.allow_in_graph
 def _getitem(tensor: Tensor, key: Any) -> Tensor:
-    """Indexing, for its shape and type. The real thing would read each scalar index's value."""
+    """Indexes for the shape and type alone. The real thing would read each scalar index's value."""
     keys = key if isinstance(key, tuple | list) else (key,)
     found = tensor[tuple(0 if isinstance(k, Tensor) and k.ndim == 0 else k for k in keys)]
     return found.clone() if any(isinstance(k, Tensor) for k in keys) else found
@@ -58,10 +51,6 @@ class _KeepIndexing(TorchFunctionMode):
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         return (_getitem if function is Tensor.__getitem__ else function)(*args, **(kwargs or {}))
-
-
-def _request(blocks: Any, extras: Any, *leading: Any) -> Request:
-    return Request(*leading, blocks=tuple(blocks), extras=tuple(extras))  # type: ignore[misc]
 
 
 def _run_the_op(module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
@@ -77,13 +66,13 @@ def _run_the_op(module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
             return args[0][args[1]]
         if node.target is not _attend:
             return tracing.execute(node, args, kwargs)
+        *mod_results, wanted, given = args
         score, mask = (
             "" if result is None else tracer.finish(result)
-            for tracer, result in zip(tracers.values(), args[:2], strict=True)
+            for tracer, result in zip(tracers.values(), mod_results, strict=True)
         )
-        request = _request(*args[3:])
-        arguments = shared[0] if shared else Arguments(request.q.device)
-        return op.with_results(args[2])(*request.with_programs(score, mask, arguments))
+        read = shared[0] if shared else Arguments(given["q"].device)
+        return op.giving(wanted)(with_programs(given, score, mask, read))
 
     return tracing.run_graph(module, inputs, execute)
 
@@ -96,7 +85,15 @@ def _nodes_of_mod(module: fx.GraphModule, kind: str) -> Iterator[fx.Node]:
         node = node.next
 
 
-def _run_the_definition(module: fx.GraphModule, inputs: Sequence[Any], reason: str) -> Any:
+def _by_reference(
+    given: Given, score_mod: Mod | None, mask_mod: Mod | None, wanted: Wanted, reason: str
+) -> Sequence[Tensor]:
+    """Gives the results that the op would."""
+    out, lse, max_scores = fallback.to_reference(given, score_mod, mask_mod, reason)
+    return (out, lse, max_scores) if wanted == "max_scores" else (out, lse)
+
+
+def _run_the_reference(module: fx.GraphModule, inputs: Sequence[Any], reason: str) -> Any:
     (closing,) = module.graph.find_nodes(op="call_function", target=_attend)
 
     def as_function(kind: str, result: Any) -> Mod | None:
@@ -124,13 +121,13 @@ def _run_the_definition(module: fx.GraphModule, inputs: Sequence[Any], reason: s
         if node is not closing:
             return tracing.execute(node, args, kwargs)
         score_mod, mask_mod = map(as_function, ("score", "mask"), closing.args[:2])
-        request = _request(*args[3:])._replace(score_mod=score_mod, mask_mod=mask_mod)
-        return fallback.to_definition(request, reason)[: args[2]]
+        *_, wanted, given = args
+        return _by_reference(given, score_mod, mask_mod, wanted, reason)
 
     return tracing.run_graph(module, inputs, execute)
 
 
-def _with_stand_ins(module: Callable[..., Any]) -> Callable[..., Any]:
+def _with_proxies(module: Callable[..., Any]) -> Callable[..., Any]:
     if not isinstance(module, fx.GraphModule):  # a mod broke the graph
         return module
 
@@ -138,15 +135,16 @@ def _with_stand_ins(module: Callable[..., Any]) -> Callable[..., Any]:
         try:
             return _run_the_op(module, inputs)
         except UnsupportedModError as error:
-            return _run_the_definition(module, inputs, error.summary)
+            return _run_the_reference(module, inputs, error.summary)
 
     return run
 
 
-def attend(request: Request, count: int) -> tuple[Tensor, ...]:
-    """At least `count` of out, lse and max_scores."""
-    q, k, v, scale, causal, score_mod, mask_mod, blocks, extras = request
-    count = max(count, 2)
+def attend(
+    given: Given, score_mod: Mod | None, mask_mod: Mod | None, wanted: Wanted
+) -> Sequence[Tensor]:
+    """Adds the call to Dynamo's graph. Returns out and lse, and max_scores if it is wanted."""
+    q = given["q"]
 
     def call_mods() -> tuple[Any, Any]:
         with _KeepIndexing():
@@ -154,14 +152,14 @@ def attend(request: Request, count: int) -> tuple[Tensor, ...]:
             mask = None if mask_mod is None else mask_mod(*_open_mod("mask", q))
         return score, mask
 
-    def subgraph() -> tuple[Tensor, ...]:
+    def subgraph() -> Sequence[Tensor]:
         if not torch.compiler.is_dynamo_compiling():
             try:
-                return op.with_results(count)(*request.traced(Arguments(q.device)))
+                return op.giving(wanted)(with_mods(given, score_mod, mask_mod))
             except UnsupportedModError as error:
-                return tuple(fallback.to_definition(request, error.summary)[:count])
+                return _by_reference(given, score_mod, mask_mod, wanted, error.summary)
         # Dynamo takes entering a mode for a side effect, which a subgraph may not have.
-        score, mask = _disable_side_effect_safety_checks_for_current_subtracer(call_mods)
-        return _attend(score, mask, count, blocks, extras, q, k, v, scale, causal)
+        score, mask = allow_side_effects(call_mods)
+        return _attend(score, mask, wanted, given)
 
-    return dynamo_bypassing_wrapper(_with_stand_ins, subgraph)
+    return dynamo_bypassing_wrapper(_with_proxies, subgraph)

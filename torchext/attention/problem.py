@@ -1,212 +1,219 @@
-"""One call of `ext::flex_attn`, without its data, and the checks that every device shares."""
+"""A call as attention's kernels see it, and the configs and parameters that they share."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+import math
 
-import torch
-
-from torchext.attention.mods import program
+from torchext.attention import dropout, limits
+from torchext.attention.args import AttentionArgs
+from torchext.attention.mods import functor
+from torchext.attention.mods.compose import SCALED_SCORE
+from torchext.attention.mods.functor import Functor
+from torchext.attention.mods.lowering import NARROW_LIMIT
 from torchext.attention.mods.program import Program
-from torchext.runtime.specs import Spec, ceil_div
+from torchext.runtime.checks import HALVES
+from torchext.runtime.kernel import CPP_TYPES, Config
+from torchext.runtime.params import (
+    I64,
+    U32,
+    WORK_COUNTER,
+    FloatArgument,
+    Pointer,
+    Struct,
+    TensorMap,
+    lay_out,
+)
+from torchext.runtime.plan import Plan
+from torchext.runtime.sizes import ceil_div, minimum, round_up
+from torchext.runtime.tensor_meta import TensorMeta
 
-LIST_NAMES = ("kv_num_blocks", "kv_indices", "full_kv_num_blocks", "full_kv_indices")
-EXTRA_NAMES = ("seed", "kv_lengths", "sinks", "q_scale", "k_scale", "v_scale")
-FP8 = torch.float8_e4m3fn
+MOD_TYPES: Config = {name: f"::{name}" for name in ("ModArgs", "ScoreMod", "MaskMod")}
 
 
-class Problem(NamedTuple):
-    q: Spec
-    k: Spec
-    v: Spec
-    scale: float | None
-    causal: bool
-    score_program: str
-    mask_program: str
-    captures: tuple[Spec, ...]
-    int_count: int
-    float_count: int
-    lists: tuple[Spec | None, ...]  # in the order of LIST_NAMES
-    q_block: int
-    kv_block: int
-    bottom_right: bool
-    dropout_p: float
-    seed: Spec | None
-    kv_lengths: Spec | None
-    sinks: Spec | None
-    q_scale: Spec | None
-    k_scale: Spec | None
-    v_scale: Spec | None
+def row_bytes(dim: int, element_bytes: int = 2) -> int:
+    """Returns a row's size in shared memory, whose tiles are made of 128-byte swizzle atoms."""
+    return round_up(dim * element_bytes, 128)
 
-    def inputs(self) -> dict[str, Spec | None]:
-        """Every tensor argument, by name."""
+
+def consumer_registers(producer_registers: int) -> int:
+    """Shares out the 504 that a Hopper CTA has for a producer thread and two consumer threads."""
+    return (504 - producer_registers) // 2
+
+
+def row_tensor(tensor: TensorMeta) -> Struct:
+    """Fills a RowTensor or a SparsityMap."""
+    batch, head, row = map(I64, tensor.broadcast_strides[:3])
+    return {"data": tensor, "batch_stride": batch, "head_stride": head, "row_stride": row}
+
+
+def _per_head(tensor: TensorMeta | None) -> Struct:
+    """Fills a PerHead from a tensor of [], [heads] or [batch, heads]."""
+    batch, head = map(I64, [0, 0, *(tensor.broadcast_strides if tensor else ())][-2:])
+    return {"data": tensor, "batch_stride": batch, "head_stride": head}
+
+
+def _table(table: TensorMeta) -> Struct:
+    if not table.ndim:
+        return {"data": table}
+    return {"data": table, "sizes": [*map(I64, table.shape)], "strides": [*map(I64, table.strides)]}
+
+
+class Problem:
+    """A checked call that has scores, and whose q, k and v have aligned rows."""
+
+    def __init__(self, plan: Plan, args: AttentionArgs[TensorMeta]) -> None:
+        self.plan, self.gpu, self.args = plan, plan.gpu, args
+        self.batch, self.heads, self.q_len, _ = args.q.shape
+        _, self.kv_heads, self.kv_len, _ = args.v.shape
+        self.qk_dim, self.v_dim = int(args.q.shape[3]), int(args.v.shape[3])
+        for name, length in (("q", self.q_len), ("k", self.kv_len)):
+            if length >= limits.MAX_LENGTH:
+                raise ValueError(
+                    f"ext::flex_attn: {name}'s length, {length}, must be below {limits.MAX_LENGTH}"
+                )
+        self.gqa_group = self.heads // self.kv_heads
+        self.lists = args.block_lists()
+        # What the mods read. A plan may add a table of its own, and change the mask to read it.
+        self.tables, self.ints, self.mask = (
+            [*(args.captures or ())],
+            [*(args.ints or ())],
+            args.mask,
+        )
+        # The softmax applies a plain scale for free, provided that it keeps the scores' order.
+        self.scale = float(args.softmax_scale)
+        is_plain = args.score is None and 1e-15 < self.scale < 1e15
+        self.score = None if is_plain else args.score or SCALED_SCORE
+        self.log2_scale = math.log2(math.e) * (self.scale if is_plain else 1.0)
+
+    def needs_wide_indices(self) -> bool:
+        sizes = [self.batch, self.heads, self.q_len, self.kv_len]
+        sizes += [size for table in self.tables for size in table.shape]
+        spans = (
+            sum((size - 1) * stride for size, stride in zip(t.shape, t.strides, strict=True))
+            for t in self.tables
+        )
+        return (
+            not all(-NARROW_LIMIT < value < NARROW_LIMIT for value in self.args.ints or ())
+            or any(size >= NARROW_LIMIT for size in sizes)
+            or any(span >= 2**31 for span in spans)
+        )
+
+    def _can_stream(self, table: TensorMeta) -> bool:
+        """Whether its rows can be read eight keys at a time."""
+        if table.dtype not in HALVES or not table.ndim:
+            return False
+        keys = table.shape[-1]
+        return keys >= self.kv_len and keys % 8 == 0 and table.has_aligned_rows()
+
+    def functor(
+        self, name: str, program: Program | None, streams: bool = False, kv_stationary: bool = False
+    ) -> Functor:
+        tables = self.args.captures or ()
+        streamable = [slot for slot, t in enumerate(tables) if streams and self._can_stream(t)]
+        wide = self.needs_wide_indices()
+        return functor.generate(name, program, wide, frozenset(streamable), kv_stationary)
+
+    def forward_mods(self, streams: bool = False) -> tuple[Functor, Functor]:
+        return self.functor("ScoreMod", self.score, streams), self.functor("MaskMod", self.mask)
+
+    def mod_definitions(self, *mods: Functor) -> str:
+        """Writes ModArgs and the functors."""
+        tables = [(table.dtype, table.ndim) for table in self.tables]
+        declaration = functor.arguments_struct(tables, len(self.ints), len(self.args.floats or ()))
+        return declaration + "".join(mod.code for mod in mods)
+
+    def mod_args(self) -> Struct:
+        values: Struct = {f"table{slot}": _table(table) for slot, table in enumerate(self.tables)}
+        if self.ints:
+            values["ints"] = [I64(value) for value in self.ints]
+        if self.args.floats:
+            values["floats"] = [FloatArgument(slot) for slot in range(len(self.args.floats))]
+        values["scale"] = self.scale
+        if (size := lay_out(values).size) > limits.MAX_ARGUMENT_BYTES:
+            raise ValueError(
+                f"ext::flex_attn: the mods' tensors and numbers take {size} bytes of kernel "
+                f"parameters, and at most {limits.MAX_ARGUMENT_BYTES} fit; put numbers in a tensor"
+            )
+        return values
+
+    @property
+    def has_scales(self) -> bool:
+        return any((self.args.q_scale, self.args.k_scale, self.args.v_scale))
+
+    def config(self) -> Config:
+        """Returns what the Config of every attention kernel has."""
+        lengths, sinks = self.args.kv_lengths, self.args.sinks
         return {
-            **{name: getattr(self, name) for name in "qkv"},
-            **dict(zip(LIST_NAMES, self.lists, strict=True)),
-            **{name: getattr(self, name) for name in EXTRA_NAMES},
-            **{f"captures[{slot}]": table for slot, table in enumerate(self.captures)},
+            "Element": CPP_TYPES[self.args.q.dtype],
+            "Length": CPP_TYPES[lengths.dtype] if lengths else "i32",
+            "Sink": CPP_TYPES[sinks.dtype] if sinks else "f32",
+            "kQkDim": self.qk_dim,
+            "kVDim": self.v_dim,
+            "kLengths": lengths is not None,
+            "kSinks": sinks is not None,
+            "kDropout": self.args.dropout_p > 0,
+            "kScales": self.has_scales,
         }
 
-    @property
-    def score(self) -> Program | None:
-        return program.parse(self.score_program, "score")
+    def sizes_and_extras(self) -> Struct:
+        """Fills an AttentionSizes and an Extras, which always come together."""
+        args, diagonal = self.args, self.kv_len
+        if args.causal:
+            diagonal = self.kv_len - self.q_len if args.bottom_right else 0
+        return {
+            "sizes": {
+                "heads": self.heads,
+                "heads_per_kv_head": self.gqa_group,
+                "q_len": self.q_len,
+                "keys": {"length": self.kv_len, "diagonal": diagonal},
+            },
+            "extras": {
+                "lengths": _per_head(args.kv_lengths and args.kv_lengths.unsqueezed(-1)),
+                "sinks": _per_head(args.sinks),
+                "q_scale": _per_head(args.q_scale),
+                "k_scale": _per_head(args.k_scale),
+                "v_scale": _per_head(args.v_scale),
+                "seed": args.seed,
+                "drop_below": U32(dropout.drop_below(args.dropout_p)),
+                "keep_scale": dropout.keep_scale(args.dropout_p),
+                "bottom_right": args.bottom_right,
+            },
+        }
 
-    @property
-    def mask(self) -> Program | None:
-        return program.parse(self.mask_program, "mask")
-
-
-def default_scale(scale: float | None, dim: int) -> float:
-    return dim**-0.5 if scale is None else scale
-
-
-def has_heads_inside(tensor: Spec) -> bool:
-    """Whether it is stored as [batch, length, heads, dim]."""
-    return 0 < tensor.strides[1] < tensor.strides[2]
-
-
-def _fail(problem: str, kind: type[Exception] = ValueError) -> Exception:
-    return kind(f"ext::flex_attn: {problem}")
-
-
-def _shape(tensor: Spec) -> list[int]:
-    return list(tensor.shape)
-
-
-def _check_operands(q: Spec, k: Spec, v: Spec) -> None:
-    for name, tensor in (("q", q), ("k", k), ("v", v)):
-        if len(tensor.shape) != 4:
-            raise _fail(f"{name} must be [batch, heads, length, dim], but is {_shape(tensor)}")
-        if tensor.dtype != q.dtype or not tensor.dtype.is_floating_point:
-            raise _fail(
-                f"q, k and v must have one floating-point type, but have {q.dtype}, {k.dtype} "
-                f"and {v.dtype}",
-                TypeError,
-            )
-        if tensor.shape[0] != q.shape[0] and tensor.shape[0] != 1:
-            raise _fail(f"{name} has batch {tensor.shape[0]}; it must be q's, {q.shape[0]}, or 1")
-    if k.shape[1] != v.shape[1] or k.shape[2] != v.shape[2]:
-        raise _fail(
-            f"k and v must have the same heads and length, but are {_shape(k)} and {_shape(v)}"
+    def tensor_map(self, tensor: TensorMeta, box_rows: int) -> TensorMap:
+        """Describes [batch, heads, rows, dim] in 16-bit units."""
+        _, heads, rows, dim = tensor.shape
+        size = tensor.dtype.itemsize
+        return TensorMap(
+            base=Pointer.to(tensor),
+            element_bytes=2,
+            sizes=(ceil_div(dim * size, 2), rows, heads, self.batch),
+            byte_strides=tuple(size * stride for stride in tensor.broadcast_strides[2::-1]),
+            box=(64, box_rows, 1, 1),
         )
-    if q.shape[3] != k.shape[3] or q.shape[3] == 0:
-        raise _fail(
-            f"q and k must have the same dim, above 0, but have {q.shape[3]} and {k.shape[3]}"
-        )
-    if q.shape[1] != k.shape[1] and (k.shape[1] == 0 or q.shape[1] % k.shape[1] != 0):
-        raise _fail(f"q's {q.shape[1]} heads must be a multiple of k's {k.shape[1]}")
 
+    def tile_count(self, tiles_per_head: int, heads: int) -> int:
+        count = tiles_per_head * heads * self.batch
+        if count >= 2**31:
+            raise ValueError(f"ext::flex_attn: q of shape {self.args.q.shape} has too many rows")
+        return count
 
-def _check_slots(name: str, parsed: Program, problem: Problem) -> None:
-    available = {
-        "int": ("ints", problem.int_count),
-        "float": ("floats", problem.float_count),
-        "load": ("captures", len(problem.captures)),
-    }
-    for op in parsed.ops:
-        if op.code not in available:
-            continue
-        argument, count = available[op.code]
-        if op.slot >= count:
-            raise _fail(f"{name} reads {argument}[{op.slot}], but {count} were given")
-        if op.code != "load":
-            continue
-        table = problem.captures[op.slot]
-        if len(table.shape) != len(op.operands) or program.TYPE_OF_DTYPE[table.dtype] != op.type:
-            raise _fail(
-                f"{name} reads captures[{op.slot}] as {op.type} with {len(op.operands)} indices, "
-                f"but it is {table.dtype} of shape {_shape(table)}"
-            )
-
-
-def _check_mods(problem: Problem) -> None:
-    has_scores = all(size != 0 for size in (*problem.q.shape[:3], problem.k.shape[2]))
-    for slot, table in enumerate(problem.captures):
-        if table.dtype not in program.TYPE_OF_DTYPE:
-            accepted = ", ".join(map(str, program.TYPE_OF_DTYPE))
-            raise _fail(f"captures[{slot}] is {table.dtype}; accepted are {accepted}", TypeError)
-        if has_scores and any(size == 0 for size in table.shape):
-            raise _fail(f"captures[{slot}] has shape {_shape(table)}, so it cannot be indexed")
-    for name, parsed in (("score_program", problem.score), ("mask_program", problem.mask)):
-        if parsed:
-            _check_slots(name, parsed, problem)
-
-
-def _check_list(names: Sequence[str], counts: Spec, indices: Spec, problem: Problem) -> None:
-    batch, heads, q_len, _ = problem.q.shape
-    rows = ceil_div(q_len, problem.q_block)
-    for name, tensor, rank in zip(names, (counts, indices), (3, 4), strict=True):
-        if tensor.dtype != torch.int32:
-            raise _fail(f"{name} must be torch.int32, but is {tensor.dtype}", TypeError)
-        shape = tensor.shape
-        if (
-            len(shape) != rank
-            or (shape[0] != 1 and shape[0] != batch)
-            or (shape[1] != 1 and shape[1] != heads)
-            or shape[2] < rows
-        ):
-            raise _fail(
-                f"{name} has shape {_shape(tensor)}, but {q_len} queries in blocks of "
-                f"{problem.q_block} need [1 or {batch}, 1 or {heads}, {rows}"
-                f"{', any' * (rank - 3)}]"
-            )
-
-
-def _check_lists(problem: Problem) -> None:
-    given = [name for name, t in zip(LIST_NAMES, problem.lists, strict=True) if t is not None]
-    if given not in ([], list(LIST_NAMES[:2]), list(LIST_NAMES)):
-        raise _fail(f"give the first two of {LIST_NAMES}, or all, or none; got {given}")
-    if problem.q_block < 1 or problem.kv_block < 1:
-        raise _fail(
-            f"block sizes must be positive, but are {problem.q_block} and {problem.kv_block}"
-        )
-    for first in (0, 2):
-        counts, indices = problem.lists[first : first + 2]
-        if counts is not None and indices is not None:
-            _check_list(LIST_NAMES[first : first + 2], counts, indices, problem)
-
-
-def _check_extra(
-    name: str, tensor: Spec, shapes: Sequence[tuple[int, ...]], dtypes: Sequence[torch.dtype]
-) -> None:
-    if not any(len(shape) == len(tensor.shape) and shape == tensor.shape for shape in shapes):
-        accepted = " or ".join(str(list(shape)) for shape in shapes)
-        raise _fail(f"{name} must have shape {accepted}, but has {_shape(tensor)}")
-    if tensor.dtype not in dtypes:
-        accepted = " or ".join(map(str, dtypes))
-        raise _fail(f"{name} must be {accepted}, but is {tensor.dtype}", TypeError)
-
-
-def _check_extras(problem: Problem) -> None:
-    batch, heads = problem.q.shape[:2]
-    if problem.bottom_right and not problem.causal:
-        raise _fail("bottom_right aligns the causal mask, so it needs causal=True")
-    if not 0 <= problem.dropout_p <= 1:
-        raise _fail(f"dropout_p must be between 0 and 1, but is {problem.dropout_p}")
-    if problem.dropout_p > 0 and problem.seed is None:
-        raise _fail("dropout_p needs a seed, such as torch.randint(2**62, (1,), device=q.device)")
-    if problem.dropout_p > 0 and problem.q.dtype == FP8:
-        raise _fail(f"dropout_p must be 0 for {FP8}, which has no gradients either")
-    if problem.seed:
-        _check_extra("seed", problem.seed, [(1,)], [torch.int64])
-    if problem.kv_lengths:
-        _check_extra("kv_lengths", problem.kv_lengths, [(batch,)], [torch.int32, torch.int64])
-    if problem.sinks:
-        reals = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
-        _check_extra("sinks", problem.sinks, [(heads,)], reals)
-    for name in "qkv":
-        if scale := getattr(problem, f"{name}_scale"):
-            if problem.q.dtype != FP8:
-                raise _fail(f"{name}_scale is for {FP8} inputs, but q is {problem.q.dtype}")
-            count = getattr(problem, name).shape[1]
-            _check_extra(f"{name}_scale", scale, [(), (count,), (batch, count)], [torch.float32])
-
-
-def check(problem: Problem) -> None:
-    """Raises unless the call has a meaning. Sizes may be symbolic."""
-    _check_operands(problem.q, problem.k, problem.v)
-    for name, tensor in problem.inputs().items():
-        if tensor is not None and tensor.device != problem.q.device:
-            raise _fail(f"{name} is on {tensor.device}, but q is on {problem.q.device}")
-    _check_mods(problem)
-    _check_lists(problem)
-    _check_extras(problem)
+    def tile_scheduler(
+        self,
+        *,
+        tiles_per_head: int,
+        heads: int,
+        section_heads: int,
+        is_persistent: bool,
+        ctas_per_sm: int = 1,
+    ) -> Struct:
+        """Fills a TileScheduler. A section is the heads that share keys."""
+        # Two rounds of tiles in order of length are enough to level out the longest one.
+        is_uneven = self.args.causal or self.mask or self.lists
+        last_tiles = 2 * ctas_per_sm * self.gpu.sms if is_uneven else 1
+        last_sections = ceil_div(last_tiles, section_heads * tiles_per_head)
+        return {
+            "counter": WORK_COUNTER if is_persistent else None,
+            "tiles": self.tile_count(tiles_per_head, heads),
+            "q_tiles": tiles_per_head,
+            "section_heads": section_heads,
+            "last_section_heads": minimum(heads * self.batch, section_heads * last_sections),
+        }

@@ -4,11 +4,12 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._dispatch.python import enable_python_dispatcher
 
 from torchext.inductor.decisions import Swap
 from torchext.inductor.dynamo_graph import check_replacement
 from torchext.inductor.rewrite import inherited_meta
+from torchext.runtime import torch_private
+from torchext.runtime.torch_private import enable_python_dispatcher
 
 aten = torch.ops.aten
 CONVERT = torch.ops.prims.convert_element_type.default
@@ -16,7 +17,7 @@ RESHAPES = (aten.reshape.default, aten.view.default, aten._unsafe_view.default)
 
 
 def value(node: Any) -> Any:
-    """A node's fake value. Anything else stands for itself."""
+    """Returns a node's fake value. Anything else stands for itself."""
     return node.meta["val"] if isinstance(node, fx.Node) else node
 
 
@@ -37,10 +38,10 @@ class Replacement:
         self.added: list[fx.Node] = []
 
     def call(self, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
-        """If the op refuses its arguments, nothing is added."""
+        """Adds a call. If the op refuses its arguments, nothing is added."""
         fake_args: Any = fx.map_arg(args, value)
         fake_kwargs: Any = fx.map_arg(kwargs, value)
-        with value(self.node).fake_mode, enable_python_dispatcher():
+        with torch_private.fake_mode_of(value(self.node)), enable_python_dispatcher():
             result = op(*fake_args, **fake_kwargs)
         with self.graph.inserting_before(self.node):
             added = self.graph.call_function(op, args, kwargs)
@@ -51,12 +52,17 @@ class Replacement:
         return added
 
     def finish(self, result: fx.Node) -> None:
-        """Also erases what only the old node needed."""
+        """Replaces the node, and erases what only it needed."""
         check_replacement(value(result), value(self.node))
         self.node.replace_all_uses_with(result)
         unused = [self.node]
         while unused:
             node = unused.pop()
-            if not (node._erased or node.users or node.op != "call_function" or node.is_impure()):
+            if not (
+                torch_private.is_erased(node)
+                or node.users
+                or node.op != "call_function"
+                or node.is_impure()
+            ):
                 unused += node.all_input_nodes
                 self.graph.erase_node(node)

@@ -1,7 +1,6 @@
 """The backend's entry point."""
 
 import math
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ from torchext.inductor import decisions
 from torchext.inductor.attention import swap_attention
 from torchext.inductor.dynamo_graph import hint
 from torchext.inductor.settings import split_options
+from torchext.runtime import torch_private
 
 _OUTLASTS_AN_ALLOCATION = 8 * 2**20  # bytes, which a GPU takes some microseconds to pass over
 
@@ -56,15 +56,11 @@ class _Backend:
         mode: str | None = None,
         options: dict[str, Any] | None = None,
     ) -> Callable[..., Any]:
-        # These are slow to import.
-        from torch._functorch import config as autograd_config
-        from torch._inductor import config
-        from torch._inductor.compile_fx import compile_fx
-
-        from torchext.inductor import direct_call
+        # These import Inductor, which is slow.
+        from torchext.inductor.direct_call import calling_attention_directly
         from torchext.inductor.post_grad import PostGradPass
 
-        direct_call.register()
+        config, autograd_config = torch_private.inductor_config, torch_private.aot_autograd_config
         settings, inductor_config = split_options(mode, options or {})
         users = inductor_config.get("post_grad_custom_pre_pass", config.post_grad_custom_pre_pass)
         inductor_config["post_grad_custom_pre_pass"] = PostGradPass(settings, users)
@@ -74,14 +70,17 @@ class _Backend:
         inductor_config |= (
             {"fx_graph_cache": False, "fx_graph_remote_cache": False} if is_heard else {}
         )
-        with decisions.unless_abandoned(), autograd_config.patch(uncached if is_heard else {}):
+        with (
+            decisions.unless_abandoned(),
+            autograd_config.patch(uncached if is_heard else {}),
+            calling_attention_directly(),
+        ):
             inductor_config = _inductor_defaults(swap_attention(module, settings)) | inductor_config
-            return compile_fx(module, example_inputs, config_patches=inductor_config)  # type: ignore[return-value]
+            return torch_private.compile_fx(module, example_inputs, config_patches=inductor_config)
 
     def reset(self) -> None:
-        """Called by `torch.compiler.reset`, which frees Inductor's CUDA graphs in the same way."""
-        if trees := sys.modules.get("torch._inductor.cudagraph_trees"):
-            trees.reset_cudagraph_trees()
+        """Frees Inductor's CUDA graphs, as `torch.compiler.reset` does for Inductor itself."""
+        torch_private.reset_cuda_graph_trees()
 
 
 backend = _Backend()

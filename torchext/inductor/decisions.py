@@ -35,7 +35,7 @@ class FasterAsItIs(Declined):
 
 @contextlib.contextmanager
 def declining_what_ops_refuse() -> Iterator[None]:
-    """An op's own checks name it. Any other error is a fault of ours, and passes on."""
+    """Turns an op's own checks, which name it, into Declined. Any other error passes on."""
     try:
         yield
     except (ValueError, TypeError, NotImplementedError) as error:
@@ -81,11 +81,11 @@ def unless_abandoned() -> Iterator[None]:
 
 
 def require_gpu(
-    device: torch.device, settings: Settings, rivals: Container[int] = ()
+    device: torch.device, settings: Settings, baselines: Container[int] = ()
 ) -> devices.Gpu | None:
-    """None stands for a CPU, where the op's definition will run.
+    """Declines unless the device will do. Returns None for a CPU, where the reference will run.
 
-    `rivals` holds the major capabilities for which PyTorch has a fused kernel of its own.
+    `baselines` holds the major capabilities for which PyTorch has a fused kernel of its own.
     """
     gpu = devices.gpu_of(device)
     if gpu is None and (device.type != "cpu" or not settings.force):
@@ -95,7 +95,7 @@ def require_gpu(
         )
     if gpu and gpu.limitation:
         raise Declined(gpu.limitation)
-    if gpu and gpu.capability[0] in rivals and not (gpu.is_measured or settings.force):
+    if gpu and gpu.capability[0] in baselines and not (gpu.is_measured or settings.force):
         raise FasterAsItIs(f"PyTorch has a kernel for it, and ours was never timed on {gpu.name}")
     return gpu
 
@@ -123,7 +123,7 @@ def report_refusal(node: fx.Node, reason: Declined, settings: Settings) -> None:
 
 
 def report_fault(node: fx.Node, error: Exception, settings: Settings) -> None:
-    """For an error of our own, after which the node is as it was."""
+    """Reports an error of our own, after which the node is as it was."""
     if settings.strict:
         raise error
     description = _record(

@@ -8,16 +8,20 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
-from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
-from torch._subclasses import FakeTensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar, statically_known_true, sym_eq
-from torch.utils._pytree import tree_leaves
 
 from torchext.attention.mods.operations import OPERATIONS
-from torchext.runtime.specs import Spec
+from torchext.runtime import torch_private
+from torchext.runtime.tensor_meta import TensorMeta
+from torchext.runtime.torch_private import (
+    FakeTensor,
+    HigherOrderOperator,
+    OpOverload,
+    OpOverloadPacket,
+    tree_leaves,
+)
 
 _MODULES = ("_operator", "builtins", "torch", "torch.functional", "torch.nn.functional")
-_MODULES_OF_BINDINGS = ("torch._C", "torch._VF")
 _AUGMENTED = {f"i{name}" for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")}
 _AUGMENTED |= {"iand", "ior", "ixor", "ilshift", "irshift", "imatmul"}
 _RESHAPING_IN_PLACE = {"t", "transpose", "squeeze", "unsqueeze", "resize", "as_strided", "set"}
@@ -25,7 +29,7 @@ _RESHAPING_IN_PLACE = {"t", "transpose", "squeeze", "unsqueeze", "resize", "as_s
 _QUIET_WRITERS = {"batch_norm", "native_batch_norm", "cudnn_batch_norm", "instance_norm"}
 _RENORMALISING = (torch.nn.functional.embedding, torch.nn.functional.embedding_bag)
 _SHAPE_QUERIES = {"size", "dim", "numel", "stride", "shape", "sym_size"}
-_ENTER, _EXIT = torch.amp.autocast_mode._enter_autocast, torch.amp.autocast_mode._exit_autocast
+_ENTER, _EXIT = torch_private.enter_autocast, torch_private.exit_autocast
 
 
 def attribute(node: fx.Node) -> Any:
@@ -33,18 +37,18 @@ def attribute(node: fx.Node) -> Any:
 
 
 def example(node: Any) -> Any:
-    """A node's fake value, or None. Anything else stands for itself."""
+    """Returns a node's fake value, or None. Anything else stands for itself."""
     return node.meta.get("example_value") if isinstance(node, fx.Node) else node
 
 
 def is_same(a: Any, b: Any) -> bool:
-    """Of sizes or shapes, for every input that the graph may get."""
+    """Whether two sizes or shapes are equal for every input that the graph may get."""
     return statically_known_true(sym_eq(a, b))
 
 
 def hint(size: Any) -> int:
-    """The size in the example, without a guard: this may only decide speed."""
-    return size if isinstance(size, int) else size.node.hint or 2**20
+    """Returns the size in the example, without a guard: this may only decide speed."""
+    return size if isinstance(size, int) else torch_private.example_of(size) or 2**20
 
 
 def check_replacement(new: Tensor, old: Tensor) -> None:
@@ -54,13 +58,13 @@ def check_replacement(new: Tensor, old: Tensor) -> None:
         raise AssertionError(f"torchext would replace a result of {wanted} by one of {found}")
 
 
-def hinted(tensor: Tensor) -> Spec:
+def hinted(tensor: Tensor) -> TensorMeta:
     shape, strides = (tuple(map(hint, sizes)) for sizes in (tensor.shape, tensor.stride()))
-    return Spec(shape, strides, tensor.dtype, tensor.device)
+    return TensorMeta(shape, strides, tensor.dtype, tensor.device)
 
 
 def fixed(node: Any) -> Any:
-    """A number's value. Dynamo compiles again if it changes."""
+    """Returns a number's value. Dynamo compiles again if it changes."""
     return guard_scalar(example(node))
 
 
@@ -74,12 +78,12 @@ def _spelling(node: fx.Node) -> str:
         namespace, name, *_ = str(target).split(".")
         return name if namespace == "aten" else ""
     module = getattr(target, "__module__", None) or ""
-    is_pytorchs = module in _MODULES or module.startswith(_MODULES_OF_BINDINGS)
+    is_pytorchs = module in _MODULES or module.startswith(torch_private.BINDING_MODULES)
     return target.__name__ if node.op == "call_function" and is_pytorchs else ""  # type: ignore[union-attr]
 
 
 def name_of(node: Any) -> str:
-    """One name for an operator, a function, a method and their in-place forms. Else empty."""
+    """Gives one name to an operator, a function, a method and their in-place forms; or ""."""
     name = _spelling(node).strip("_") if isinstance(node, fx.Node) else ""
     return name[1:] if name in _AUGMENTED else name
 
@@ -114,13 +118,13 @@ def is_in_place(node: fx.Node) -> bool:
 
 
 def changes_a_mode(node: fx.Node) -> bool:
-    return node.target in (_ENTER, _EXIT, torch._C._set_grad_enabled) or str(
+    return node.target in (_ENTER, _EXIT, torch_private.set_grad_enabled) or str(
         getattr(node.target, "__name__", "")
     ).endswith("_inference_mode")
 
 
 def _checkpointed(node: fx.Node) -> fx.GraphModule | None:
-    """The body, if the node only marks it for recomputation."""
+    """Returns the body, if the node only marks it for recomputation."""
     if isinstance(node.target, HigherOrderOperator) and "checkpoint" in node.target.name():
         holder: Any = node.args[0]
         body = attribute(holder)
@@ -135,8 +139,10 @@ class Site(NamedTuple):
     autocast: dict[str, bool]  # by device type
 
     def passed_as(self, node: fx.Node) -> Any:
-        """What a region's input is outside it, or None."""
-        for caller in self.callers if node.op == "placeholder" else ():
+        """Returns what a region's input is outside it, or None."""
+        if node.op != "placeholder":
+            return None
+        for caller in self.callers:
             if attribute(caller.args[0]).graph is node.graph:  # type: ignore[arg-type]
                 return caller.args[1 + node.graph.find_nodes(op="placeholder").index(node)]
         return None
@@ -145,7 +151,7 @@ class Site(NamedTuple):
 def walk(
     module: fx.GraphModule, autocast: dict[str, bool], callers: tuple[fx.Node, ...] = ()
 ) -> Iterator[Site]:
-    """Every node, in nested graphs too, in the order that they run."""
+    """Yields every node, in nested graphs too, in the order that they run."""
     outside = {}
     holders = collections.Counter(n.target for n in module.graph.nodes if n.op == "get_attr")
 
@@ -170,27 +176,28 @@ def walk(
 def _storage(node: Any) -> int | None:
     value = example(node)
     is_dense = isinstance(value, FakeTensor) and value.layout == torch.strided
-    return value.untyped_storage()._cdata if is_dense else None
+    return torch_private.storage_identity(value) if is_dense else None
 
 
 def _schemas(node: fx.Node) -> list[Any]:
-    """Of the overloads that the node may call."""
+    """Returns the schemas of the overloads that the node may call."""
     target: Any = node.target
     if not isinstance(target, OpOverload) and (spelling := _spelling(node)):
         target = getattr(torch.ops.aten, spelling, None)
     if isinstance(target, OpOverloadPacket):
-        return [getattr(target, name)._schema for name in target.overloads()]
-    return [target._schema] if isinstance(target, OpOverload) else []
+        return [torch_private.schema_of(getattr(target, name)) for name in target.overloads()]
+    return [torch_private.schema_of(target)] if isinstance(target, OpOverload) else []
 
 
 def writes_elsewhere(node: fx.Node) -> list[Any]:
-    """The arguments that a function of PyTorch's changes, other than a first that is in place."""
+    """Returns the arguments that a PyTorch function changes, other than an in-place first."""
     name = name_of(node)
     renormalises = node.target in _RENORMALISING and argument(node, 3, "max_norm") is not None
     if name in _QUIET_WRITERS or renormalises:
         return node.all_input_nodes
     written = [node.kwargs.get("out")]
-    for schema in _schemas(node) if name else ():
+    schemas = _schemas(node) if name else []
+    for schema in schemas:
         for position, parameter in enumerate(schema.arguments):
             if parameter.alias_info and parameter.alias_info.is_write and position:
                 by_position = len(node.args) if parameter.kwarg_only else position
@@ -199,7 +206,7 @@ def writes_elsewhere(node: fx.Node) -> list[Any]:
 
 
 def written_by(node: fx.Node) -> list[Any]:
-    """The arguments that it may change."""
+    """Returns the arguments that the node may change."""
     if not node.op.startswith("call") or _checkpointed(node):
         return []
     if _spelling(node):
@@ -227,11 +234,11 @@ class Writes:
                     self._reshaped.add(storage)
 
     def count(self, node: fx.Node, start: float = -1, end: float = math.inf) -> int:
-        """Of writes from `start` on and before `end`."""
+        """Counts the writes from `start` on and before `end`."""
         return sum(start <= time < end for time in self._times.get(_storage(node), ()))
 
     def has_true_shape(self, node: fx.Node) -> bool:
-        """An example value shows only the last shape that its tensor had."""
+        """Whether its example's shape is its own. That shows only the tensor's last shape."""
         return _storage(node) not in self._reshaped
 
     def follow_in_place_results(self) -> None:

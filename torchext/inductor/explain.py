@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map
 
 from torchext.inductor import decisions
 from torchext.inductor.compile import backend
 from torchext.inductor.decisions import Decision, Swap
 from torchext.inductor.dynamo_graph import hint, hinted
-from torchext.runtime import driver
-from torchext.runtime.specs import empty_like
+from torchext.runtime import driver, torch_private
+from torchext.runtime.tensor_meta import allocate
+from torchext.runtime.torch_private import tree_leaves, tree_map
 
 _COLUMNS = {"Source": 44, "Node": 28, "Times": 5, "Outcome": 56}
 
@@ -31,8 +31,9 @@ class Candidate(NamedTuple):
 
     def outcome(self) -> str:
         if self.op:
-            return f"{self.op}, on {', '.join(self.kernels) or 'its definition in PyTorch'}"
-        return f"Declined: {self.reason}." + f"\nTo change that: {self.remedy}." * bool(self.remedy)
+            return f"{self.op}, on {', '.join(self.kernels) or 'its reference in PyTorch'}"
+        remedy = f"\nTo change that: {self.remedy}." if self.remedy else ""
+        return f"Declined: {self.reason}.{remedy}"
 
 
 @dataclass(frozen=True, repr=False)
@@ -52,7 +53,7 @@ class Report:
 
     def __str__(self) -> str:
         if not self.candidates:
-            return "No attention, integer product or grouped product reached the compiler."
+            return "No attention, integer GEMM or grouped GEMM reached the compiler."
         rows = [list(_COLUMNS)]
         for each, times in collections.Counter(self.candidates).items():
             rows.append([_shortened(each.source), each.node, str(times), each.outcome()])
@@ -85,13 +86,13 @@ def _table(rows: list[list[str]]) -> list[str]:
 def _as_zeros(value: Any) -> Any:
     if not isinstance(value, Tensor):
         return hint(value) if isinstance(value, torch.SymInt) else value
-    tensor = empty_like(hinted(value))
+    tensor = allocate(hinted(value))
     tensor.untyped_storage().fill_(0)  # type: ignore[attr-defined]
     return tensor.requires_grad_(value.requires_grad)
 
 
 def _kernels(swap: Swap) -> tuple[str, ...]:
-    """A compiled graph does not say which node launched what, so the op runs again by itself."""
+    """Names the op's kernels by running it alone, since a graph hides who launched what."""
     with torch.inference_mode(False), torch.set_grad_enabled(swap.trains):
         args = tree_map(_as_zeros, list(swap.args))
         with driver.watching() as names:
@@ -112,10 +113,10 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     """Compiles and calls the model once, and prints what was swapped, what was declined and why.
 
     For other options than the defaults, pass what `torch.compile(backend="ext")` returned.
-    Like `torch._dynamo.explain`, it calls `torch.compiler.reset`.
+    It calls `torch.compiler.reset`, before and after.
     """
-    is_compiled = isinstance(model, torch._dynamo.OptimizedModule) or (
-        not isinstance(model, torch.nn.Module) and hasattr(model, "_torchdynamo_orig_callable")
+    is_compiled = isinstance(model, torch_private.OptimizedModule) or (
+        not isinstance(model, torch.nn.Module) and torch_private.is_compiled_function(model)
     )
     torch.compiler.reset()
     try:

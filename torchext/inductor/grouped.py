@@ -1,10 +1,11 @@
-"""Swaps grouped and MX-scaled products for `ext::ragged_matmul` and `ragged_outer`."""
+"""Swaps grouped and MX-scaled GEMMs for `ext::ragged_matmul` and `ragged_outer`."""
 
 from typing import Any
 
 import torch
 from torch import fx
 
+from torchext.gemm.op import RAGGED_MATMUL, RAGGED_OUTER
 from torchext.inductor.aten_graph import RESHAPES, Replacement, aten, only_user, swap_to, value
 from torchext.inductor.decisions import (
     Declined,
@@ -15,26 +16,26 @@ from torchext.inductor.decisions import (
 )
 from torchext.inductor.dynamo_graph import hint
 from torchext.inductor.settings import Settings
-from torchext.mx import op
-from torchext.mx.formats import SCALE
+from torchext.quant.formats import E8M0
+from torchext.runtime import torch_private
 
-_SCALED = ("_scaled_mm", "_scaled_mm_v2", "_scaled_grouped_mm", "_scaled_grouped_mm_v2")
+_E8M0D = ("_scaled_mm", "_scaled_mm_v2", "_scaled_grouped_mm", "_scaled_grouped_mm_v2")
 # PyTorch's ScalingType.BlockWise1x32 and SwizzleType.SWIZZLE_32_4_4.
 _BLOCKS_OF_32, _SWIZZLED = 3, 1
-# sm_12x has dense MX products too.
-_RIVALS = dict.fromkeys(("_scaled_mm", "_scaled_mm_v2"), (10, 11, 12))
+# sm_12x has dense MX GEMMs too.
+_BASELINES = dict.fromkeys(("_scaled_mm", "_scaled_mm_v2"), (10, 11, 12))
 
 
 def _arguments(node: fx.Node) -> dict[str, Any]:
-    """By name. Some of the scaled ops take their scales in lists, which MX fills with one."""
-    schema = node.target._schema.arguments  # type: ignore[union-attr]
+    """Returns them by name. Some scaled ops take their scales in lists, which MX fills with one."""
+    schema = torch_private.schema_of(node.target).arguments
     found = dict(zip((argument.name for argument in schema), node.args, strict=False)) | node.kwargs
     return {n: v[0] if isinstance(v, list | tuple) and len(v) == 1 else v for n, v in found.items()}
 
 
 def _has_mx_scales(arguments: dict[str, Any]) -> bool:
     scales = (value(arguments[name]) for name in ("scale_a", "scale_b"))
-    return all(getattr(scale, "dtype", None) == SCALE for scale in scales)
+    return all(getattr(scale, "dtype", None) == E8M0 for scale in scales)
 
 
 def _check_options(arguments: dict[str, Any]) -> None:
@@ -63,9 +64,9 @@ def _swap(node: fx.Node, arguments: dict[str, Any]) -> None:
             )
             ranks = (2, 3)
         if ranks == (2, 3):
-            swapped = call(op.ragged_matmul, a, b, offs, *scales, bias, result.dtype, fast)
+            swapped = call(RAGGED_MATMUL.overload, a, b, offs, *scales, bias, result.dtype, fast)
         elif ranks == (2, 2) and bias is None:
-            swapped = call(op.ragged_outer, a, b, offs, *scales, result.dtype)
+            swapped = call(RAGGED_OUTER.overload, a, b, offs, *scales, result.dtype)
         else:
             raise Declined(
                 f"there is no kernel for operands of {ranks[0]} and {ranks[1]} dimensions"
@@ -79,7 +80,7 @@ def _bytes(node: Any) -> int:
 
 
 def _way_out(node: fx.Node) -> list[fx.Node]:
-    """The node and its views, if nothing but the graph's output reads them."""
+    """Returns the node and its views, if nothing but the graph's output reads them."""
     way = [node]
     while (user := only_user(way[-1])) and user.target in (aten.permute.default, *RESHAPES):
         way.append(user)
@@ -87,25 +88,26 @@ def _way_out(node: fx.Node) -> list[fx.Node]:
 
 
 def _defer_weight_gradients(graph: fx.Graph) -> None:
-    """One that is larger than its operands is best made last, as Inductor does with its own op."""
-    products = graph.find_nodes(op="call_function", target=op.ragged_outer)
-    held = {node: sum(map(_bytes, node.args[:2])) for node in products}
+    """Moves a wgrad that is larger than its operands to the end, as Inductor does with its own."""
+    wgrads = graph.find_nodes(op="call_function", target=RAGGED_OUTER.overload)
+    held = {node: sum(map(_bytes, node.args[:2])) for node in wgrads}
     if not graph.find_nodes(op="call_function", target=aten.copy_.default):
         for node in sorted(held, key=held.__getitem__, reverse=True):
-            for each in _way_out(node) if held[node] < _bytes(node) else ():
-                graph.output_node().prepend(each)
+            if held[node] < _bytes(node):
+                for each in _way_out(node):
+                    graph.output_node().prepend(each)
 
 
-def swap_grouped_products(graph: fx.Graph, settings: Settings) -> None:
+def swap_grouped_gemms(graph: fx.Graph, settings: Settings) -> None:
     for node in list(graph.nodes):
         name = str(node.target).removeprefix("aten.").removesuffix(".default")
-        if node.op != "call_function" or name not in (*_SCALED, "_grouped_mm"):
+        if node.op != "call_function" or name not in (*_E8M0D, "_grouped_mm"):
             continue
         arguments = _arguments(node)
         try:
-            if name not in _SCALED or _has_mx_scales(arguments):
+            if name not in _E8M0D or _has_mx_scales(arguments):
                 _check_options(arguments)
-                require_gpu(value(node).device, settings, _RIVALS.get(name, (10, 11)))
+                require_gpu(value(node).device, settings, _BASELINES.get(name, (10, 11)))
                 _swap(node, arguments)
         except Declined as reason:
             report_refusal(node, reason, settings)

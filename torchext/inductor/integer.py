@@ -1,4 +1,4 @@
-"""Swaps integer matrix products for `ext::i8_dot`, `i8_scaled_dot` and `int_dot`."""
+"""Swaps integer GEMMs for `ext::i8_dot`, `i8_scaled_dot` and `int_dot`."""
 
 from typing import Any
 
@@ -6,6 +6,8 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from torchext.gemm.integer_args import BYTES, INTEGERS
+from torchext.gemm.op import I8_DOT, I8_SCALED_DOT, INT_DOT
 from torchext.inductor.aten_graph import (
     CONVERT,
     RESHAPES,
@@ -25,10 +27,8 @@ from torchext.inductor.decisions import (
 )
 from torchext.inductor.scaling import Scaling
 from torchext.inductor.settings import Settings
-from torchext.integer import op
-from torchext.integer.problem import BYTES, INTEGERS
 
-_PRODUCTS = (aten._int_mm.default, aten.mm.default, aten.bmm.default)
+_GEMMS = (aten._int_mm.default, aten.mm.default, aten.bmm.default)
 _WITH_ADDEND = (aten.addmm.default, aten.baddbmm.default)
 _SUMS = (aten.sum.default, aten.sum.dim_IntList)
 _WITH_A_VECTOR = ("aten.mv.default", "aten.addmv.default", "aten.dot.default")
@@ -45,7 +45,7 @@ _MOVES = (
 
 
 def _before_widening(operand: Any) -> tuple[fx.Node, list[fx.Node]]:
-    """The narrower integers that an operand was made from, and the views in between."""
+    """Returns the narrower integers that an operand was made from, and the views in between."""
     node, moves = operand, list[fx.Node]()
     while node.target in _MOVES:
         moves.insert(0, node)
@@ -70,7 +70,7 @@ def _are_bytes(operands: Any) -> bool:
 
 
 def _swap(node: fx.Node, last: fx.Node, operands: Any, addend: Any = None) -> None:
-    """`last` has the result, which is `node`'s unless a cast follows it."""
+    """Swaps an integer GEMM. `last` has the result, which is `node`'s unless a cast follows."""
     dtype = value(last).dtype
     is_int8 = dtype == torch.int32 and _are_bytes(operands)
     is_plain = addend is None and all(value(operand).dim() == 2 for operand in operands)
@@ -79,21 +79,23 @@ def _swap(node: fx.Node, last: fx.Node, operands: Any, addend: Any = None) -> No
     call, (a, b) = replacement.call, (_narrowed(replacement, operand) for operand in operands)
     if scaling:
         result = scaling.fuse(replacement, a, b)
-        fused = next(each for each in replacement.added if each.target is op.i8_scaled_dot)
+        fused = next(each for each in replacement.added if each.target is I8_SCALED_DOT.overload)
         report_swap(node, swap_to(fused))
         return replacement.finish(result)
     beta, alpha = node.kwargs.get("beta", 1), node.kwargs.get("alpha", 1)
     addend = addend if beta == 1 else call(aten.mul.Tensor, addend, beta)
     acc = addend if alpha == 1 else None
-    result = call(op.i8_dot, a, b, acc) if is_int8 else call(op.int_dot, a, b, acc, dtype)
+    result = (
+        call(I8_DOT.overload, a, b, acc) if is_int8 else call(INT_DOT.overload, a, b, acc, dtype)
+    )
     report_swap(node, swap_to(result))
     if alpha != 1:
         result = call(aten.add.Tensor, addend, call(aten.mul.Tensor, result, alpha))
     replacement.finish(result)
 
 
-def _has_rival(node: fx.Node) -> bool:
-    """PyTorch's kernel refuses other sizes."""
+def _has_baseline(node: fx.Node) -> bool:
+    """Whether PyTorch has a kernel for it, which refuses some sizes."""
     if node.target is not aten._int_mm.default:
         return False
     (m, k), n = value(node.args[0]).shape, value(node).shape[1]
@@ -101,14 +103,14 @@ def _has_rival(node: fx.Node) -> bool:
 
 
 def _swap_product(node: fx.Node, settings: Settings) -> None:
-    require_gpu(value(node).device, settings, EVERY_GPU if _has_rival(node) else ())
+    require_gpu(value(node).device, settings, EVERY_GPU if _has_baseline(node) else ())
     if not all(isinstance(value(f), int | torch.SymInt) for f in node.kwargs.values()):
         raise Declined(f"alpha and beta must be integers, but it has {node.kwargs}")
     _swap(node, node, node.args[-2:], *node.args[:-2])
 
 
 def _swap_vector_product(node: fx.Node, settings: Settings) -> None:
-    """Inductor has turned `mv` and `dot` into a multiplication, a sum and maybe a cast."""
+    """Swaps `mv` and `dot`, which Inductor has made a multiplication, a sum and maybe a cast."""
     terms: Any = node.args[0]
     if terms.target is not aten.mul.Tensor or not all(isinstance(x, fx.Node) for x in terms.args):
         return
@@ -122,9 +124,9 @@ def _swap_vector_product(node: fx.Node, settings: Settings) -> None:
         _swap(node, last, terms.args)
 
 
-def swap_integer_products(graph: fx.Graph, settings: Settings) -> None:
+def swap_integer_gemms(graph: fx.Graph, settings: Settings) -> None:
     for node in list(graph.nodes):
-        if node.target in (*_PRODUCTS, *_WITH_ADDEND):
+        if node.target in (*_GEMMS, *_WITH_ADDEND):
             swap = _swap_product
         elif node.target in _SUMS and str(node.meta.get("original_aten")) in _WITH_A_VECTOR:
             swap = _swap_vector_product

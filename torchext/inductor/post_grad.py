@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from torch import fx
-from torch._inductor import custom_graph_pass
 
 import torchext
-from torchext.inductor.grouped import swap_grouped_products
-from torchext.inductor.integer import swap_integer_products
+from torchext.inductor.grouped import swap_grouped_gemms
+from torchext.inductor.integer import swap_integer_gemms
 from torchext.inductor.settings import Settings
+from torchext.runtime.torch_private import custom_graph_pass
 
 # PyTorch 2.11 has no such kind of pass.
 _ToldOfInference: Any = getattr(custom_graph_pass, "CustomInferenceAwareGraphPass", None)
@@ -19,7 +19,7 @@ _ToldOfInference: Any = getattr(custom_graph_pass, "CustomInferenceAwareGraphPas
 
 @functools.cache
 def _source_digest() -> str:
-    """Inductor's caches hold our swaps and our gradient formulas, and know nothing of our code."""
+    """Hashes our code for Inductor's caches, which hold our swaps and gradient formulas."""
     paths = sorted(Path(torchext.__file__).parent.rglob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
 
@@ -34,10 +34,10 @@ class PostGradPass(_ToldOfInference or custom_graph_pass.CustomGraphPass):  # ty
     def __call__(self, graph: fx.Graph, **context: bool) -> None:
         for each in self.users:
             each(graph, **(context if context and isinstance(each, _ToldOfInference) else {}))
-        swap_integer_products(graph, self.settings)
-        swap_grouped_products(graph, self.settings)
+        swap_integer_gemms(graph, self.settings)
+        swap_grouped_gemms(graph, self.settings)
 
     def uuid(self) -> Any:
-        """None turns the caches off, as a user's pass that has no uuid would."""
+        """Keys Inductor's caches. None turns them off, as a user's pass without a uuid would."""
         theirs = [each.uuid() if hasattr(each, "uuid") else None for each in self.users]
         return (_source_digest(), repr(self.settings), *theirs) if all(theirs) else None

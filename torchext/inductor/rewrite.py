@@ -9,8 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._dispatch.python import enable_python_dispatcher
-from torch.utils._pytree import tree_leaves, tree_map
 
 from torchext.inductor.decisions import Declined
 from torchext.inductor.dynamo_graph import (
@@ -21,18 +19,20 @@ from torchext.inductor.dynamo_graph import (
     check_replacement,
     example,
 )
+from torchext.runtime import torch_private
+from torchext.runtime.torch_private import enable_python_dispatcher, tree_leaves, tree_map
 
 _DYNAMIC = (Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 _INHERITED_META = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")
 
 
 def inherited_meta(node: fx.Node) -> dict[str, Any]:
-    """What a node passes on to those that replace it."""
+    """Returns the metadata that a node passes on to those that replace it."""
     return {key: node.meta[key] for key in _INHERITED_META if key in node.meta}
 
 
 def _has_expression(value: Any, expression: Any) -> bool:
-    return isinstance(value, torch.SymInt) and value.node.expr == expression
+    return isinstance(value, torch.SymInt) and torch_private.expression_of(value) == expression
 
 
 class Edits:
@@ -78,10 +78,10 @@ class Rewrite:
         return self._nodes[id(value)][1]
 
     def size(self, size: Any) -> Any:
-        """A size, or its expression, as a value that nodes can take."""
+        """Turns a size, or its expression, into a value that nodes can take."""
         if isinstance(size, int):
             return size
-        wanted = size.node.expr if isinstance(size, torch.SymInt) else size
+        wanted = torch_private.expression_of(size) if isinstance(size, torch.SymInt) else size
         if wanted.is_number:
             return int(wanted)
         for node in self._earlier_nodes():
@@ -170,7 +170,7 @@ class Rewrite:
         return value
 
     def _evaluate(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with self.result.fake_mode, enable_python_dispatcher():  # type: ignore[attr-defined]
+        with torch_private.fake_mode_of(self.result), enable_python_dispatcher():
             value = function(*args, **kwargs)
             # Each value stands for one node, so an operand that comes back gets a twin.
             is_taken = isinstance(value, Tensor) and self._is_known(value)
@@ -185,7 +185,7 @@ class Rewrite:
         return self.add("call_method", name, (tensor, *args), {}, value)
 
     def rerun(self, node: fx.Node, source: Tensor) -> Any:
-        """What a node would give for another first argument. Nothing is added."""
+        """Returns what a node would give for another first argument. Nothing is added."""
         args: Any = (source, *fx.map_arg(node.args[1:], example))
         function = getattr(Tensor, str(node.target)) if node.op == "call_method" else node.target
         return self._evaluate(function, *args, **fx.map_arg(node.kwargs, example))  # type: ignore[arg-type]

@@ -1,12 +1,12 @@
-"""Recognises the scales, the bias and the casts that follow an int8 product."""
+"""Recognises the scales, the bias and the casts that follow an int8 GEMM."""
 
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._inductor import config
 
+from torchext.gemm.op import I8_SCALED_DOT
 from torchext.inductor.aten_graph import (
     CONVERT,
     RESHAPES,
@@ -16,7 +16,7 @@ from torchext.inductor.aten_graph import (
     value,
 )
 from torchext.inductor.dynamo_graph import is_same
-from torchext.integer import op
+from torchext.runtime import torch_private
 from torchext.runtime.checks import FLOATS
 
 _MULTIPLY = (aten.mul.Tensor, aten.mul.Scalar)
@@ -32,7 +32,7 @@ def _unexpanded(node: Any) -> Any:
 
 @dataclass
 class Scaling:
-    """The nodes after an [M, N] product, as far as each is the only user of the one before.
+    """The nodes after an [M, N] GEMM, as far as each is the only user of the one before.
 
     The op applies one factor for the rows and one for the columns. A product of two tensors or a
     reciprocal could leave fp32's range where eager's results do not, so it ends the fusion.
@@ -46,12 +46,15 @@ class Scaling:
     shape: Any = None  # the argument of the last reshape
 
     @classmethod
-    def after(cls, product: fx.Node) -> "Scaling | None":
-        scaling = cls(product)
+    def after(cls, gemm: fx.Node) -> "Scaling | None":
+        scaling = cls(gemm)
         while (user := only_user(scaling.last)) and scaling._absorb(user):
             scaling.last = user
             # Otherwise Inductor too leaves out the roundings in a chain of pointwise nodes.
-            if config.emulate_precision_casts and value(user).dtype.itemsize == 2:
+            if (
+                torch_private.inductor_config.emulate_precision_casts
+                and value(user).dtype.itemsize == 2
+            ):
                 break
         return scaling if value(scaling.last).dtype in FLOATS else None
 
@@ -95,7 +98,7 @@ class Scaling:
         return self._is_vector(node, value(self.last).shape[-1:])
 
     def _is_vector(self, node: Any, shape: Any) -> bool:
-        """Of that shape but for leading ones, or a single value."""
+        """Whether it has that shape but for leading ones, or is a single value."""
         found, like = value(node), value(self.last)
         if not isinstance(found, Tensor) or found.device != like.device:
             return False
@@ -122,5 +125,5 @@ class Scaling:
         a_scale = scale(self.of_rows, [-1, 1], self.constant)
         b_scale = scale(self.of_columns, [-1], 1.0)
         bias = self.bias and vector(self.bias, [-1], False)
-        fused = call(op.i8_scaled_dot, a, b, a_scale, b_scale, bias, None, like.dtype)
+        fused = call(I8_SCALED_DOT.overload, a, b, a_scale, b_scale, bias, None, like.dtype)
         return fused if self.shape is None else call(aten.reshape.default, fused, self.shape)

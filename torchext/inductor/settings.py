@@ -3,7 +3,7 @@
 from dataclasses import dataclass, fields
 from typing import Any
 
-import torch._inductor
+from torchext.runtime import torch_private
 
 _PREFIX = "ext."
 
@@ -15,10 +15,10 @@ class Settings:
 
 
 def split_options(mode: str | None, options: dict[str, Any]) -> tuple[Settings, dict[str, Any]]:
-    """Our settings, and the changes to Inductor's configuration."""
+    """Returns our settings, and the changes to Inductor's configuration."""
     known = [_PREFIX + field.name for field in fields(Settings)]
     ours = {}
-    theirs = dict(torch._inductor.list_mode_options(mode)) if mode else {}
+    theirs = dict(torch_private.list_mode_options(mode)) if mode else {}
     for name, value in options.items():
         if not name.startswith(_PREFIX):
             theirs[name.replace("-", "_")] = value

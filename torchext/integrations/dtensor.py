@@ -2,24 +2,24 @@
 
 import functools
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
+from torchext.attention.args import AttentionArgs, BackwardArgs
 from torchext.attention.mods import compose, program
-from torchext.attention.problem import LIST_NAMES
-from torchext.integrations.sharding import Labels, Rule, run_on_shards
-from torchext.mx import gradients, layout
-from torchext.mx.formats import TILE_BYTES
-from torchext.mx.problem import Ragged
-from torchext.runtime.specs import specs_of
-
-_ops = torch.ops.ext
-Arguments = dict[str, Any]
-Ranges = dict[Hashable, range]
+from torchext.gemm import gradients
+from torchext.gemm.grouped_args import QuantizedGemmArgs, RaggedMatmulArgs, RaggedOuterArgs
+from torchext.gemm.integer_args import IntegerArgs
+from torchext.integrations.sharding import Labels, Ranges, Rule, declared_labels, run_on_shards
+from torchext.quant.args import SwizzleArgs
+from torchext.quant.groups import group_bounds
+from torchext.quant.swizzle import TILE_BYTES, TILE_ROWS
+from torchext.runtime import torch_private
+from torchext.runtime.op import OPS, Op
 
 
 def _ranks_along(tensor: Tensor, dim: int) -> int:
@@ -33,142 +33,131 @@ def _shares_experts_evenly(tensor: Tensor) -> bool:
     return len(tensor) % _ranks_along(tensor, 0) == 0
 
 
-def _attention(op: Any, given: Arguments) -> Rule:
-    heads, kv_heads = given["q"].shape[1], given["k"].shape[1]
+def _first_index(ranges: Ranges, label: Hashable) -> int:
+    return ranges[label].start if label in ranges else 0
 
-    def run(local: Arguments, ranges: Ranges) -> Any:
-        batch, head = (ranges.get(label, range(0)).start for label in "bh")
-        ints = list(local["ints"] or ())
-        for kind in ("score", "mask"):
-            if parsed := program.parse(local[f"{kind}_program"], kind):
-                local[f"{kind}_program"] = program.text_of(compose.with_offsets(parsed, len(ints)))
-        if local["seed"] is not None:  # or else all shards would drop the same weights
-            local["seed"] = local["seed"] + (batch * heads + head)
-        return op(*(local | {"ints": [*ints, batch, head]}).values())
 
-    inputs: dict[str, Labels] = dict.fromkeys(("q", "k", "v"), "bh..")
-    inputs |= dict(zip(LIST_NAMES, ("bh.", "bh..") * 2, strict=True))
-    inputs |= {"kv_lengths": "b", "sinks": "h"} | {f"{name}_scale": "bh" for name in "qkv"}
-    outputs = ["bh..", *["bh."] * (len(op._schema.returns) - 1)]
-    if "learned" in given:
-        inputs |= {"d_out": "bh..", "out": "bh..", "d_lse": "bh.", "lse": "bh."}
-        outputs = [
-            *["bh.."] * 3,
-            *[""] * len(given["learned"]),
-            *"h" * (given["sinks"] is not None),
-        ]
-    ranks = max(_ranks_along(given[name], 1) for name in "qkv")
+def _attention(args: AttentionArgs[Tensor]) -> Rule:
+    heads, kv_heads = args.q.shape[1], args.k.shape[1]
+
+    def run(op: Op[Any], local: AttentionArgs[Tensor], ranges: Ranges) -> Sequence[Tensor]:
+        batch, head, ints = _first_index(ranges, "b"), _first_index(ranges, "h"), local.ints or ()
+        changes: dict[str, Any] = {"ints": [*ints, batch, head]}
+        for name, parsed in (("score_program", local.score), ("mask_program", local.mask)):
+            if parsed:
+                changes[name] = program.text_of(compose.with_offsets(parsed, len(ints)))
+        if local.seed is not None:  # or else all shards would drop the same probabilities
+            changes["seed"] = local.seed + (batch * heads + head)
+        return op(local.replace(**changes))
+
+    inputs = declared_labels(args, first="qkv")
+    outputs: list[Labels] = ["bh..", "bh.", "bh."]
+    if isinstance(args, BackwardArgs):
+        outputs = [inputs[name.partition("[")[0]] for name in args.differentiated()]
+    ranks = max(_ranks_along(each, 1) for each in (args.q, args.k, args.v))
     # A rank needs the keys of all its heads.
     can_split_heads = heads % ranks == 0 and (kv_heads == 1 or kv_heads % ranks == 0)
-    return Rule(inputs, outputs, ["b", *"h" * can_split_heads], run)
+    return Rule(inputs, outputs, splittable="bh" if can_split_heads else "b", run=run)
 
 
-def _attention_backward(op: Any, given: Arguments) -> list[Tensor]:
-    """The gradient of a plain tensor is plain too."""
-    found = run_on_shards(op, given, _attention(op, given))
-    sources = [*(given[name] for name in "qkv"), *(given["captures"][i] for i in given["learned"])]
-    return [
-        gradient if isinstance(source, DTensor) else gradient.full_tensor()
-        for gradient, source in zip(found, [*sources, given["sinks"]], strict=False)
-    ]
+def _adding_once(op: Op[Any], local: Any, ranges: Ranges) -> Sequence[Tensor]:
+    """Runs a GEMM. Where K is split, only one of the summed results may have the added terms."""
+    if _first_index(ranges, "k"):
+        added = local.tensors().keys() & {"acc", "bias", "b_sums"}
+        local = local.replace(**{name: torch.zeros_like(getattr(local, name)) for name in added})
+    return op(local)
 
 
-def _added_once(op: Any, *names: str) -> Callable[[Arguments, Ranges], Any]:
-    """Where K is split, the partial results are summed."""
-
-    def run(local: Arguments, ranges: Ranges) -> Any:
-        for name in names if ranges.get("k", range(0)).start else ():
-            if local.get(name) is not None:
-                local[name] = torch.zeros_like(local[name])
-        return op(*local.values())
-
-    return run
-
-
-def _integer_product(op: Any, given: Arguments) -> Rule:
-    a, b = given["a"], given["b"]
-    batch = list(range(max(a.ndim, b.ndim) - 2))
-    rows, columns = ["m"] * (a.ndim > 1), ["n"] * (b.ndim > 1)
-    result = [*batch, *rows, *columns]
-    inputs: dict[str, Labels] = {"a": [*batch, *rows, "k"], "b": [*batch, "k", *columns]}
-    inputs |= {name: result for name in list(given)[2:] if isinstance(given[name], Tensor)}
-    return Rule(inputs, [result], [*result, "k"], _added_once(op, "acc", "bias", "b_sums"))
+def _integer_gemm(args: IntegerArgs[Tensor]) -> Rule:
+    batch_dims = max(args.a.ndim, args.b.ndim) - 2
+    absent = [label for label, operand in (("m", args.a), ("n", args.b)) if operand.ndim == 1]
+    result = [label for label in (*range(batch_dims), "m", "n") if label not in absent]
+    inputs: dict[str, Labels] = {
+        name: [label for label in labels if label not in absent]
+        for name, labels in declared_labels(args, leading_dims=batch_dims).items()
+    }
+    return Rule(inputs, [result], splittable=[*result, "k"], run=_adding_once)
 
 
-def _by_first_dimensions(op: Any, given: Arguments) -> Rule:
-    """For quantising and the like. A swizzle leaves only the experts to be split."""
-    first = next(iter(given.values()))
-    is_swizzled = given.get("swizzle") or given.get("swizzled") or op is _ops.swizzle_scales.default
-    free = 0 if given.get("offs") is not None else first.ndim - 1 - bool(is_swizzled)
-    tensors = {name: x for name, x in given.items() if isinstance(x, Tensor)}
-    labels = [*range(free), ... if is_swizzled else "."]
-    is_stacked = not is_swizzled or all(
-        x.shape[:free] == first.shape[:free] for x in tensors.values()
-    )
-    outputs = [labels] * len(op._schema.returns)
-    return Rule(dict.fromkeys(tensors, labels), outputs, range(free if is_stacked else 0))
+def _by_leading_dimensions(args: Any) -> Rule:
+    """Splits quantising and the like. A swizzle leaves only the experts to be split."""
+    tensors = args.tensors()
+    first = next(iter(tensors.values()))
+    has_swizzle = vars(args).get("swizzle") or vars(args).get("swizzled")
+    if not (has_swizzle or isinstance(args, SwizzleArgs) or "offs" in tensors):
+        leading = range(first.ndim - 1)
+        inputs = declared_labels(args, leading_dims=len(leading))
+        return Rule(inputs, [[*leading, "."]] * 2, splittable=leading)
+    stack = 0 if "offs" in tensors else first.ndim - 2
+    is_stacked = all(each.shape[:stack] == first.shape[:stack] for each in tensors.values())
+    labels = [*range(stack), ...]
+    return Rule(dict.fromkeys(tensors, labels), [labels] * 2, range(stack if is_stacked else 0))
 
 
 def _rolled(x: Tensor, dim: int, first: Tensor) -> Tensor:
-    """From an index that is on the device."""
+    """Rolls x so that it starts at an index that is on the device."""
     order = (torch.arange(x.shape[dim], device=x.device) + first) % max(x.shape[dim], 1)
     is_byte = x.dtype.itemsize == 1  # few operations take the MX types
     return (x.view(torch.uint8) if is_byte else x).index_select(dim, order).view(x.dtype)
 
 
 def _own_groups(offs: Tensor, rows: int, experts: range) -> tuple[Tensor, Tensor, Tensor]:
-    """Their first row, their offsets from there, and the tiles of 128 rows before them."""
-    starts, ends = layout.group_bounds(offs, rows)
+    """Returns their first row, their offsets from there, and the rows of scale tiles before."""
+    starts, ends = group_bounds(offs, rows)
     before = (ends - starts)[: experts.start]
     offs = ends[experts.start : experts.stop] - before.sum()
-    return before.sum(), offs.int(), ((before + 127) // 128).sum()
+    return before.sum(), offs.int(), ((before + TILE_ROWS - 1) // TILE_ROWS).sum()
 
 
-def _ragged_product(op: Any, given: Arguments) -> Rule:
-    """A rank gives its experts' rows, and zeros for the others."""
-    x, w = list(given)[:2]
-    w_scale, is_plain = given.get("w_scale"), op is _ops.ragged_matmul.default
-    if given[w].ndim == 2:
-        return _ragged_outer(op, given)
+def _on_own_experts(x_name: str) -> Callable[[Op[Any], Any, Ranges], Sequence[Tensor]]:
+    """Makes the way to run an M-grouped GEMM: a rank gives its experts' rows, and else zeros."""
 
-    def run(local: Arguments, ranges: Ranges) -> Any:
+    def run(op: Op[Any], local: Any, ranges: Ranges) -> Sequence[Tensor]:
         if "e" not in ranges:
-            return _added_once(op, "bias")(local, ranges)
-        first, local["offs"], tile_rows = _own_groups(local["offs"], len(local[x]), ranges["e"])
-        if (scale := local.get("x_scale")) is not None:
-            tiles = Ragged(*specs_of([given[n] for n in (x, w, "offs", "x_scale")])).tiles_of_x()
-            local["x_scale"] = _rolled(scale.flatten(), 0, tile_rows * tiles * TILE_BYTES).view_as(
-                scale
-            )
-        local[x] = _rolled(local[x], 0, first)
-        return _rolled(_added_once(op, "bias")(local, ranges), 0, -first)
+            return _adding_once(op, local, ranges)
+        x = getattr(local, x_name)
+        first, offs, tile_rows = _own_groups(local.offs, len(x), ranges["e"])
+        changes = {"offs": offs, x_name: _rolled(x, 0, first)}
+        if (scale := getattr(local, "x_scale", None)) is not None:
+            first_byte = tile_rows * local.x_scale_tiles() * TILE_BYTES
+            changes["x_scale"] = _rolled(scale.flatten(), 0, first_byte).view_as(scale)
+        (out,) = _adding_once(op, local.replace(**changes), ranges)
+        return [_rolled(out, 0, -first)]
 
-    inputs: dict[str, Labels] = {w: "ekn", x: ".k"} | ({"bias": "en"} if is_plain else {})
-    splittable = "e" * _shares_experts_evenly(given[w])
-    if w_scale is not None:
-        inputs["w_scale"] = ["e", ...]
-        splittable *= len(w_scale) == len(given[w])
-    elif is_plain and given["x_scale"] is None and given["swiglu"] is None:
-        splittable += "kn"
-    return Rule(inputs, [".n"], splittable, run)
+    return run
 
 
-def _ragged_outer(op: Any, given: Arguments) -> Rule:
-    """It is split by expert if `offs` is."""
-    offs, is_scaled = given["offs"], any(given.get(f"{n}_scale") is not None for n in "ab")
+def _ragged_matmul(args: RaggedMatmulArgs[Tensor]) -> Rule:
+    has_stacked_scales = args.w_scale is None or len(args.w_scale) == len(args.w)
+    splittable = ["e"] if _shares_experts_evenly(args.w) and has_stacked_scales else []
+    if args.w_scale is None and args.x_scale is None and args.swiglu is None:
+        splittable += ["k", "n"]
+    return Rule(declared_labels(args, first=["w"]), [".n"], splittable, _on_own_experts("x"))
+
+
+def _k_grouped(args: Any) -> Rule:
+    """Splits by expert if `offs` is split."""
+    offs = args.offs
     every_offset = offs.full_tensor() if isinstance(offs, DTensor) else offs
 
-    def run(local: Arguments, ranges: Ranges) -> Any:
-        if "e" in ranges:
-            first, local["offs"], _ = _own_groups(every_offset, len(local["b"]), ranges["e"])
-            local["a"], local["b"] = (
-                _rolled(local["a"].T, 0, first).T,
-                _rolled(local["b"], 0, first),
-            )
-        return op(*local.values())
+    def run(op: Op[Any], local: Any, ranges: Ranges) -> Sequence[Tensor]:
+        if "e" not in ranges:
+            return op(local)
+        first, own_offs, _ = _own_groups(every_offset, len(local.b), ranges["e"])
+        a, b = _rolled(local.a.T, 0, first).T, _rolled(local.b, 0, first)
+        return op(local.replace(a=a, b=b, offs=own_offs))
 
-    splittable = "" if is_scaled else "kn" + "e" * _shares_experts_evenly(offs)
-    return Rule({"offs": "e", "a": "k.", "b": ".n"}, ["ekn"], splittable, run)
+    splittable = "mne" if _shares_experts_evenly(offs) else "mn"
+    is_scaled = args.tensors().keys() & {"a_scale", "b_scale"}
+    inputs = declared_labels(RaggedOuterArgs(args.a, args.b, offs), first=["offs"])
+    return Rule(inputs, ["emn"], "" if is_scaled else splittable, run)
+
+
+def _quantized_gemm(args: QuantizedGemmArgs[Tensor]) -> Rule:
+    if args.is_k_grouped:
+        return _k_grouped(args)
+    splittable = "e" if _shares_experts_evenly(args.b) else ""
+    return Rule(declared_labels(args, first=["b"]), [".n"], splittable, _on_own_experts("a"))
 
 
 @gradients.offsets_like.register
@@ -180,25 +169,35 @@ def _(w: DTensor, offs: Tensor) -> Tensor:
     )
 
 
-def _handler(rule: Callable[[Any, Arguments], Rule], op: Any, args: Any, kwargs: Any) -> Any:
-    schema = op._schema.arguments
-    given = {each.name: each.default_value for each in schema}
-    given |= dict(zip(given, args, strict=False)) | kwargs
-    if op is _ops.flex_attn_backward.default:
-        return _attention_backward(op, given)
-    for name, x in given.items() if rule is not _attention else ():
-        if isinstance(x, Tensor) and x.requires_grad and not isinstance(x, DTensor):
-            raise TypeError(f"{op.name()}: {name} needs a gradient, so it must be a DTensor too")
-    return run_on_shards(op, given, rule(op, given))
+def _handler(op: Op[Any], rule: Callable[[Any], Rule], _: Any, values: Any, keywords: Any) -> Any:
+    args = op.args(*values, **keywords)
+    for name, tensor in args.tensors().items():
+        if tensor.requires_grad and not isinstance(tensor, DTensor) and rule is not _attention:
+            raise TypeError(f"ext::{op.name}: {name} needs a gradient, so it must be a DTensor too")
+    results = run_on_shards(op, args, rule(args))
+    if isinstance(args, BackwardArgs):  # the gradient of a plain tensor is plain too
+        pairs = zip(results, args.differentiated().values(), strict=True)
+        return [each if isinstance(of, DTensor) else each.full_tensor() for each, of in pairs]
+    return op.pack(results)
 
 
-for _rule, _names in (
-    (_attention, "flex_attn flex_attn_with_max flex_attn_backward"),
-    (_integer_product, "i8_dot i8_scaled_dot int_dot"),
-    (_by_first_dimensions, "i8_quantize mx_quantize mx_dequantize swizzle_scales mx_round_columns"),
-    (_ragged_product, "ragged_matmul ragged_outer mx_quantized_product"),
-):
-    for _name in _names.split():
-        # `register_sharding` cannot change an argument, such as a program or the offsets.
-        _op = getattr(_ops, _name).default
-        DTensor._op_dispatcher._custom_op_handlers[_op] = functools.partial(_handler, _rule)
+_RULES: dict[Callable[[Any], Rule], list[str]] = {
+    _attention: ["flex_attn", "flex_attn_with_max", "flex_attn_backward"],
+    _integer_gemm: ["i8_dot", "i8_scaled_dot", "int_dot"],
+    _by_leading_dimensions: [
+        "i8_quantize",
+        "mx_quantize",
+        "mx_dequantize",
+        "swizzle_scales",
+        "mx_round_columns",
+    ],
+    _ragged_matmul: ["ragged_matmul"],
+    _k_grouped: ["ragged_outer"],
+    _quantized_gemm: ["mx_quantized_product"],
+}
+# `register_sharding` cannot change an argument, such as a program or the offsets.
+torch_private.dtensor_handlers.update(
+    (OPS[name].overload, functools.partial(_handler, OPS[name], rule))
+    for rule, names in _RULES.items()
+    for name in names
+)

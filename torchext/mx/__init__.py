@@ -1,1 +1,1 @@
-"""The MX formats, and ragged matrix products for mixtures of experts."""
+"""Where whole modules that were pickled look for their classes."""

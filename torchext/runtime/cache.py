@@ -26,7 +26,7 @@ def folder() -> Path:
 
 
 def limit() -> int:
-    """In bytes."""
+    """Returns the cache's limit in bytes."""
     chosen = os.environ.get("TORCHEXT_CACHE_MIB") or str(_DEFAULT_MIB)
     if not chosen.isdecimal():
         raise ValueError(f"TORCHEXT_CACHE_MIB is {chosen!r}; it must be a whole number of MiB")
@@ -40,7 +40,7 @@ class Entry(NamedTuple):
 
 
 def entries() -> list[Entry]:
-    """The least recently used first."""
+    """Lists the entries, the least recently used first."""
     found = []
     with contextlib.suppress(OSError), os.scandir(folder()) as files:
         for file in files:

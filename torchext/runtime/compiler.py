@@ -6,7 +6,7 @@ import logging
 import os
 import re
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ class KernelSource:
     code: str
     target: str  # such as "sm_90a"
     line_info: bool = False  # for reports and profiles
+    config: str = field(default="", compare=False)  # as JSON, for the dump
 
 
 @dataclass(frozen=True)
@@ -31,24 +32,8 @@ class Compiled:
     log: str  # with ptxas's report
 
 
-def entry_point(
-    name: str, kernel_type: str, threads: int, cluster: int = 1, resident: int = 1
-) -> str:
-    """The `__global__` function for a C++ type that has `Params` and `run`.
-
-    Registers are capped so that `resident` blocks fit a multiprocessor.
-    """
-    clustered = f" __cluster_dims__({cluster})" * (cluster > 1)
-    return (
-        f'extern "C" __global__ void __launch_bounds__({threads}, {resident}){clustered}\n'
-        f"{name}(const __grid_constant__ {kernel_type}::Params params) {{\n"
-        f"  {kernel_type}::run(params);\n"
-        "}\n"
-    )
-
-
 def source_folder() -> Path:
-    """`csrc`: inside the package when installed, beside it in a checkout."""
+    """Finds `csrc`: inside the package when installed, beside it in a checkout."""
     package = Path(__file__).resolve().parent.parent
     return package / "csrc" if (package / "csrc").is_dir() else package.parent / "csrc"
 
@@ -75,12 +60,14 @@ def compiler_version() -> tuple[int, ...]:
 
 @functools.cache
 def known_architectures() -> tuple[int, ...]:
-    """Such as 90 for sm_90."""
+    """Returns NVRTC's targets, such as 90 for sm_90."""
     return tuple(*_nvrtc("nvrtcGetSupportedArchs"))
 
 
 def _options(source: KernelSource) -> list[bytes]:
-    options = [*_OPTIONS, f"--gpu-architecture={source.target}", *["-lineinfo"] * source.line_info]
+    options = [*_OPTIONS, f"--gpu-architecture={source.target}"]
+    if source.line_info:
+        options.append("-lineinfo")
     return [option.encode() for option in options]
 
 
@@ -89,14 +76,31 @@ def _digest(header: bytes) -> str:
     return hashlib.sha256(header).hexdigest()
 
 
+@functools.lru_cache(maxsize=256)
+def _includes(text: bytes) -> list[str]:
+    return [name.decode() for name in re.findall(rb'#\s*include\s*"(.+?)"', text)]
+
+
+def included_headers(code: str) -> dict[str, bytes]:
+    """Returns the headers of csrc/ that some code includes, directly or not."""
+    found, waiting = {}, list(_includes(code.encode()))
+    while waiting:
+        name = waiting.pop()
+        if name not in found and name in headers():
+            found[name] = headers()[name]
+            waiting += _includes(found[name])
+    return found
+
+
 def cache_key(source: KernelSource) -> str:
-    digests = {name: _digest(header) for name, header in headers().items()}
+    digests = {name: _digest(text) for name, text in included_headers(source.code).items()}
     parts = (source.code, _options(source), compiler_version(), digests)
     return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
 def compile_kernel(source: KernelSource) -> Compiled:
-    names, texts = [name.encode() for name in headers()], list(headers().values())
+    included = included_headers(source.code)  # no others, so that the cache's key is complete
+    names, texts = [name.encode() for name in included], list(included.values())
     file_name = f"{source.name}.cu".encode()
     (program,) = _nvrtc(
         "nvrtcCreateProgram", source.code.encode(), file_name, len(names), texts, names
@@ -123,11 +127,26 @@ def compile_kernel(source: KernelSource) -> Compiled:
         _nvrtc("nvrtcDestroyProgram", program)
 
 
+def dump_folder() -> Path | None:
+    chosen = os.environ.get("TORCHEXT_DUMP_DIR")
+    return Path(chosen) if chosen else None
+
+
+def _dump(source: KernelSource, compiled: Compiled, folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    texts = {"cu": source.code, "ptx": compiled.ptx, "json": source.config, "log": compiled.log}
+    for suffix, text in texts.items():
+        (folder / f"{source.name}.{suffix}").write_text(text)
+    (folder / f"{source.name}.cubin").write_bytes(compiled.cubin)
+
+
 def _cached_or_compiled(source: KernelSource) -> bytes:
-    key = cache_key(source)
-    code = cache.read(key)
+    key, dumps = cache_key(source), dump_folder()
+    code = None if dumps else cache.read(key)  # the cache holds no PTX
     if code is None:
         compiled = compile_kernel(source)
+        if dumps:
+            _dump(source, compiled, dumps / f"{source.name}-{key[:12]}")
         if note := re.search(r"C75\d\d.*serialized.*", compiled.log):
             _log.warning("%s will be slow, for ptxas says: %s", source.name, note[0])
         cache.write(key, code := compiled.cubin)
@@ -143,7 +162,7 @@ class _Compiles:
         self.results: dict[KernelSource, Future[bytes]] = {}
 
     def claim(self, source: KernelSource) -> tuple[Future[bytes], bool]:
-        """The kernel's future, and whether the caller is the one to fulfil it."""
+        """Returns the kernel's future, and whether the caller is the one to fulfil it."""
         result = self.results.setdefault(source, own := Future[bytes]())
         return result, result is own
 
@@ -163,7 +182,7 @@ def _own_compiles() -> _Compiles:
 
 
 def start_compiling(source: KernelSource) -> None:
-    """In the background, for a later call of `cubin`."""
+    """Compiles in the background, for a later call of `cubin`."""
     result, is_new = _own_compiles().claim(source)
     if is_new:
         try:
@@ -173,7 +192,7 @@ def start_compiling(source: KernelSource) -> None:
 
 
 def cubin(source: KernelSource) -> bytes:
-    """The machine code, from the disk cache when it is there."""
+    """Returns the machine code, from the disk cache when it is there."""
     result, is_new = _own_compiles().claim(source)
     if is_new:
         _fulfil(result, source)

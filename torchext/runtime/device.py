@@ -8,7 +8,10 @@ import torch
 
 from torchext.runtime import _launcher, compiler
 
-BLACKWELLS = ((10, 0), (10, 3))
+_OWN_KERNELS = {(9, 0): "sm90", (10, 0): "sm100", (10, 3): "sm103"}
+GENERATIONS = ("sm80", *_OWN_KERNELS.values())
+HOPPER, BLACKWELL = ("sm90",), ("sm100", "sm103")
+NOT_HOPPER = ("sm80", *BLACKWELL)
 OLDEST_DRIVER, OLDEST_NVRTC = (12, 4), (12, 6)
 _FIRST_NVRTC = {
     (10, 0): (12, 8),
@@ -23,42 +26,35 @@ _FIRST_NVRTC = {
 class Gpu:
     name: str
     capability: tuple[int, int]
-    multiprocessors: int
-    shared_bytes: int = 227 * 1024  # that one block may have
-    portable: bool = False  # use the sm80 kernels even if it has its own
+    sms: int
+    shared_bytes: int = 227 * 1024  # that one CTA may have
+    forces_sm80: bool = False  # it takes the sm80 kernels even if it has its own
     obstacle: str | None = None  # why this installation cannot run kernels on it
     driver: tuple[int, int] | None = None  # the newest CUDA that it serves
 
-    @property
-    def architecture(self) -> str | None:
-        """The folder of csrc/ that has a kernel for each of its calls."""
-        if self.obstacle:
+    @functools.cached_property
+    def generation(self) -> str | None:
+        """Which of GENERATIONS' kernels it runs. "sm80" serves any GPU without its own."""
+        if self.obstacle or self.capability < (8, 0):
             return None
-        if self.capability == (9, 0) and not self.portable:
-            return "sm90"
-        return "sm80" if self.capability >= (8, 0) else None
-
-    @property
-    def has_tensor_memory(self) -> bool:
-        """Whether it takes the kernels of csrc/sm100/, where there is one for a call."""
-        return self.capability in BLACKWELLS and not (self.portable or self.obstacle)
+        return "sm80" if self.forces_sm80 else _OWN_KERNELS.get(self.capability, "sm80")
 
     @property
     def is_measured(self) -> bool:
         """Whether the kernels' speed is known on its generation."""
         return self.capability == (9, 0) and not self.obstacle
 
-    @property
+    @functools.cached_property
     def limitation(self) -> str | None:
         """Why it can run none of the kernels, or None."""
         major, minor = self.capability
         reason = f"the kernels need sm_80 or later, and {self.name} is sm_{major}{minor}"
-        return None if self.architecture else self.obstacle or reason
+        return None if self.generation else self.obstacle or reason
 
     @property
     def target(self) -> str:
         major, minor = self.capability
-        return f"sm_{major}{minor}{'a' * (self.architecture == 'sm90' or self.has_tensor_memory)}"
+        return f"sm_{major}{minor}" if self.generation in (None, "sm80") else f"sm_{major}{minor}a"
 
 
 def _dotted(version: tuple[int, ...]) -> str:
@@ -70,7 +66,7 @@ def oldest_nvrtc(capability: tuple[int, int]) -> tuple[int, int]:
 
 
 def driver_version() -> tuple[int, int]:
-    """The newest CUDA that the driver serves."""
+    """Returns the newest CUDA that the driver serves."""
     version = _launcher.driver_version()
     return version // 1000, version % 1000 // 10
 
@@ -104,12 +100,12 @@ def describe(index: int) -> Gpu:
     if torch.version.hip:
         return replace(gpu, obstacle=f"the kernels need CUDA, and {found.name} runs on ROCm")
     driver = driver_version()
-    if gpu.architecture and (obstacle := _obstacle(found.name, capability, driver)):
+    if gpu.generation and (obstacle := _obstacle(found.name, capability, driver)):
         return replace(gpu, obstacle=obstacle)
     chosen = os.environ.get("TORCHEXT_ARCH", "")
     shared_bytes = found.shared_memory_per_block_optin  # type: ignore[attr-defined]
-    gpu = replace(gpu, shared_bytes=shared_bytes, portable=chosen == "sm80", driver=driver)
-    if chosen not in ("", "sm100" if gpu.has_tensor_memory else gpu.architecture):
+    gpu = replace(gpu, shared_bytes=shared_bytes, forces_sm80=chosen == "sm80", driver=driver)
+    if chosen not in ("", "sm100" if gpu.generation in BLACKWELL else gpu.generation):
         raise ValueError(
             f"TORCHEXT_ARCH is {chosen!r}; it must be unset, or name kernels that {gpu.name} "
             f"can run: sm80, sm90 on Hopper, or sm100 on sm_100 and sm_103"
@@ -123,7 +119,7 @@ def with_index(device: torch.device) -> torch.device:
 
 
 def gpu_of(device: torch.device) -> Gpu | None:
-    """The GPU that runs kernels for tensors on `device`. The simulator makes the CPU one."""
+    """Returns the GPU behind `device`, or None. The simulator makes the CPU one."""
     return describe(device.index) if device.type == "cuda" else None
 
 

@@ -1,39 +1,33 @@
-"""Readies launches on a real GPU."""
+"""Loads, allocates and launches on a real GPU. The simulator replaces these functions."""
 
 import collections
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
 
-from torchext.runtime import _launcher, compiler
-from torchext.runtime.launch import (
-    Buffer,
-    FloatArgument,
-    IntArgument,
-    Launch,
-    Plan,
-    Pointer,
-    TensorMap,
-    lay_out,
-)
-
-Ready = _launcher.Launch
-
-# What the ops have checked or readied, by all that it depends on.
-prepared: dict[tuple[Any, ...], Any] = {}
-_MOST_PREPARED = 4096
+from torchext.runtime import _launcher, compiler, torch_private
+from torchext.runtime.params import Pointer, pointer_patch
+from torchext.runtime.plan import Launch, Plan
+from torchext.runtime.sizes import Tape
 
 
+def new_selection_cache() -> Callable[..., list[Any]]:
+    """Makes a cache that has a list of selections for each key, and drops the least recent."""
+    return functools.lru_cache(maxsize=4096)(lambda *key: [])
+
+
+selections = new_selection_cache()
 _loaded: set[compiler.KernelSource] = set()
 
 
 def compile_ahead(launches: Sequence[Launch]) -> None:
     for launch in launches:
-        if launch.kernel not in _loaded:
-            compiler.start_compiling(launch.kernel)
+        if launch.source not in _loaded:
+            compiler.start_compiling(launch.source)
 
 
 @functools.cache
@@ -42,46 +36,42 @@ def _load(source: compiler.KernelSource, shared_bytes: int, device: int) -> _lau
     return _launcher.Kernel(device, compiler.cubin(source), source.name, shared_bytes)
 
 
-def prepare(launch: Launch, device: int) -> Ready:
-    """Compiles and loads the kernel if need be. `run` then only fills the slots and launches."""
-    layout = lay_out(launch.parameter)
-
-    def patches(kind: type) -> list[tuple[int, int]]:
-        return [(offset, slot.slot) for offset, slot in layout.slots if type(slot) is kind]
-
+def prepare(launch: Launch, tape: Tape, device: int) -> _launcher.Launch:
+    """Compiles and loads the kernel if need be. `run` then only fills in values and launches."""
     tensor_maps = [
         _launcher.TensorMap(
-            (offset, m.slot), m.element_bytes, m.sizes, m.byte_strides, m.box, m.is_small
+            place=pointer_patch(offset, each.base, tape),
+            element_bytes=each.element_bytes,
+            sizes=list(map(tape.index, each.sizes)),
+            byte_strides=list(map(tape.index, each.byte_strides)),
+            box=list(map(tape.index, each.box)),
+            is_small=each.is_small,
         )
-        for offset, m in layout.slots
-        if isinstance(m, TensorMap)
+        for offset, each in launch.params.tensor_maps.items()
     ]
-    return Ready(
-        _load(launch.kernel, launch.shared_bytes, device),
-        launch.blocks,
-        launch.threads,
-        bytes(layout.data),
-        patches(Pointer),
-        patches(IntArgument),
-        patches(FloatArgument),
-        tensor_maps,
+    return _launcher.Launch(
+        kernel=_load(launch.source, launch.grid.shared_bytes, device),
+        ctas_value=tape.index(launch.grid.ctas),
+        threads=launch.grid.threads,
+        parameter=launch.params.compile(tape),
+        tensor_maps=tensor_maps,
     )
 
 
 def current_stream(device: int) -> int:
-    return torch._C._cuda_getCurrentRawStream(device)
+    return torch_private.current_raw_stream(device)
 
 
 def empty(
     shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, device: int
 ) -> torch.Tensor:
-    if torch._C._cuda_getDevice() == device:  # Inductor's way, in half the time
-        return torch._C._dynamo.guards._empty_strided_cuda(shape, strides, dtype)  # type: ignore[attr-defined]
+    if torch_private.current_cuda_device() == device:  # Inductor's way, in half the time
+        return torch_private.empty_strided_cuda(shape, strides, dtype)
     return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
 
-# Takes a list of tensors and Nones. Gives a key for all that a plan depends on, and the addresses.
-signature = functools.partial(_launcher.signature, vars(torch.Tensor)["__dlpack_c_exchange_api__"])
+# Takes a list of tensors and Nones. Gives a key for their kinds, their sizes, and their addresses.
+signature = functools.partial(_launcher.signature, torch_private.dlpack_exchange_api)
 
 
 _COUNTERS_OF_A_STREAM = 4096
@@ -98,7 +88,7 @@ def _new_counter(device: int, stream: int) -> int:
 
 
 def work_counter(device: int, stream: int) -> tuple[int, torch.Tensor | None]:
-    """The address of a zeroed word, which the kernel must leave zeroed, and its owner if any.
+    """Returns the address of a zeroed word, which the kernel must leave so, and any owner of it.
 
     Launches on one stream never overlap, so they share a word and need no clearing. A graph can
     be replayed on any stream, so a captured launch gets a word of its own: a spare one for good,
@@ -117,21 +107,29 @@ def work_counter(device: int, stream: int) -> tuple[int, torch.Tensor | None]:
 
 class ReadyPlan(NamedTuple):
     device: int
-    launches: list[Ready]
-    buffers: list[Buffer]
-    counts: bool
+    launches: list[_launcher.Launch]
+    buffers: list[tuple[torch.dtype, bool]]  # each one's type, and whether it is zeroed
+    results: Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]  # picks them from those
+    uses_work_counter: bool
     names: list[str]
 
 
-def remember(key: tuple[Any, ...], plan: Plan, device: int) -> ReadyPlan:
-    if len(prepared) >= _MOST_PREPARED:
-        prepared.clear()
+def make_ready(plan: Plan, tape: Tape) -> tuple[_launcher.Formulas, ReadyPlan]:
+    """Loads a plan's kernels. The formulas give each buffer's shape and then its strides."""
     compile_ahead(plan.launches[1:])
-    compiled = [(prepare(launch, device), launch.blocks) for launch in plan.launches]
-    launches = [launch for launch, blocks in compiled if blocks]
-    names = [launch.kernel.name for launch in plan.launches if launch.blocks]
-    ready = prepared[key] = ReadyPlan(device, launches, plan.buffers, plan.counts, names)
-    return ready
+    prepared = [(each, prepare(each, tape, plan.device.index)) for each in plan.launches]
+    prepared = [(each, ready) for each, ready in prepared if each.grid.ctas > 0]
+    first, *others = (Pointer.to(each).slot - plan.first_buffer_slot for each in plan.results)
+    ready = ReadyPlan(
+        device=plan.device.index,
+        launches=[ready for _, ready in prepared],
+        buffers=[(buffer.meta.dtype, buffer.zeroed) for buffer in plan.buffers],
+        results=itemgetter(first, *others) if others else itemgetter(slice(first, first + 1)),
+        uses_work_counter=any(each.params.uses_work_counter for each, _ in prepared),
+        names=[each.source.name for each, _ in prepared],
+    )
+    layouts = [sizes for each in plan.buffers for sizes in (each.meta.shape, each.meta.strides)]
+    return tape.compile(layouts), ready
 
 
 _watchers: list[Callable[[list[str]], None]] = []
@@ -156,18 +154,20 @@ def watching() -> Iterator[list[str]]:
 
 
 def run(
-    plan: ReadyPlan, inputs: list[int], ints: Sequence[int], floats: Sequence[float]
-) -> list[torch.Tensor]:
-    """Takes the inputs' addresses. Returns the buffers."""
-    device, launches, wanted, counts, names = plan
+    plan: ReadyPlan, bound: tuple[bytes, Sequence[Any]], inputs: list[int], floats: Sequence[float]
+) -> Sequence[torch.Tensor]:
+    """Allocates and launches, given the formulas' values and the inputs' addresses."""
+    device, launches, wanted, results, uses_work_counter, names = plan
     for watcher in _watchers:
         watcher(names)
+    values, layouts = bound
     stream = current_stream(device)
-    counter, _counter_owner = work_counter(device, stream) if counts else (0, None)
-    addresses, buffers = [counter, *inputs], []
-    for shape, strides, dtype, zeroed in wanted:
-        buffers.append(buffer := empty(shape, strides, dtype, device))
+    counter, _counter_owner = work_counter(device, stream) if uses_work_counter else (0, None)
+    addresses, buffers, at = [counter, *inputs], [], 0
+    for dtype, zeroed in wanted:
+        buffers.append(buffer := empty(layouts[at], layouts[at + 1], dtype, device))
         addresses.append((buffer.zero_() if zeroed else buffer).data_ptr())
+        at += 2
     for launch in launches:
-        launch.run(stream, addresses, ints, floats)
-    return buffers
+        launch.run(stream, values, addresses, floats)
+    return results(buffers)

@@ -1,18 +1,19 @@
 """Two of `torch.compiler`'s decorators, without the seconds that it takes to import Dynamo."""
 
 import functools
-import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
+
+from torchext.runtime import torch_private
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def assume_constant_result(function: _Function) -> _Function:
     """Has Dynamo call the function while it traces, and keep the result."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    torch_private.mark_constant_result(function)
     return function
 
 
@@ -23,7 +24,7 @@ def never_traced(function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function)
     def call(*args: Any) -> Any:
         if not disabled:
-            if "torch._dynamo" not in sys.modules:
+            if not torch_private.is_dynamo_loaded():
                 return function(*args)
             disabled.append(torch.compiler.disable(function))
         return disabled[0](*args)

@@ -1,65 +1,39 @@
-"""Views of placed tensors, and their form in csrc/common/strided.cuh."""
+"""Batches of strided matrices, as csrc/common/strided.cuh has them."""
 
-from collections.abc import Sequence
-
-from torchext.runtime.launch import NULL, Field, i64
-from torchext.runtime.planning import Placed, pointer
-
-# Of any one dimension. The kernels count it in 32 bits, and may run a tile past its end.
-MOST_ELEMENTS = 2**31 - 2**16
+from torchext.runtime.checks import MAX_SIZE
+from torchext.runtime.params import I64, Struct
+from torchext.runtime.tensor_meta import TensorMeta
 
 
-def check_sizes(op: str, sizes: dict[str, int]) -> None:
-    for name, size in sizes.items():
-        if size > MOST_ELEMENTS:
-            raise ValueError(f"ext::{op}: {name} is {size}, but must be at most {MOST_ELEMENTS}")
-
-
-def view(tensor: Placed, shape: Sequence[int], strides: Sequence[int]) -> Placed:
-    return tensor._replace(spec=tensor.spec._replace(shape=tuple(shape), strides=tuple(strides)))
-
-
-def unsqueezed(tensor: Placed, dim: int) -> Placed:
-    """`dim` is negative."""
-    shape, strides = list(tensor.spec.shape), tensor.strides
-    at = len(shape) + 1 + dim
-    return view(tensor, [*shape[:at], 1, *shape[at:]], [*strides[:at], 0, *strides[at:]])
-
-
-def transposed(tensor: Placed) -> Placed:
-    return view(tensor, *((*s[:-2], s[-1], s[-2]) for s in (tensor.spec.shape, tensor.strides)))
-
-
-def expanded(tensor: Placed, shape: Sequence[int]) -> Placed:
-    return view(tensor, shape, [0] * (len(shape) - len(tensor.strides)) + tensor.strides)
-
-
-def merged(tensors: dict[str, Placed]) -> dict[str, Placed]:
-    """With as few dimensions before the last as they all allow, which may be none."""
+def coalesced(tensors: dict[str, TensorMeta]) -> dict[str, TensorMeta]:
+    """Merges the dimensions before the last as far as all the tensors allow. None may be left."""
     sizes: list[int] = []
     strides: list[list[int]] = []
-    for dim, size in enumerate(next(iter(tensors.values())).spec.shape[:-1]):
+    for dim, size in enumerate(next(iter(tensors.values())).shape[:-1]):
         if size == 1:
             continue
-        steps = [tensor.strides[dim] for tensor in tensors.values()]
-        if sizes and strides[-1] == [size * s for s in steps] and sizes[-1] * size <= MOST_ELEMENTS:
+        steps = [tensor.broadcast_strides[dim] for tensor in tensors.values()]
+        if sizes and strides[-1] == [size * s for s in steps] and sizes[-1] * size <= MAX_SIZE:
             size *= sizes.pop()
             strides.pop()
         sizes.append(size)
         strides.append(steps)
     return {
-        name: view(t, [*sizes, t.spec.shape[-1]], [*(each[i] for each in strides), t.strides[-1]])
-        for i, (name, t) in enumerate(tensors.items())
+        name: tensor.view(
+            shape=[*sizes, tensor.shape[-1]],
+            strides=[*(each[i] for each in strides), tensor.broadcast_strides[-1]],
+        )
+        for i, (name, tensor) in enumerate(tensors.items())
     }
 
 
-def as_stack(tensor: Placed) -> Placed:
-    """With at least one batch dimension before its rows."""
-    return expanded(tensor, (1,) * (3 - len(tensor.strides)) + tensor.spec.shape)
-
-
-def strided(tensor: Placed | None, batch_dims: int) -> Field:
-    if tensor is None:
-        return (NULL, *i64(*[0] * (batch_dims + 2)))
-    assert len(tensor.strides) == batch_dims + 2
-    return (pointer(tensor), *i64(*tensor.strides))
+def strided_params(tensor: TensorMeta | None, batch_dims: int) -> Struct:
+    """Fills a `Strided`, with a null pointer if there is no tensor."""
+    strides = tensor.broadcast_strides if tensor else [0] * (batch_dims + 2)
+    *batch_strides, row_stride, column_stride = map(I64, strides)
+    return {
+        "data": tensor,
+        "batch_strides": {"of": batch_strides},
+        "row_stride": row_stride,
+        "column_stride": column_stride,
+    }

@@ -7,7 +7,10 @@ import torch
 
 from torchext.runtime import driver
 from torchext.runtime.compiler import KernelSource
-from torchext.runtime.launch import Launch, Pointer, TensorMap, i32
+from torchext.runtime.kernel import Grid
+from torchext.runtime.params import Pointer, TensorMap, lay_out
+from torchext.runtime.plan import Launch
+from torchext.runtime.sizes import Tape
 
 WORDS = 8192
 
@@ -18,22 +21,32 @@ def code(*files):
     return "".join(texts)
 
 
-def launch(source, parameter, inputs, out_shape, blocks=1, threads=128, shared_bytes=0):
+def run_launch(source, grid, params, addresses, device, floats=()):
+    """Launches with sizes that are all constants."""
+    tape = Tape()
+    ready = driver.prepare(Launch(source, grid, lay_out(params)), tape, device)
+    values, _ = tape.compile().evaluate(b"", [])
+    ready.run(driver.current_stream(device), values, addresses, floats)
+
+
+def launch(source, params, inputs, out_shape, ctas=1, threads=128, shared_bytes=0):
     """Slot 0 is the input, and slot 1 the result, which starts as zeros."""
     device = inputs.device.index
-    _, addresses = driver.signature([inputs])
+    *_, addresses = driver.signature([inputs])
     out = driver.empty(out_shape, torch.empty(out_shape).stride(), inputs.dtype, device).zero_()
-    ready = driver.prepare(Launch(source, blocks, threads, shared_bytes, parameter), device)
-    ready.run(driver.current_stream(device), [*addresses, out.data_ptr()], [], [])
+    run_launch(
+        source, Grid(ctas, threads, shared_bytes), params, [*addresses, out.data_ptr()], device
+    )
     return out.cpu()
 
 
 def run(name, words, option=0, files=("features.cu",)):
-    maps = (TensorMap(slot, 4, (40, 12, 1, 1), (160, 0, 0), (32, 16, 1, 1)) for slot in (0, 1))
-    parameter = (*maps, Pointer(0), Pointer(1), *i32(option))
-    blocks, threads = (2, 32) if name == "multicast" else (1, 128)
+    shape = {"sizes": (40, 12, 1, 1), "byte_strides": (160, 0, 0), "box": (32, 16, 1, 1)}
+    maps = [TensorMap(base=Pointer(slot), element_bytes=4, **shape) for slot in (0, 1)]
+    ctas, threads = (2, 32) if name == "multicast" else (1, 128)
     source = KernelSource(name, code(*files), "sm_90a")
-    return launch(source, parameter, words, (2048,), blocks, threads, 4 * WORDS + 8)
+    params = [*maps, Pointer(0), Pointer(1), option]
+    return launch(source, params, words, (2048,), ctas, threads, 4 * WORDS + 8)
 
 
 def _swizzled(box):

@@ -176,7 +176,7 @@ PROBE(wgmma_layouts) {
   const u64 layout = u64(p.option & 3) << 62 | u64(1024 >> 4) << 32 | 2048 >> 4 << 16;
   const u64 a = layout | shared_address(shared) >> 4, b = a + (16384 >> 4);
   float d[16] = {};
-  pin(d);
+  fence_operand(d);
   wgmma_fence();
 #define WGMMA(TRANSPOSES)                                                                         \
   asm volatile(                                                                                   \
@@ -199,11 +199,11 @@ PROBE(wgmma_in_fp8) {
   copy(shared, p.in, 8192);
   const u32 a = shared_address(shared) >> 4, b = a + (16384 >> 4);
   float sums[16] = {};
-  pin(sums);
+  fence_operand(sums);
   wgmma_fence();
   for (int i = 0; i < 4; ++i) Wgmma<32>::issue<e4m3, false>(sums, a + 2 * i, b + 2 * i, true);
   wgmma_commit();
   wgmma_wait<0>();
-  pin(sums);
+  fence_operand(sums);
   for (int i = 0; i < 16; ++i) p.out[16 * threadIdx.x + i] = __float_as_uint(sums[i]);
 }

@@ -8,7 +8,7 @@ import torch
 
 from tests.sim import probes
 from torchext.runtime.compiler import KernelSource
-from torchext.runtime.launch import Pointer
+from torchext.runtime.params import Pointer
 
 CASES = 4096
 
@@ -112,7 +112,7 @@ def run(inputs):
           u64* out = p.out + blockIdx.x * 128 + threadIdx.x;
           {chr(10).join(_statement(i, *form) for i, form in enumerate(FORMS))}
         }}"""
-    source, parameter = KernelSource("forms", code, "sm_90a"), (Pointer(0), Pointer(1))
+    source, parameter = KernelSource("forms", code, "sm_90a"), [Pointer(0), Pointer(1)]
     return probes.launch(source, parameter, inputs, (len(FORMS), CASES), CASES // 128)
 
 

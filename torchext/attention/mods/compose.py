@@ -6,11 +6,11 @@ from torchext.attention.mods.program import Op, Program
 
 SCALED_SCORE = Program((Op("score", "f32"),), 0)
 
-_PARTIAL, _FULL = 1, 2  # Coverage, in csrc/common/block_walk.cuh
+_PARTIAL, _FULL = 1, 2  # as in csrc/attention/block_iterator.cuh
 
 
 def within_blocks(mask: Program | None, table_slot: int, first_int: int) -> Program:
-    """A mask that obeys a table of blocks: true in full ones, `mask` in partial ones.
+    """Makes a mask that obeys a table of blocks: true in full ones, `mask` in partial ones.
 
     The two ints from `first_int` on are the block sizes.
     """
@@ -25,9 +25,9 @@ def within_blocks(mask: Program | None, table_slot: int, first_int: int) -> Prog
         emit(Op("truncdiv", "i64", (position, emit(Op("int", "i64", slot=slot)))))
         for slot, position in enumerate(positions, first_int)
     ]
-    coverage = emit(Op("load", "u8", (batch, head, *blocks), slot=table_slot))
+    state = emit(Op("load", "u8", (batch, head, *blocks), slot=table_slot))
     partial, full = (
-        emit(Op("eq", "bool", (coverage, emit(Op("const", "u8", constant=value)))))
+        emit(Op("eq", "bool", (state, emit(Op("const", "u8", constant=value)))))
         for value in (_PARTIAL, _FULL)
     )
     if mask:

@@ -8,20 +8,20 @@ from typing import NamedTuple
 from torchext.attention.mods.program import FLOATS, Op, Program, parse
 
 
-class LookUp(NamedTuple):
+class Gather(NamedTuple):
     load: int  # the position of a `load` from a learned table
-    slope: int  # and of the result's derivative by it
+    partial: int  # and of the result's derivative by it
 
 
 class Derivative(NamedTuple):
     original: Program
     ops: tuple[Op, ...]  # the original's, and more
-    slope: int  # the position of the result's derivative by the score
-    look_ups: tuple[LookUp, ...]
+    partial: int  # the position of the result's derivative by the score
+    gathers: tuple[Gather, ...]
 
     @property
     def results(self) -> list[int]:
-        return [self.original.result, self.slope, *(each.slope for each in self.look_ups)]
+        return [self.original.result, self.partial, *(each.partial for each in self.gathers)]
 
 
 class _Value:
@@ -68,12 +68,12 @@ class _Value:
 
 
 def _share(g: _Value, mine: _Value, other: _Value, beaten: str) -> _Value:
-    """Of a minimum or a maximum. A tie gives each side half, as in `torch.maximum`."""
+    """Differentiates a minimum or a maximum. A tie gives each side half, as in PyTorch."""
     return g.like(0).where(mine.holds(beaten, other), (g * 0.5).where(mine.holds("eq", other), g))
 
 
 def _clamping(beaten: str) -> tuple[Callable[..., _Value], ...]:
-    """The rules of a minimum or a maximum whose first operand takes all of a tie."""
+    """Makes the rules of a minimum or a maximum whose first operand takes all of a tie."""
     return (
         lambda g, y, a, b: g.like(0).where(a.holds(beaten, b), g),
         lambda g, y, a, b: g.where(a.holds(beaten, b)),
@@ -128,7 +128,7 @@ _RULES: dict[str, tuple[Callable[..., _Value] | None, ...]] = {
 
 @functools.lru_cache(maxsize=256)
 def differentiate(program: Program, learned: tuple[int, ...] = ()) -> Derivative:
-    """`learned` has the slots of the captured tensors that need gradients."""
+    """Differentiates a score program by the score, and by the captures in the `learned` slots."""
     ops, live = list(program.ops), program.live()
     varying: set[int] = set()
     for position in live:
@@ -138,30 +138,30 @@ def differentiate(program: Program, learned: tuple[int, ...] = ()) -> Derivative
         if op.type in FLOATS and (is_source or follows):
             varying.add(position)
     result = _Value(ops, program.result)
-    slopes = {program.result: result.like(1)}
-    by_score, look_ups = None, []
+    partials = {program.result: result.like(1)}
+    by_score, gathers = None, []
     for position in reversed(live):
-        op, slope = ops[position], slopes.get(position)
-        if slope is None or position not in varying:
+        op, partial = ops[position], partials.get(position)
+        if partial is None or position not in varying:
             continue
         if op.code == "score":
-            by_score = slope + by_score if by_score else slope
+            by_score = partial + by_score if by_score else partial
         elif op.code == "load":
-            look_ups.append(LookUp(position, slope.position))
+            gathers.append(Gather(position, partial.position))
         values = [_Value(ops, each) for each in (position, *op.operands)]
         for rule, operand in zip(_RULES.get(op.code, ()), op.operands, strict=False):
             if rule and operand in varying:
-                term = rule(slope, *values)
-                slopes[operand] = slopes[operand] + term if operand in slopes else term
+                term = rule(partial, *values)
+                partials[operand] = partials[operand] + term if operand in partials else term
     by_score = by_score or result.like(0)
-    return Derivative(program, tuple(ops), by_score.position, tuple(look_ups))
+    return Derivative(program, tuple(ops), by_score.position, tuple(gathers))
 
 
 @functools.lru_cache(maxsize=256)
 def learnable_slots(score_program: str) -> frozenset[int]:
-    """The captures that have a gradient. One that is only compared, or only masks, has none."""
+    """Returns the captures that have a gradient. One that is only compared, or masks, has none."""
     program = parse(score_program, "score")
     if program is None:
         return frozenset()
     derivative = differentiate(program, tuple(op.slot for op in program.ops if op.code == "load"))
-    return frozenset(derivative.ops[each.load].slot for each in derivative.look_ups)
+    return frozenset(derivative.ops[each.load].slot for each in derivative.gathers)

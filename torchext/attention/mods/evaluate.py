@@ -59,7 +59,7 @@ def evaluate_ops(
     ints: Sequence[int],
     floats: Sequence[float],
 ) -> dict[int, Tensor]:
-    """What the results need, on inputs that broadcast together. A float64 score widens f32."""
+    """Evaluates what the results need, on inputs that broadcast. A float64 score upcasts f32."""
     device = inputs["q"].device
     dtypes = DTYPES | {"f32": inputs["score"].dtype} if "score" in inputs else DTYPES
     values: dict[int, Tensor] = {}

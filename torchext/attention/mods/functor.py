@@ -1,6 +1,6 @@
 """Writes a program as a C++ functor, with each value computed as rarely as it can be.
 
-csrc/common/apply_mods.cuh says when the kernel calls each part.
+csrc/attention/apply_mods.cuh says when the kernel calls each part.
 """
 
 import functools
@@ -19,7 +19,8 @@ from torchext.attention.mods.lowering import (
     lower,
     lower_derivative,
 )
-from torchext.attention.mods.program import DTYPES, Program
+from torchext.attention.mods.program import Program
+from torchext.runtime.kernel import CPP_TYPES
 
 # How many 32-bit words each part may keep. Head and row values hold registers for a whole tile.
 # What does not fit is computed again where it is used.
@@ -29,18 +30,14 @@ _WORTH_KEEPING = 4
 # Above this cost, a copy for each score is slow to compile and overflows the instruction cache.
 _MOST_UNROLLED = 64
 
-_UNCHANGED = Expression("f32", "product", depends=SCORE)
+_UNCHANGED = Expression("f32", "logit", depends=SCORE)
 _NAMES = {HEAD: "head", ROW: "row", COLUMN: "column"}
 _SIGNATURES = {
     HEAD: "Head head(const ModArgs& args, i32 batch_index, i32 head_index)",
     ROW: "Row row(const ModArgs& args, const Head& head, i32 {row})",
     COLUMN: "Column column(const ModArgs& args, const Head& head, i32 {column})",
     SCORE: "{function}(const ModArgs& args, const Head& head, const Row& row, "
-    "const Column& column, f32 product, Position at)",
-}
-ELEMENTS = {dtype: name for name, dtype in DTYPES.items()} | {
-    torch.float16: "f16",
-    torch.bfloat16: "bf16",
+    "const Column& column, f32 logit, Position at)",
 }
 
 
@@ -58,7 +55,7 @@ def _words(value: Expression) -> int:
 
 
 def _in_order(roots: Sequence[Expression], stop: set[Expression]) -> list[Expression]:
-    """Everything that the roots need, operands first, without entering `stop`."""
+    """Lists all that the roots need, operands first, without entering `stop`."""
     order: list[Expression] = []
     seen = set(stop)
     stack = [(root, False) for root in reversed(roots)]
@@ -77,7 +74,7 @@ def _is_free(value: Expression) -> bool:
 
 
 def _choose_kept(results: Sequence[Expression]) -> dict[int, list[Expression]]:
-    """For each part, the values that it hands on. Users are decided before their operands."""
+    """Chooses the values that each part hands on. Users are decided before their operands."""
     order = _in_order(results, set())
     total_cost: dict[Expression, int] = {}
     for value in order:
@@ -106,7 +103,7 @@ def _choose_kept(results: Sequence[Expression]) -> dict[int, list[Expression]]:
 def _body(
     part: int, roots: Sequence[Expression], kept: dict[int, list[Expression]]
 ) -> tuple[list[str], list[str], int]:
-    """The statements that compute `roots`, the roots' names, and the cost."""
+    """Returns the statements that compute `roots`, the roots' names, and the cost."""
     names = {
         value: f"{_NAMES[home]}.v{i}"
         for home, values in kept.items()
@@ -132,12 +129,12 @@ def _write(
     function: str,
     returning: Callable[[list[str]], str],
     active: bool,
-    keys_stay: bool,
+    kv_stationary: bool,
     members: Sequence[str] = (),
 ) -> Functor:
-    """`function` is the type and name of the part that runs for each score."""
+    """Writes a functor. `function` is the type and name of the part that runs for each score."""
     kept = _choose_kept(results)
-    row, column = ("kv", "q") if keys_stay else ("q", "kv")
+    row, column = ("kv", "q") if kv_stationary else ("q", "kv")
     lines = list(members)
     for part, values in kept.items():
         # Booleans are kept as words, since bytes would have to be unpacked.
@@ -192,11 +189,11 @@ def generate(
     program: Program | None,
     wide: bool,
     streamable: frozenset[int] = frozenset(),
-    keys_stay: bool = False,
+    kv_stationary: bool = False,
 ) -> Functor:
-    """With `keys_stay`, the keys are the kernel's rows and the queries its columns."""
-    result = lower(program, wide, streamable, keys_stay) if program else _UNCHANGED
-    written = _write(name, [result], "f32 apply", "".join, program is not None, keys_stay)
+    """Writes a forward mod. With `kv_stationary`, the kernel's rows are the keys."""
+    result = lower(program, wide, streamable, kv_stationary) if program else _UNCHANGED
+    written = _write(name, [result], "f32 apply", "".join, program is not None, kv_stationary)
     if streamable and written.cost > _MOST_UNROLLED:  # a loop cannot index the stream's registers
         return generate(name, program, wide)
     return written
@@ -213,39 +210,44 @@ def _reach(offset: Expression) -> str:
 def generate_derivative(
     program: Program | None,
     wide: bool,
-    keys_stay: bool,
+    kv_stationary: bool,
     gradient_tables: tuple[tuple[int, int], ...],
 ) -> Functor:
-    """A ScoreMod for a backward pass. Each pair is a learned table's slot, and its gradient's."""
+    """Writes a backward ScoreMod. Each pair is a learned table's slot, and its gradient's."""
     results, tables = [_UNCHANGED, Expression("f32", "1.f")], []
     if program:
         slots = dict(gradient_tables)
         derivative = differentiate(program, tuple(slots))
-        results = lower_derivative(derivative, wide, keys_stay, slots)
-        tables = [slots[derivative.ops[each.load].slot] for each in derivative.look_ups]
+        results = lower_derivative(derivative, wide, kv_stationary, slots)
+        tables = [slots[derivative.ops[each.load].slot] for each in derivative.gathers]
 
     def returning(names: list[str]) -> str:
         entries = [
-            f"{{f32({slope}), const_cast<f32*>(args.table{table}.data) + {offset}}}"
-            for table, slope, offset in zip(tables, names[2::2], names[3::2], strict=True)
+            f"{{f32({partial}), const_cast<f32*>(args.table{table}.data) + {offset}}}"
+            for table, partial, offset in zip(tables, names[2::2], names[3::2], strict=True)
         ]
         return f"{{f32({names[0]}), f32({names[1]}), {{{', '.join(entries)}}}}}"
 
     reaches = "".join(f"g == {g} ? {_reach(offset)} : " for g, offset in enumerate(results[3::2]))
     need_score = any(value.depends & SCORE for value in results[1:])
     members = [
-        f"static constexpr bool kSlopesNeedScore = {str(need_score).lower()};",
-        f"static constexpr int kLearned = {len(tables)};",
+        f"static constexpr bool kDerivativesNeedScore = {str(need_score).lower()};",
+        f"static constexpr int kGradientTables = {len(tables)};",
         f"static EXT_DEVICE constexpr Reach reach(int g) {{ return {reaches}kByScore; }}",
     ]
-    function = "Slopes<kLearned> differentiate"
-    return _write("ScoreMod", results, function, returning, program is not None, keys_stay, members)
+    function = "Derivatives<kGradientTables> differentiate"
+    return _write(
+        "ScoreMod", results, function, returning, program is not None, kv_stationary, members
+    )
 
 
 def arguments_struct(tables: Sequence[tuple[torch.dtype, int]], ints: int, floats: int) -> str:
-    """`ModArgs`, given each captured tensor's type and rank, and the counts of numbers."""
+    """Writes `ModArgs`, given each captured tensor's type and rank, and the counts of numbers."""
     fields = [
-        f"Table<{ELEMENTS[dtype]}, {rank}> table{i};" for i, (dtype, rank) in enumerate(tables)
+        f"Table<{CPP_TYPES[dtype]}, {rank}> table{i};" for i, (dtype, rank) in enumerate(tables)
     ]
-    fields += [f"i64 ints[{ints}];"] * bool(ints) + [f"f64 floats[{floats}];"] * bool(floats)
+    if ints:
+        fields.append(f"i64 ints[{ints}];")
+    if floats:
+        fields.append(f"f64 floats[{floats}];")
     return "\n".join(["struct ModArgs {", *(f"  {f}" for f in [*fields, "f32 scale;"]), "};", ""])

@@ -161,7 +161,7 @@ def _integer_arithmetic(op: Op, operands: list[Expression]) -> Expression:
 
 
 def _product(a: Expression, b: Expression) -> Expression:
-    """a * b, with factors that are the same for a whole head gathered into one."""
+    """Multiplies, and gathers the factors that are the same for a whole head into one."""
     if a.depends == HEAD:
         a, b = b, a
     if b.depends == HEAD and a.template == _PRODUCT and a.operands[1].depends == HEAD:
@@ -183,7 +183,7 @@ def _float_arithmetic(op: Op, operands: list[Expression], smooth: bool) -> Expre
 
 
 def _smooth_ops(program: Program) -> set[int]:
-    """The ops whose values are never compared, rounded or used as an index."""
+    """Finds the ops whose values are never compared, rounded or used as an index."""
     rough: set[int] = set()
     for position in reversed(program.live()):
         op = program.ops[position]
@@ -193,21 +193,21 @@ def _smooth_ops(program: Program) -> set[int]:
 
 
 class _Lowering:
-    def __init__(self, wide: bool, streamable: frozenset[int], keys_stay: bool) -> None:
-        self.row_input = "kv" if keys_stay else "q"
+    def __init__(self, wide: bool, streamable: frozenset[int], kv_stationary: bool) -> None:
+        self.row_input = "kv" if kv_stationary else "q"
         self.streamable = streamable
         self.wide = wide
         self.positions = (0, _I32[1] if wide else NARROW_LIMIT + _PAST_THE_END)
         self.known: dict[tuple[object, ...], Expression] = {}
 
     def shared(self, new: Expression) -> Expression:
-        """One object for equal expressions, so that each is computed, and kept, once."""
+        """Gives equal expressions one object, so that each is computed, and kept, once."""
         return self.known.setdefault((new.type, new.template, *map(id, new.operands)), new)
 
     def leaf(self, op: Op) -> Expression:
         if op.code == "score":
-            product = Expression("f32", "product", depends=SCORE)
-            return _product(product, Expression("f32", "args.scale"))
+            logit = Expression("f32", "logit", depends=SCORE)
+            return _product(logit, Expression("f32", "args.scale"))
         if op.code in ("q", "kv"):
             depends = ROW if op.code == self.row_input else COLUMN
             return Expression("i32", op.code, depends=depends, range=self.positions)
@@ -238,7 +238,7 @@ class _Lowering:
         return terms
 
     def summed(self, terms: list[Expression]) -> list[Expression]:
-        """From the least varying term up, so that the partial sums can be hoisted too."""
+        """Adds from the least varying term up, so that the partial sums can be hoisted too."""
         terms = sorted(terms, key=lambda term: term.depends)
         while len(terms) > 1:
             terms[:2] = [self.shared(_integer("{0} + {1}", terms[:2], 1, terms[0].range))]
@@ -308,33 +308,35 @@ class _Lowering:
 
 
 def lower_derivative(
-    derivative: Derivative, wide: bool, keys_stay: bool, gradient_tables: dict[int, int]
+    derivative: Derivative, wide: bool, kv_stationary: bool, gradient_tables: dict[int, int]
 ) -> list[Expression]:
-    """The new score and its slope; then for each look-up, its slope and its gradient's offset.
+    """Returns the new score and its partial; then each gather's partial and gradient offset.
 
     `gradient_tables` has the slot of the gradient for each learned table's slot.
     """
-    lowering, ops = _Lowering(wide, frozenset(), keys_stay), derivative.ops
+    lowering, ops = _Lowering(wide, frozenset(), kv_stationary), derivative.ops
     # The score has to come out as it did in the forward pass.
     smooth = _smooth_ops(derivative.original) | set(range(len(derivative.original.ops), len(ops)))
     values = lowering.lower_all(ops, derivative.results, smooth)
-    results = [values[derivative.original.result], values[derivative.slope]]
-    for load, slope in derivative.look_ups:
+    results = [values[derivative.original.result], values[derivative.partial]]
+    for load, partial in derivative.gathers:
         table = f"args.table{gradient_tables[ops[load].slot]}"
         terms = lowering.offset_terms(table, [values[index] for index in ops[load].operands])
-        results += [values[slope], *(lowering.summed(terms) or [Expression("i32", "0")])]
+        results += [values[partial], *(lowering.summed(terms) or [Expression("i32", "0")])]
     return results
 
 
-def lower(program: Program, wide: bool, streamable: frozenset[int], keys_stay: bool) -> Expression:
-    """The new score. A mask gives the old score or minus infinity.
+def lower(
+    program: Program, wide: bool, streamable: frozenset[int], kv_stationary: bool
+) -> Expression:
+    """Returns the new score. A mask gives the old score or minus infinity.
 
     `streamable` holds the slots of the captured tensors whose layout suits streaming.
     """
-    lowering = _Lowering(wide, streamable, keys_stay)
+    lowering = _Lowering(wide, streamable, kv_stationary)
     values = lowering.lower_all(program.ops, [program.result], _smooth_ops(program))
     result = values[program.result]
     if result.type != "bool":
         return result
-    product = Expression("f32", "product", depends=SCORE)
-    return _make("f32", "{0} ? {1} : -infinity()", [result, product], 1)
+    logit = Expression("f32", "logit", depends=SCORE)
+    return _make("f32", "{0} ? {1} : -infinity()", [result, logit], 1)

@@ -1,6 +1,6 @@
-"""Finds score programs that ignore the position, and only rise or only fall with the product.
+"""Finds score programs that ignore the position, and only rise or only fall with the logit.
 
-The largest new score of a row then follows from its largest or its least product.
+The largest new score of a row then follows from its largest or its least logit.
 """
 
 from typing import NamedTuple
@@ -20,7 +20,7 @@ class _Direction(NamedTuple):
 
 
 def _direction(op: Op, known: dict[int, _Direction]) -> _Direction | None:
-    """Of an op with an operand in `known`. Its others are the same for a whole head."""
+    """Finds the direction of an op with an operand in `known`, and others constant for a head."""
     of_operands = [known.get(operand) for operand in op.operands]
     if op.code in ("neg", "sub") and (last := of_operands[-1]):
         of_operands[-1] = last.turned()
@@ -36,7 +36,7 @@ def _direction(op: Op, known: dict[int, _Direction]) -> _Direction | None:
 
 
 def rises(program: Program, scale: float) -> Program | None:
-    """A mask program that is true where `program` rises, or None if it may both rise and fall."""
+    """Returns a mask program that is true where `program` rises; None if it may also fall."""
     if program.reads("q") or program.reads("kv"):
         return None
     known: dict[int, _Direction] = {}

@@ -1,6 +1,6 @@
-"""In-place operations on stand-ins.
+"""In-place operations on proxies.
 
-A stand-in is changed itself, so that every name for it sees the new value. Later traces use the
+A proxy is changed itself, so that every name for it sees the new value. Later traces use the
 same objects, so the changes are undone when a trace ends.
 """
 
@@ -19,12 +19,12 @@ def note_alias(recorder: Recorder, source: Any, result: Any) -> None:
     recorder.aliases.append([source, result])
 
 
-def _set(recorder: Recorder, stand_in: Any, name: str, value: Any) -> None:
-    recorder.undoing.append(functools.partial(setattr, stand_in, name, getattr(stand_in, name)))
-    setattr(stand_in, name, value)
+def _set(recorder: Recorder, proxy: Any, name: str, value: Any) -> None:
+    recorder.undoing.append(functools.partial(setattr, proxy, name, getattr(proxy, name)))
+    setattr(proxy, name, value)
 
 
-def _refuse(stand_in: Any) -> NoReturn:
+def _refuse(proxy: Any) -> NoReturn:
     raise UnsupportedModError(
         "using a value after an in-place operation on a view or a conversion of it is not "
         "supported; use `x = x + y` for `x += y`"
@@ -33,7 +33,7 @@ def _refuse(stand_in: Any) -> NoReturn:
 
 @functools.cache
 def _retired(kind: type) -> type:
-    """A subclass whose contents cannot be read."""
+    """Makes a subclass whose contents cannot be read."""
     contents = dict.fromkeys(kind.__slots__, property(_refuse))  # type: ignore[attr-defined]
     return type(f"Retired{kind.__name__}", (kind,), {"__slots__": (), **contents})
 
@@ -48,14 +48,14 @@ def _retire_aliases(recorder: Recorder, target: Any) -> None:
 
 
 def overwrite(recorder: Recorder, target: Any, **contents: Any) -> None:
-    """Gives a stand-in a new value. Those that may share its memory can no longer be used."""
+    """Gives a proxy a new value. Those that may share its memory can no longer be used."""
     _retire_aliases(recorder, target)
     for name, value in contents.items():
         _set(recorder, target, name, value)
 
 
 def retire(recorder: Recorder, target: Any) -> None:
-    """For a stand-in that cannot hold its new value."""
+    """Disables a proxy that cannot hold its new value."""
     _retire_aliases(recorder, target)
     _set(recorder, target, "__class__", _retired(target.__class__))
 

@@ -215,7 +215,7 @@ def _masked_fill(r: Recorder, input: Ref, mask: Any, value: Any) -> Ref:
 
 @functools.cache
 def _share_of_a_tie(function: str, side: str, by_number: bool) -> float:
-    """The part of the gradient that a value equal to its bound gets. PyTorch's releases differ."""
+    """Measures the share of the gradient for a value at its bound. PyTorch's releases differ."""
 
     def ask() -> float:
         value = torch.zeros((), requires_grad=True)
@@ -274,7 +274,7 @@ def _silu(r: Recorder, input: Ref, inplace: bool = False) -> Ref:
 def _softplus(r: Recorder, input: Ref, beta: Any = 1.0, threshold: Any = 20.0) -> Ref:
     scaled = _mul(r, input, beta)
     is_linear = r.compare("gt", scaled, threshold)
-    # There the exponential may be infinite, and its slope times zero would be NaN.
+    # There the exponential may be infinite, and its partial times zero would be NaN.
     power = r.arithmetic("exp", r.where(is_linear, r.constant(0, scaled.type), scaled))
     return r.where(is_linear, input, r.arithmetic("div", r.arithmetic("log1p", power), beta))
 

@@ -75,7 +75,7 @@ class Op:
 
 
 def needed_for(ops: Sequence[Op], results: Sequence[int]) -> list[int]:
-    """The positions of the ops that the results depend on, in order."""
+    """Returns the positions of the ops that the results depend on, in order."""
     needed = set(results)
     for position in range(max(results), -1, -1):
         if position in needed:
@@ -96,12 +96,12 @@ class Program:
 
 
 def serialize(rows: Sequence[Sequence[Any]], result: int) -> str:
-    """A row is an op as the text has it: the code, the type, then the arguments."""
+    """Writes a program's text. A row is an op: the code, the type, then the arguments."""
     return json.dumps({"version": VERSION, "ops": rows, "result": result}, separators=(",", ":"))
 
 
 def excess_cost(rows: Sequence[Sequence[Any]]) -> str | None:
-    """Why these ops would take minutes to compile, or None."""
+    """Returns why these ops would take minutes to compile, or None."""
     count = sum(code in _COSTLY and type_name in FLOATS for code, type_name, *_ in rows)
     if count <= MAX_COSTLY_OPS:
         return None
@@ -112,7 +112,7 @@ def text_of(program: Program) -> str:
     def arguments(op: Op) -> list[Any]:
         if op.code == "const":
             return [float(op.constant).hex() if op.type in FLOATS else op.constant]
-        return [*[op.slot] * (op.code in SLOTTED), *op.operands]
+        return [op.slot, *op.operands] if op.code in SLOTTED else [*op.operands]
 
     return serialize([(op.code, op.type, *arguments(op)) for op in program.ops], program.result)
 

@@ -29,7 +29,7 @@ def _magnitude(bounds: Range) -> int:
 
 
 def bound(code: str, operands: Sequence[Range]) -> Range | None:
-    """The range of the result in unbounded integers, or None when it is not known."""
+    """Returns the range of the result in unbounded integers, or None when it is not known."""
     if code in _AT_CORNERS:
         corners = [_AT_CORNERS[code](*corner) for corner in itertools.product(*operands)]
         return min(corners), max(corners)

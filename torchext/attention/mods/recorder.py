@@ -27,7 +27,7 @@ class UnsupportedModError(NotImplementedError):
 
     @property
     def summary(self) -> str:
-        """Both on one line, for a warning."""
+        """Puts the reason and the place on one line, for a warning."""
         return f"{self.problem} ({self.line})" if self.line else self.problem
 
 
@@ -85,7 +85,7 @@ class Arguments:
         return function(*args, **kwargs)
 
     def on_device(self, scalar: Any, dtype: torch.dtype) -> Tensor:
-        """A host value that only exists at run time, as a tensor. A product needs no copy."""
+        """Makes a tensor of a host value that exists at run time. Multiplying needs no copy."""
         one = self.compute(torch.ones, (), dtype=dtype, device=self.device)
         return self.compute(torch.mul, one, scalar)
 
@@ -100,7 +100,7 @@ _KINDS: dict[type, str] = {
 
 
 def _promotions() -> dict[tuple[str, str], str]:
-    """PyTorch's result type for each pair of kinds. A mod's tensors have no dimensions."""
+    """Tabulates PyTorch's result type for each pair of kinds, for tensors with no dimensions."""
     examples: dict[str, Any] = {"int": 1, "float": 1.0}
     examples |= {name: torch.empty((), dtype=kind, device="meta") for name, kind in DTYPES.items()}
     return {
@@ -160,7 +160,7 @@ class Recorder:
         return child.ref
 
     def constant(self, value: float, type_name: str) -> Ref:
-        """A number that is part of the program, and so of the compiled kernel."""
+        """Records a number that is part of the program, and so of the compiled kernel."""
         if type_name in FLOATS:
             return self.emit("const", type_name, float(value).hex())
         return self.emit("const", type_name, bool(value) if type_name == "bool" else int(value))
@@ -233,7 +233,7 @@ class Recorder:
         return self.emit("load", type_of_dtype(tensor.dtype), slot, *positions)
 
     def scalar_tensor(self, tensor: Tensor) -> Ref:
-        """An operand for a captured tensor with no dimensions."""
+        """Makes an operand of a captured tensor with no dimensions."""
         type_name = type_of_dtype(tensor.dtype)
         if type_name == "f64" and not self.keeps_doubles:
             type_name = "f32"

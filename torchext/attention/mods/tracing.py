@@ -10,8 +10,8 @@ from torch import fx
 
 from torchext.attention.mods import mutation
 from torchext.attention.mods.program import INPUTS, excess_cost, serialize
+from torchext.attention.mods.proxies import Scalar, single_value
 from torchext.attention.mods.recorder import Arguments, Prefix, Recorder, UnsupportedModError
-from torchext.attention.mods.stand_ins import Scalar, single_value
 
 _LIBRARIES = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[2]}/")
 _CHANGE_NOTHING = (("score", "f32"), ("const", "bool", True))
@@ -32,7 +32,7 @@ class Tracer:
         self.starts: dict[tuple[int, int], Prefix] = {}
 
     def begin(self, arguments: Arguments) -> tuple[Scalar, ...]:
-        """What to call the mod with."""
+        """Returns the proxies to call the mod with."""
         # A shortcut has its numbers' slots built in, and those follow the other mod's numbers.
         taken = len(arguments.ints), len(arguments.floats)
         start = self.starts.get(taken)
@@ -76,7 +76,7 @@ def _users_line(error: Exception, mod: Callable[..., Any]) -> str:
 
 
 def trace(mod: Callable[..., Any] | None, kind: str, arguments: Arguments) -> str:
-    """The mod's program. The tensors and numbers that it uses are added to `arguments`."""
+    """Returns the mod's program, and adds the tensors and numbers that it uses to `arguments`."""
     if mod is None:
         return ""
     idle = _idle_tracers[kind]
@@ -94,7 +94,7 @@ def trace(mod: Callable[..., Any] | None, kind: str, arguments: Arguments) -> st
 
 
 def source_line(node: fx.Node) -> str:
-    """The innermost line of the user's code that made a node."""
+    """Returns the innermost line of the user's code that made a node."""
     lines = [line.strip() for line in (node.stack_trace or "").splitlines()]
     for place, text in reversed(list(zip(lines, [*lines[1:], ""], strict=False))):
         if place.startswith('File "') and not place[6:].startswith(_LIBRARIES):

@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._subclasses import FakeTensor
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from torchext.inductor.attention import fused, written
@@ -13,6 +12,8 @@ from torchext.inductor.decisions import Declined, Swap, report_fault, report_ref
 from torchext.inductor.dynamo_graph import example, walk
 from torchext.inductor.rewrite import Edits, Rewrite
 from torchext.inductor.settings import Settings
+from torchext.runtime import torch_private
+from torchext.runtime.torch_private import FakeTensor
 
 # PyTorch's API has more spellings than anyone can list, and none may break a compile.
 _UNFORESEEN = (
@@ -45,7 +46,7 @@ def swap_attention(module: fx.GraphModule, settings: Settings) -> list[Swap]:
     owners: set[Any] = {node.graph.owning_module for node in sites}
     swaps = []
     for node in sites:
-        span = None if node._erased else find_span(node)
+        span = None if torch_private.is_erased(node) else find_span(node)
         if not span and node.target not in fused.TARGETS:
             continue
         rewrite = Rewrite(sites[span.second if span else node], edits)

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._subclasses import FakeTensor
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from torchext.attention.mods.program import TYPE_OF_DTYPE
@@ -26,6 +25,7 @@ from torchext.inductor.dynamo_graph import (
     writes_elsewhere,
 )
 from torchext.inductor.rewrite import Rewrite
+from torchext.runtime.torch_private import FakeTensor
 
 # Beyond these, nodes are read. So a swap's time stays linear in the graph, even where views make
 # the elements of one node many, and a program stays within its limits.
@@ -50,7 +50,7 @@ class Elements:
         self.special: dict[fx.Node, Callable[[Index], Term]] = {}
 
     def at(self, node: fx.Node, index: Index, reader: fx.Node) -> Term:
-        """As `reader` finds it. The index may be that of a tensor to which it is broadcast."""
+        """Returns an element as `reader` finds it. The index may be that of a broadcast."""
         try:
             return self._element(node, index, reader)
         except _Opaque:
@@ -172,7 +172,7 @@ class Elements:
         return cast(make("add", torch.int64, steps, terms.integer(start)), example(node).dtype)
 
     def _gathered(self, node: fx.Node, index: Index) -> Term:
-        """For a subscript of neighbouring integer tensors and whole dimensions."""
+        """Reads a subscript of neighbouring integer tensors and whole dimensions."""
         table: Any = node.args[0]
         if not isinstance(example(table), FakeTensor):
             raise _Opaque

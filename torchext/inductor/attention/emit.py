@@ -8,13 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from torchext.attention import cuda, dropout, op
-from torchext.attention.call import Call
+from torchext.attention import dropout, limits, op
+from torchext.attention.args import AttentionArgs, Wanted
+from torchext.attention.checks import check_forward
 from torchext.attention.mods.derivative import learnable_slots
 from torchext.attention.mods.recorder import UnsupportedModError
-from torchext.attention.plans import limits
-from torchext.attention.problem import check
-from torchext.attention.request import Request
+from torchext.attention.traced import Given, Mod, with_mods
 from torchext.inductor.attention import masks, views
 from torchext.inductor.attention.programs import GraphArguments, as_mod
 from torchext.inductor.decisions import Declined, Swap, declining_what_ops_refuse
@@ -27,39 +26,48 @@ def require_kernel(gpu: Gpu | None, dtype: torch.dtype, qk_dim: Any, v_dim: Any)
     if dtype.itemsize == 1:
         raise Declined(f"its result is {dtype}, and ours would be torch.bfloat16")
     if gpu and (reason := limits.limitation(gpu, dtype, qk_dim, v_dim)):
-        raise Declined(reason, "use bf16, fp16 or autocast" * (dtype.itemsize > 2))
+        raise Declined(reason, "use bf16, fp16 or autocast" if dtype.itemsize > 2 else "")
 
 
-def _compile_ahead(call: Call, trains: bool) -> None:
-    """NVRTC then works while Inductor does."""
-    problem = call._replace(q_block=hint(call.q_block), kv_block=hint(call.kv_block)).problem(
-        hinted
+def _compile_ahead(args: AttentionArgs[Tensor], trains: bool) -> None:
+    """Starts NVRTC, which then works while Inductor does."""
+    example_args = args.map_tensors(hinted).replace(
+        q_block=hint(args.q_block),
+        kv_block=hint(args.kv_block),
+        ints=args.ints and list(map(hint, args.ints)),
     )
-    slots = learnable_slots(call.score_program)
-    learned = tuple(i for i, t in enumerate(call.captures or ()) if t.requires_grad and i in slots)
+    slots = learnable_slots(args.score_program)
+    learned = [i for i, t in enumerate(args.captures or ()) if t.requires_grad and i in slots]
     with declining_what_ops_refuse():
-        cuda.compile_ahead(problem, learned if trains else None)
+        op.compile_ahead(example_args, learned if trains else None)
 
 
-def attend(rewrite: Rewrite, request: Request, count: int = 2) -> tuple[Tensor, Any, Swap]:
-    """Gives out, and all the op's results."""
+def attend(
+    rewrite: Rewrite,
+    given: Given,
+    score_mod: Mod | None,
+    mask_mod: Mod | None,
+    wanted: Wanted = "lse",
+) -> tuple[Tensor, Any, Swap]:
+    """Adds the op to the graph. Returns out, all its results, and the swap."""
     dtype = rewrite.result.dtype  # differs under autocast, which custom ops do not follow
-    q, k, v = (t if t.dtype == dtype else rewrite.method("to", t, dtype) for t in request[:3])
+    cast = {n: rewrite.method("to", given[n], dtype) for n in "qkv" if given[n].dtype != dtype}
     try:
-        call = request._replace(q=q, k=k, v=v).traced(GraphArguments(rewrite))
+        args = with_mods({**given, **cast}, score_mod, mask_mod, read=GraphArguments(rewrite))
     except UnsupportedModError as error:
         raise Declined(str(error), "keep to the operations in docs/mods.md") from None
     with declining_what_ops_refuse():
-        check(call.problem())
-    learns = rewrite.result.requires_grad and any(t.requires_grad for t in call.captures or ())
+        check_forward(args.described())
+    learns = rewrite.result.requires_grad and any(t.requires_grad for t in args.captures or ())
     if learns and torch.are_deterministic_algorithms_enabled():
         raise Declined(
             "the kernels' gradient of a bias or a captured tensor is not deterministic",
             "freeze that tensor, or turn deterministic algorithms off",
         )
-    _compile_ahead(call, rewrite.result.requires_grad)
-    results = rewrite.call(op.with_results(count), *call)
-    swap = Swap(op.with_results(count), call, rewrite.result.requires_grad)
+    _compile_ahead(args, rewrite.result.requires_grad)
+    overload = op.giving(wanted).overload
+    results = rewrite.call(overload, *args)
+    swap = Swap(overload, tuple(args), trains=rewrite.result.requires_grad)
     return rewrite.call(operator.getitem, results, 0), results, swap
 
 
@@ -77,11 +85,11 @@ def attend_to_scores(
     except UnsupportedModError as error:
         raise Declined(str(error), "keep to the operations in docs/mods.md") from None
     seed = rewrite.call(dropout.new_seed, q.device) if dropout_p else None
-    extras = found.bottom_right, dropout_p, seed, None, sinks, None, None, None
-    mods = as_mod(rewrite, found.score), as_mod(rewrite, found.mask)
-    out, results, swap = attend(
-        rewrite, Request(q, k, v, scale, found.causal, *mods, found.blocks, extras)
-    )
+    given = {"q": q, "k": k, "v": v, "scale": scale, "sinks": sinks, **found.blocks}
+    given |= {"causal": found.causal, "bottom_right": found.bottom_right}
+    given |= {"dropout_p": dropout_p, "seed": seed}
+    score_mod, mask_mod = as_mod(rewrite, found.score), as_mod(rewrite, found.mask)
+    out, results, swap = attend(rewrite, given, score_mod, mask_mod)
     if found.needs_nan:
         lse = rewrite.method("unsqueeze", rewrite.call(operator.getitem, results, 1), 3)
         out = rewrite.method("masked_fill", out, rewrite.method("isneginf", lse), math.nan)
@@ -110,7 +118,7 @@ def _goes_unnoticed(rewrite: Rewrite, node: fx.Node, value: Tensor) -> bool:
 
 
 def replace(rewrite: Rewrite, node: fx.Node, out: Tensor) -> None:
-    """Later nodes may view the result, so its dimensions must keep their order in memory."""
+    """Replaces the node, keeping its dimensions' order in memory, for later nodes that view it."""
     if not _goes_unnoticed(rewrite, node, out):
         original = example(node)
         order = sorted(range(original.ndim), key=lambda dim: -hint(original.stride(dim)))

@@ -23,7 +23,7 @@ class Fill(NamedTuple):
 
 
 def _factor(term: Term, operand: Term) -> float | None:
-    """By which `term` multiplies its operand, if that is a positive constant."""
+    """Returns the factor by which `term` multiplies its operand, if it is a positive constant."""
     others = [number(x) for x in term.args if x is not operand]
     if len(others) != 1 or not others[0] or not 0 < others[0] < math.inf or term.kwargs:
         return None
@@ -33,7 +33,7 @@ def _factor(term: Term, operand: Term) -> float | None:
 
 
 def split_scale(term: Term) -> tuple[float, Term]:
-    """The constant factors that come first, which the op applies for free, and the rest."""
+    """Splits off the constant factors that come first, which the op applies for free."""
     scale = 1.0
     while True:
         uses = [part for part in term.parts() if SCORE in part.operands()]
@@ -44,7 +44,7 @@ def split_scale(term: Term) -> tuple[float, Term]:
 
 
 def _summands(term: Term) -> list[Term]:
-    """The operands by which a change in the score passes on at about its size."""
+    """Returns the operands by which a change in the score passes on at about its size."""
     name, args = term.name, term.args
     if not term.dtype.is_floating_point or term.kwargs:
         return []
@@ -60,7 +60,7 @@ def _summands(term: Term) -> list[Term]:
 
 
 def without(fills: list[Fill], term: Term) -> Term:
-    """The term where all of them are visible."""
+    """Returns the term where all of them are visible."""
     return terms.substituted(term, {fill.term: fill.otherwise for fill in fills})
 
 
@@ -82,7 +82,7 @@ class Chain:
         self.is_modest = all(scaled.of(part).magnitude < -HUGE for part in self._scored)
 
     def _bias_of(self, term: Term) -> Term:
-        """The term with zero for each part that depends on the score in any other way."""
+        """Returns the term with zero for each part that depends on the score in any other way."""
         if not term.reads(SCORE):
             return term
         summands = _summands(term)
@@ -93,7 +93,9 @@ class Chain:
         return make(term.name, torch.promote_types(term.dtype, torch.float32), *args)
 
     def _as_fill(self, term: Term) -> Fill | None:
-        for hidden in (2, 1) if term.name == "where" and _summands(term) else ():
+        if term.name != "where" or not _summands(term):
+            return None
+        for hidden in (2, 1):
             value = number(term.args[hidden])
             if value is None or not value <= 2 * HUGE:
                 continue
@@ -105,7 +107,7 @@ class Chain:
         return None
 
     def fills(self) -> list[Fill]:
-        """Those that lie on every score's way, the outer ones first."""
+        """Finds the fills that lie on every score's way, the outer ones first."""
         found, parts = [], [self.term]
         seen = set(parts)
         for part in parts:

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import guard_scalar
-from torch.utils._pytree import tree_leaves
 
-from torchext.attention.flex import WHOLE_LENGTH_BLOCK
+from torchext.attention.api import WHOLE_LENGTH_BLOCK
+from torchext.attention.args import LIST_NAMES
 from torchext.attention.mods import tracing
-from torchext.attention.mods.stand_ins import Traced
-from torchext.attention.request import Mod, Request
+from torchext.attention.mods.proxies import Traced
+from torchext.attention.traced import Mod
 from torchext.inductor.attention import emit, masks, speed, terms
 from torchext.inductor.attention.elements import Elements
 from torchext.inductor.attention.operands import Operand, as_heads, without_copies
@@ -23,6 +23,7 @@ from torchext.inductor.dynamo_graph import argument, example, fixed, is_same
 from torchext.inductor.rewrite import Rewrite
 from torchext.inductor.settings import Settings
 from torchext.runtime.device import Gpu
+from torchext.runtime.torch_private import tree_leaves
 
 _SDPA = (
     torch.nn.functional.scaled_dot_product_attention,
@@ -70,11 +71,11 @@ def _sdpa_scores(rewrite: Rewrite) -> masks.Scores:
 
 
 def _swap_sdpa(rewrite: Rewrite, nodes: Sequence[fx.Node], gpu: Gpu | None) -> Swap:
-    """With a GPU, it must be faster there."""
+    """Swaps an SDPA node. Given a GPU, it declines unless the op is faster there."""
     node, tensors = rewrite.node, _sdpa_operands(rewrite, nodes)
     if gpu:
-        rival = "plain" if argument(node, 3, "attn_mask") is None else "masked"
-        speed.require_a_gain(gpu, tensors, rewrite.result.requires_grad, rival)
+        is_plain, trains = argument(node, 3, "attn_mask") is None, rewrite.result.requires_grad
+        speed.require_a_gain(gpu, tensors, trains, baseline="plain" if is_plain else "masked")
     scale = None if (given := argument(node, 6, "scale")) is None else float(fixed(given))
     dropout_p = float(fixed(argument(node, 4, "dropout_p", default=0.0)))
     out, swap = emit.attend_to_scores(rewrite, tensors, scale, _sdpa_scores(rewrite), dropout_p)
@@ -108,13 +109,18 @@ def _swap_flex(rewrite: Rewrite) -> Swap:
             "with BACKEND='FLASH', the base of lse depends on PyTorch's version",
             "leave BACKEND out",
         )
-    mods = (
-        _graph_mod(rewrite, score_graph, score_captures),
-        _graph_mod(rewrite, mask_graph, mask_captures),
+    given = {"q": q, "k": k, "v": v, "scale": float(guard_scalar(scale))}
+    if not no_block_mask:
+        given |= dict(
+            zip((*LIST_NAMES, "q_block", "kv_block"), (*lists, *block_sizes), strict=True)
+        )
+    out, results, swap = emit.attend(
+        rewrite,
+        given,
+        score_mod=_graph_mod(rewrite, score_graph, score_captures),
+        mask_mod=_graph_mod(rewrite, mask_graph, mask_captures),
+        wanted="max_scores" if 2 in used else "lse",
     )
-    blocks = () if no_block_mask else (*lists, *block_sizes)
-    request = Request(q, k, v, float(guard_scalar(scale)), False, *mods, blocks)
-    out, results, swap = emit.attend(rewrite, request, 3 if 2 in used else 2)
     for output in outputs:
         if not output.users:
             rewrite.graph.erase_node(output)

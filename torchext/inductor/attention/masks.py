@@ -15,8 +15,10 @@ import torch
 from torch import Tensor
 
 from torchext.attention import mask_ops
+from torchext.attention.args import LIST_NAMES
+from torchext.attention.block_sources import FEW_KEYS
+from torchext.attention.kernels.decode import MAX_QUERIES
 from torchext.attention.mods.tracing import trace
-from torchext.attention.plans import coverage, decode
 from torchext.inductor.attention import fills as filling
 from torchext.inductor.attention import terms
 from torchext.inductor.attention.fills import Chain, Fill
@@ -43,7 +45,7 @@ class Masked(NamedTuple):
     mask: Term
     causal: bool
     bottom_right: bool
-    blocks: tuple[Any, ...]
+    blocks: dict[str, Any]
     needs_nan: bool  # in the rows for which the op finds no key
 
 
@@ -54,13 +56,13 @@ class _Parted(NamedTuple):
 
 
 def _sizes(rewrite: Rewrite, term: Term, shape: tuple[Any, ...]) -> list[Any]:
-    """Of the scores, with 1 for the batch and the heads if the term ignores them."""
+    """Returns the scores' sizes, with 1 for the batch and the heads if the term ignores them."""
     used = term.reads(BATCH), term.reads(HEAD), True, True
     return [rewrite.size(n) if is_used else 1 for n, is_used in zip(shape, used, strict=True)]
 
 
 def _once(rewrite: Rewrite, op: Any, term: Term, shape: tuple[Any, ...]) -> list[Tensor]:
-    """The results of one of `mask_ops`, which all layers with that term share."""
+    """Calls one of `mask_ops`, once for all the layers with that term."""
     is_mask, sizes = term.dtype == torch.bool, _sizes(rewrite, term, shape)
 
     def run() -> list[Tensor]:
@@ -75,7 +77,7 @@ def _once(rewrite: Rewrite, op: Any, term: Term, shape: tuple[Any, ...]) -> list
 
 
 def _row_fills(rewrite: Rewrite, bias: Term, among: Term, shape: tuple[Any, ...]) -> Term:
-    """Of each row, the largest bias where `among` holds, if that is huge and negative; or zero."""
+    """Finds each row's largest bias where `among` holds, if that is huge and negative; or zero."""
     bias = make("where", _REAL, among, terms.cast(bias, _REAL), _HIDDEN)
     (table,) = _once(rewrite, mask_ops.hidden_row_fills, bias, shape)
     index = [x if bias.reads(x) else terms.ZERO for x in (BATCH, HEAD, Q)]
@@ -94,7 +96,7 @@ def _may_be_infinite(chain: Chain, bias: Term) -> bool:
 
 
 def _by_row(term: Term, fill: Fill, shift: Term) -> Term:
-    """The only fill follows from the row, so its mask need not be evaluated for each score."""
+    """Handles a lone fill that follows from the row, without a mask for each score."""
     chosen = make("where", _REAL, make("ne", torch.bool, shift, 0.0), shift, fill.otherwise)
     return terms.substituted(term, {fill.term: shift if number(fill.otherwise) == 0 else chosen})
 
@@ -102,7 +104,7 @@ def _by_row(term: Term, fill: Fill, shift: Term) -> Term:
 def _with_irregular_rows(
     rewrite: Rewrite, chain: Chain, visible: Term, is_proved: bool, shape: tuple[Any, ...]
 ) -> tuple[Term, Term, Term]:
-    """The score, each row's shift, and the condition that keeps all the keys of irregular rows."""
+    """Returns the score, each row's shift, and the condition that keeps irregular rows whole."""
     fills, term = chain.fills(), chain.term
     shift = _row_fills(rewrite, chain.bias, visible, shape)
     if not fills:
@@ -121,6 +123,12 @@ def _with_irregular_rows(
 
 
 def _part(rewrite: Rewrite, scores: Scores, shape: tuple[Any, ...]) -> _Parted:
+    """Moves fills out of the score and into the mask, as far as that keeps eager's result.
+
+    Take `where(keep, s, -1e9)`. In a row with a kept key, the fill leaves no probability, so `keep`
+    is a mask. In a row with none, eager attends to all keys alike. Such a row is irregular: it
+    keeps all its keys, and is shifted by -1e9 so that its scores stay in range.
+    """
     chain, conditions = Chain(scores.term, shape), terms.conditions_of(scores.visible)
     wants_nan = scores.empty_rows_are_nan and not scores.has_sinks
     # These leave no weight even if they hide a whole row, just as the op's own mask does.
@@ -158,7 +166,7 @@ def _part(rewrite: Rewrite, scores: Scores, shape: tuple[Any, ...]) -> _Parted:
 
 
 def masked(rewrite: Rewrite, scores: Scores, shape: tuple[Any, ...]) -> Masked:
-    """`shape` has the batch, the heads, the queries and the keys."""
+    """Splits scores of [batch, heads, queries, keys] into mods, causal flags and block lists."""
     score, conditions, needs_nan = _part(rewrite, scores, shape)
     q_len, kv_len = shape[2:]
     causal = [each for each in conditions if terms.is_causal(each)]
@@ -166,7 +174,9 @@ def masked(rewrite: Rewrite, scores: Scores, shape: tuple[Any, ...]) -> Masked:
         each for each in conditions if not causal and terms.is_causal(each, kv_len - q_len)
     ]
     mask = terms.all_of([c for c in dict.fromkeys(conditions) if c not in causal + bottom_right])
-    blocks: tuple[Any, ...] = ()
-    if mask != TRUE and hint(q_len) > decode.MOST_QUERIES and hint(kv_len) > coverage.FEW_KEYS:
-        blocks = (*_once(rewrite, mask_ops.mask_blocks, mask, shape), *[mask_ops.BLOCK] * 2)
+    blocks: dict[str, Any] = {}
+    if mask != TRUE and hint(q_len) > MAX_QUERIES and hint(kv_len) > FEW_KEYS:
+        lists = _once(rewrite, mask_ops.MASK_BLOCKS.overload, mask, shape)
+        blocks = dict(zip(LIST_NAMES, lists, strict=True))
+        blocks |= {"q_block": mask_ops.BLOCK, "kv_block": mask_ops.BLOCK}
     return Masked(score, mask, bool(causal + bottom_right), bool(bottom_right), blocks, needs_nan)

@@ -1,4 +1,4 @@
-"""Reads matrix products as einsums, and finds attention's operands behind their copies."""
+"""Reads matmuls as einsums, and finds attention's operands behind their copies."""
 
 import math
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from torchext.inductor.decisions import Declined
 from torchext.inductor.dynamo_graph import argument, example, is_same, name_of, source_of
 from torchext.inductor.rewrite import Rewrite
 
-PRODUCTS = {"matmul", "mm", "bmm", "baddbmm", "einsum"}
+MATMULS = {"matmul", "mm", "bmm", "baddbmm", "einsum"}
 Label = str | int  # a number counts the broadcast dimensions from their end
 
 
@@ -25,14 +25,14 @@ class Operand(NamedTuple):
         return example(self.node).shape[self.labels.index(label)] if label in self.labels else 1
 
 
-class Product(NamedTuple):
+class Matmul(NamedTuple):
     operands: tuple[Operand, Operand]
     labels: tuple[Label, ...]  # of the result
 
     def summed(self) -> Label:
         left, right = (set(operand.labels) - set(self.labels) for operand in self.operands)
         if left != right or len(left) != 1:
-            raise Declined("a product does not sum over one dimension", "write it with matmul")
+            raise Declined("a matmul does not sum over one dimension", "write it with matmul")
         return left.pop()
 
 
@@ -42,7 +42,7 @@ def _labels(text: str, rank: int) -> tuple[Label, ...]:
     return (*before, *broadcast, *after)
 
 
-def product_of(node: fx.Node) -> Product:
+def matmul_of(node: fx.Node) -> Matmul:
     name, equation = name_of(node), "...mk,...kn->...mn"
     first = int(name == "baddbmm")
     tensors: Any = [
@@ -60,12 +60,12 @@ def product_of(node: fx.Node) -> Product:
         )
         is_plain = all(len(set(x.labels)) == len(x.labels) for x in (left, right))
         if is_plain and "out" not in node.kwargs:
-            return Product((left, right), _labels(result, example(node).ndim))
-    raise Declined("a product is not one of two stacks of matrices", "write it with matmul")
+            return Matmul((left, right), _labels(result, example(node).ndim))
+    raise Declined("a matmul is not one of two stacks of matrices", "write it with matmul")
 
 
 def _before_repeating(operand: Operand, head: Label) -> Operand | None:
-    """If the node repeats each head, as `repeat_kv` does."""
+    """Returns the source if the node repeats each head, as `repeat_kv` does."""
     node, labels, _ = operand
     if head not in labels:
         return None
@@ -105,7 +105,7 @@ def _earlier(operand: Operand, dtype: torch.dtype, head: Label | None) -> Operan
 
 
 def without_copies(rewrite: Rewrite, operand: Operand, dim: Label, head: Label | None) -> Operand:
-    """The earliest tensor with the same rows, whose heads are repeated only if `head` is None."""
+    """Finds the earliest tensor with the same rows. Its heads repeat only if `head` is None."""
     best, writes = operand, rewrite.edits.writes
     while earlier := _earlier(operand, rewrite.result.dtype, head):
         value, made, read = example(earlier.node), operand.node, operand.reader
@@ -125,7 +125,7 @@ def without_copies(rewrite: Rewrite, operand: Operand, dim: Label, head: Label |
 def as_heads(
     rewrite: Rewrite, operand: Operand, labels: Sequence[Label], sizes: Sequence[Any], batch: Any
 ) -> Tensor:
-    """As [batch, heads, length, dim]. `sizes` are those of `labels` but for the last two."""
+    """Views it as [batch, heads, length, dim]. `sizes` are for `labels` but the last two."""
     tensor, present = rewrite.value(operand.node), [x for x in labels if x in operand.labels]
     order = [operand.labels.index(x) for x in (*(set(operand.labels) - set(labels)), *present)]
     if order != sorted(order):

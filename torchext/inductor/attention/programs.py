@@ -8,9 +8,9 @@ from torch import Tensor
 
 from torchext.attention.mods.operations import OPERATIONS
 from torchext.attention.mods.program import FLOATS, NARROWINGS, TYPE_OF_DTYPE
+from torchext.attention.mods.proxies import Scalar
 from torchext.attention.mods.recorder import Arguments, Recorder, Ref
-from torchext.attention.mods.stand_ins import Scalar
-from torchext.attention.request import Mod
+from torchext.attention.traced import Mod
 from torchext.inductor.attention.terms import BATCH, HEAD, KV, SCORE, Q, Term, number
 from torchext.inductor.dynamo_graph import is_same
 from torchext.inductor.rewrite import Rewrite
@@ -29,7 +29,7 @@ class GraphArguments(Arguments):
 
 
 def _table(rewrite: Rewrite, load: Term) -> tuple[Tensor, list[Term]]:
-    """A table with a value for each score is given contiguous keys, which kernels read fastest."""
+    """Captures a table. One with a value for each score gets contiguous keys, for speed."""
     node, version, *index = load.args
     table = rewrite.value(node)
     if not (Q in index and KV in index):

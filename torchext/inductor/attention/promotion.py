@@ -30,7 +30,7 @@ _TESTS = ("isnan", "isinf", "isfinite")
 
 
 def operation_of(node: fx.Node, name: str) -> str | None:
-    """The node's name among a mod's operations, or None if it is not element-wise."""
+    """Returns the node's name among a mod's operations, or None if it is not element-wise."""
     name = _SYNONYMS.get(name, name)
     if name in ("min", "max") and isinstance(example(argument(node, 1, "other")), Tensor):
         return f"{name}imum"
@@ -40,7 +40,7 @@ def operation_of(node: fx.Node, name: str) -> str | None:
 
 
 def _working_type(node: fx.Node, name: str, values: list[Any]) -> torch.dtype:
-    """The type in which the operation is computed."""
+    """Returns the type in which the operation is computed."""
     if name.startswith("logical_"):
         return torch.bool
     if name not in (*COMPARISONS, *_TESTS) and (not is_in_place(node) or name == "masked_fill"):
@@ -71,7 +71,7 @@ def _converted(operand: Any, dtype: torch.dtype, as_term: bool) -> Any:
 
 
 def _quotient(node: fx.Node, work: torch.dtype, dividend: Any, divisor: Any) -> Term:
-    """Two forms of division multiply by a reciprocal in eager, which shows in the last bit."""
+    """Divides as eager does: two forms multiply by a reciprocal, which shows in the last bit."""
     if node.target is operator.truediv and not isinstance(example(node.args[0]), Tensor):
         return make("mul", work, make("reciprocal", work, divisor), dividend)
     by_number = not isinstance(divisor, Term) and divisor
@@ -81,7 +81,7 @@ def _quotient(node: fx.Node, work: torch.dtype, dividend: Any, divisor: Any) -> 
 
 
 def elementwise(node: fx.Node, name: str, operands: dict[fx.Node, Any]) -> Term | None:
-    """`operands` has a term or a number for each of the node's inputs. None if it cannot."""
+    """Applies the node to a term or a number for each input. Returns None if it cannot."""
     args = list(node.args)
     if name == "rsub" and not node.kwargs:
         name, args = "sub", args[::-1]

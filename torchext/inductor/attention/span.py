@@ -7,7 +7,7 @@ from torch import Tensor, fx
 
 from torchext.inductor.attention import views
 from torchext.inductor.attention.operands import (
-    PRODUCTS,
+    MATMULS,
 )
 from torchext.inductor.decisions import Declined
 from torchext.inductor.dynamo_graph import (
@@ -24,8 +24,8 @@ from torchext.inductor.dynamo_graph import (
     written_by,
 )
 
-_FURTHEST = 24  # nodes between a product and the softmax
-_ANOTHER_KIND = {"softmax", "linear", "scaled_dot_product_attention", "embedding"}
+_FURTHEST = 24  # nodes between a matmul and the softmax
+_ANOTHER_KIND = {"softmax", "linear", "scaled_dot_matmul_attention", "embedding"}
 
 
 class Span(NamedTuple):
@@ -34,8 +34,8 @@ class Span(NamedTuple):
     second: fx.Node
 
 
-def _nearest_product(start: fx.Node, step: Callable[[fx.Node], Iterable[fx.Node]]) -> list[fx.Node]:
-    """The way to it, through tensors of about the scores' size. Empty if there is none."""
+def _nearest_matmul(start: fx.Node, step: Callable[[fx.Node], Iterable[fx.Node]]) -> list[fx.Node]:
+    """Returns the path to it through tensors of about the scores' size, or an empty one."""
     count, ways, seen = hint(example(start).numel()), [[start]], {start}
     for way in ways:
         for node in step(way[-1]):
@@ -44,7 +44,7 @@ def _nearest_product(start: fx.Node, step: Callable[[fx.Node], Iterable[fx.Node]
                 continue
             seen.add(node)
             is_as_large = count <= 2 * hint(value.numel()) <= 2 * count
-            if name_of(node) in PRODUCTS and (is_as_large or way[-1] in node.all_input_nodes):
+            if name_of(node) in MATMULS and (is_as_large or way[-1] in node.all_input_nodes):
                 return [*way, node]
             if is_as_large and len(way) < _FURTHEST:
                 ways.append([*way, node])
@@ -52,16 +52,16 @@ def _nearest_product(start: fx.Node, step: Callable[[fx.Node], Iterable[fx.Node]
 
 
 def find_span(node: fx.Node) -> Span | None:
-    """If the node is a softmax between two products."""
+    """Returns the span if the node is a softmax between two matmuls."""
     if name_of(node) != "softmax" or not isinstance(example(node), Tensor):
         return None
-    before = _nearest_product(node, lambda each: each.all_input_nodes)
-    after = before and _nearest_product(node, lambda each: each.users)
+    before = _nearest_matmul(node, lambda each: each.all_input_nodes)
+    after = before and _nearest_matmul(node, lambda each: each.users)
     return Span(before[-1], node, after[-1]) if after else None
 
 
 def nodes_inside(span: Span) -> list[fx.Node]:
-    """Those that follow from the first product and lead to the second, in order."""
+    """Returns the nodes that follow from the first matmul and lead to the second, in order."""
     following, node = {span.first: None}, span.first
     while (node := node.next) is not span.second:
         if not asks_for_a_size(node) and any(each in following for each in node.all_input_nodes):
@@ -96,7 +96,7 @@ class Weights(NamedTuple):
 
 
 def after_softmax(span: Span, node: fx.Node, dim: int) -> Weights:
-    """Reads the nodes from the second product's operand back to the softmax."""
+    """Reads the nodes from the second matmul's operand back to the softmax."""
     dropout_p, drops_last_key = 0.0, False
     while node is not span.softmax:
         name, value, source = name_of(node), example(node), example(source_of(node))
@@ -136,7 +136,7 @@ def after_softmax(span: Span, node: fx.Node, dim: int) -> Weights:
 
 
 def before_stabilising(node: fx.Node, dim: int) -> fx.Node:
-    """Subtracting each row's largest score changes nothing."""
+    """Looks past a subtraction of each row's largest score, which changes nothing."""
     if name_of(node) != "sub" or node.kwargs or not isinstance(largest := node.args[1], fx.Node):
         return node
     while name_of(largest) in ("detach", "values") or (
@@ -165,7 +165,7 @@ def beside_sinks(node: fx.Node, dim: int) -> tuple[fx.Node, fx.Node]:
 
 
 def erase(inside: list[fx.Node]) -> None:
-    """A node whose size is asked for stays. Inductor drops it, unless it draws random numbers."""
+    """Erases the span, but for nodes whose size is asked for. Inductor drops most of those."""
     for node in reversed(inside):
         if name_of(node) == "dropout":
             node.replace_all_uses_with(source_of(node))

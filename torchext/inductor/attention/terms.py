@@ -9,9 +9,10 @@ from typing import Any
 
 import sympy
 import torch
-from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from torchext.attention.mods.program import COMPARISONS, INPUTS
+from torchext.runtime import torch_private
+from torchext.runtime.torch_private import unset_fake_temporarily
 
 _FOLDS: dict[str, Callable[..., Any]] = {
     name: getattr(operator, name) for name in ("add", "sub", "mul", "truediv", "neg", *COMPARISONS)
@@ -48,7 +49,7 @@ class Term:
 
     @functools.cached_property
     def sources(self) -> frozenset["Term"]:
-        """The inputs and the loads that it depends on."""
+        """Returns the inputs and the loads that it depends on."""
         own = [self] if self.name in (*INPUTS, "load") else []
         return frozenset(own).union(*(operand.sources for operand in self.operands()))
 
@@ -56,7 +57,7 @@ class Term:
         return [each for each in self.sources if each.name == "load"]
 
     def parts(self) -> list["Term"]:
-        """Itself, and all that it is made of, once each."""
+        """Returns itself and all that it is made of, once each."""
         found, seen = [self], {self}
         for part in found:
             new = [x for x in dict.fromkeys(part.operands()) if x not in seen]
@@ -74,7 +75,7 @@ class Term:
 
     @functools.cached_property
     def formula(self) -> Any:
-        """As a sum of positions and sizes that cannot wrap around, or None."""
+        """Writes it as a sum of positions and sizes that cannot wrap around, or returns None."""
         if self.dtype not in (torch.int32, torch.int64) or self.kwargs:
             return None
         if self.name in ("q", "kv", "size"):
@@ -94,7 +95,7 @@ _interned: weakref.WeakValueDictionary[Any, Term] = weakref.WeakValueDictionary(
 
 
 def interned(name: str, dtype: torch.dtype, *args: Any, **kwargs: Any) -> Term:
-    """The one term with these contents, so that comparing two takes no walk through them."""
+    """Returns the one term with these contents, so that two compare by identity."""
     # As keys, 1, 1.0 and True would be equal, and so would 0.0 and -0.0.
     values = (repr(x) if isinstance(x, int | float) else x for x in (*args, *kwargs.values()))
     key = name, dtype, *kwargs, *values
@@ -110,7 +111,7 @@ def is_short_float(dtype: torch.dtype) -> bool:
 
 
 def constant(value: Any, dtype: torch.dtype) -> Term:
-    """The value as PyTorch converts it: rounded, or wrapped around."""
+    """Converts the value as PyTorch does: rounded, or wrapped around."""
     if dtype != torch.int64 or type(value) is not int:
         exact = torch.float64 if isinstance(value, float) else torch.int64
         with unset_fake_temporarily():
@@ -119,9 +120,9 @@ def constant(value: Any, dtype: torch.dtype) -> Term:
 
 
 def integer(value: Any) -> Term:
-    """Of an int or a SymInt."""
-    if isinstance(value, torch.SymInt) and not value.node.expr.is_number:
-        return interned("size", torch.int64, value.node.expr)
+    """Makes a term of an int or a SymInt."""
+    if isinstance(value, torch.SymInt) and not torch_private.expression_of(value).is_number:
+        return interned("size", torch.int64, torch_private.expression_of(value))
     return constant(int(value), torch.int64)
 
 
@@ -129,14 +130,14 @@ ZERO, TRUE, FALSE = integer(0), constant(True, torch.bool), constant(False, torc
 
 
 def number(x: Any) -> Any:
-    """The value of a constant or of a Python number, or None."""
+    """Returns the value of a constant or of a Python number, or None."""
     if isinstance(x, Term):
         return x.args[0] if x.name == "constant" else None
     return x if isinstance(x, int | float) else None
 
 
 def is_choice(x: Any) -> bool:
-    """Between two constants."""
+    """Whether it chooses between two constants."""
     return isinstance(x, Term) and x.name == "where" and None not in map(number, x.args[1:])
 
 
@@ -147,7 +148,7 @@ def _formula(x: Any) -> Any:
 
 
 def _margin(condition: Term) -> Any:
-    """For an order between such sums, what is zero or more exactly where it holds."""
+    """Turns an inequality of such sums into what is zero or more exactly where it holds."""
     if condition.name not in ("lt", "le", "gt", "ge"):
         return None
     larger, less = map(_formula, condition.args[:: 1 if condition.name[0] == "g" else -1])
@@ -171,7 +172,7 @@ def is_never_negative(x: Term) -> bool:
 
 
 def _computed_by_pytorch(name: str, dtype: torch.dtype, args: tuple[Any, ...]) -> Term | None:
-    """For constant arguments. PyTorch computes 16-bit floats in 32 bits too."""
+    """Evaluates constant arguments. PyTorch computes 16-bit floats in 32 bits too."""
 
     def widened(kind: torch.dtype) -> torch.dtype:
         return torch.float32 if is_short_float(kind) else kind
@@ -224,7 +225,7 @@ def _without_identities(term: Term) -> Any:
 
 
 def cast(x: Term, dtype: torch.dtype) -> Term:
-    """A 16-bit float stands for itself in 32 bits, and the score for itself in 16."""
+    """Converts a term. A 16-bit float stands for itself in 32 bits, and the score in 16."""
     if x.dtype == dtype:
         return x
     if x.dtype == torch.bool:
@@ -236,7 +237,7 @@ def cast(x: Term, dtype: torch.dtype) -> Term:
 
 
 def make(name: str, dtype: torch.dtype, *args: Any, **kwargs: Any) -> Term:
-    """An operation, simplified. Its arguments are terms and Python values, promoted already."""
+    """Makes a simplified operation of terms and Python values that are promoted already."""
     if name == "cast":
         return cast(args[0], dtype)
     term = interned(name, dtype, *args, **kwargs)
@@ -251,7 +252,7 @@ def make(name: str, dtype: torch.dtype, *args: Any, **kwargs: Any) -> Term:
 
 
 def _joined(condition: Term, name: str) -> list[Term]:
-    """The operands of a nest of `and`, or of `or`, once each and from left to right."""
+    """Flattens a nest of `and`, or of `or`, into its operands, once each and in order."""
     found, seen, waiting = [], set(), [condition]
     while waiting:
         if (part := waiting.pop()) in seen:
@@ -275,7 +276,7 @@ def negation(x: Term) -> Term:
 
 
 def conditions_of(mask: Term) -> list[Term]:
-    """What must all hold."""
+    """Splits a mask into the conditions that must all hold."""
     return [each for each in _joined(mask, "and") if each is not TRUE]
 
 

@@ -37,7 +37,7 @@ def broadcast(index: Index, shape: Sequence[Any]) -> Index:
 
 
 def permutation(node: Any) -> list[int] | None:
-    """For each dimension of a transposed tensor, that of its source. None for other nodes."""
+    """Returns the source of each dimension of a transposed tensor, or None for other nodes."""
     name = name_of(node)
     if name not in ("t", "T", "mT", "transpose", "swapaxes", "swapdims", "permute"):
         return None
@@ -54,7 +54,7 @@ def permutation(node: Any) -> list[int] | None:
 
 
 def _split(flat: Term, size: Term) -> tuple[Term, Term]:
-    """The quotient and the remainder."""
+    """Returns the quotient and the remainder."""
     if flat.name == "merged" and flat.args[2] == size:
         return flat.args[:2]  # type: ignore[return-value]
     return _arithmetic("floordiv", flat, size), _arithmetic("mod", flat, size)
@@ -67,7 +67,7 @@ def _merged(outer: Term, inner: Term, size: Term) -> Term:
 
 
 def reshaped(index: Index, shape: Sequence[Any], source_shape: Sequence[Any]) -> Index | None:
-    """None if queries or keys share a dimension with something else."""
+    """Maps an index through a reshape; None if queries or keys share a dimension with others."""
     given = [(i, n) for i, n in zip(index, shape, strict=True) if not is_same(n, 1)]
     wanted = [dim for dim, n in enumerate(source_shape) if not is_same(n, 1)]
     found = [ZERO] * len(source_shape)
@@ -93,7 +93,7 @@ def reshaped(index: Index, shape: Sequence[Any], source_shape: Sequence[Any]) ->
 
 
 def spelled_out(key: Any, rank: int) -> list[Any] | None:
-    """A subscript's entries, without an ellipsis and with one for every dimension."""
+    """Returns a subscript's entries, without an ellipsis and with one for every dimension."""
     keys = list(key) if isinstance(key, tuple) else [key]
     if any(isinstance(k, bool | Sequence) for k in keys):
         return None
@@ -122,7 +122,7 @@ def _sliced(index: Index, key: Any, source_shape: Sequence[Any]) -> Index | None
 
 
 def in_source(node: fx.Node, index: Index) -> Index | None:
-    """None unless the node only moves or repeats the elements of its first argument."""
+    """Maps an index to the first argument; None unless the node only moves or repeats elements."""
     name, value, source = name_of(node), example(node), example(source_of(node))
     if not isinstance(source, torch.Tensor) or source.dtype != value.dtype:
         return None

@@ -1,4 +1,4 @@
-"""Swaps attention that is written out: a product, work on each score, a softmax and a product."""
+"""Swaps attention that is written out: a matmul, work on each score, a softmax and a matmul."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -12,7 +12,7 @@ from torchext.inductor.attention.operands import (
     Label,
     Operand,
     as_heads,
-    product_of,
+    matmul_of,
     without_copies,
 )
 from torchext.inductor.attention.span import (
@@ -54,18 +54,20 @@ class _Frame(NamedTuple):
     def position(self, shape: Sequence[Any]) -> views.Index:
         found = views.reshaped((BATCH, HEAD), (self.batch, self.heads), self.others(shape))
         if found is None:
-            raise Declined("the scores change their shape between the products")
+            raise Declined("the scores change their shape between the matmuls")
         others, (q, kv) = iter(found), self.places(len(shape))
         index = [Q if dim == q else KV if dim == kv else next(others) for dim in range(len(shape))]
         return views.broadcast(tuple(index), shape)
 
 
-def _frame(span: Span, inside: list[fx.Node], dim: int, weights: Operand, v: Operand) -> _Frame:
+def _frame(
+    span: Span, inside: list[fx.Node], dim: int, probabilities: Operand, v: Operand
+) -> _Frame:
     shape = example(span.softmax).shape
-    own = [at for at, label in enumerate(weights.labels) if label not in v.labels]
+    own = [at for at, label in enumerate(probabilities.labels) if label not in v.labels]
     if not own or len(shape) < 2:
-        raise Declined("the second product leaves no dimension for the queries")
-    is_reshaped = len(weights.labels) != len(shape)
+        raise Declined("the second matmul leaves no dimension for the queries")
+    is_reshaped = len(probabilities.labels) != len(shape)
     frame = _Frame(0, 0, len(shape), (len(shape) - 2 if is_reshaped else own[-1], dim))
     outer = frame.others(shape)
     count = math.prod(outer)
@@ -98,14 +100,14 @@ def _sinks(rewrite: Rewrite, term: Term, heads: Any) -> Tensor:
 
 
 class _Side(NamedTuple):
-    """k or v, with the labels and the sizes of its product."""
+    """k or v, with the labels and the sizes of its matmul."""
 
     operand: Operand
     labels: list[Label]
     sizes: list[Any]
 
     def shared(self, rewrite: Rewrite, batch: Any) -> "_Side":
-        """Without the heads that only repeat others."""
+        """Drops the heads that only repeat others, as in GQA."""
         outer = self.labels[:-2]
         if len(outer) < 2 or not is_same(self.sizes[0], batch):
             return self.unshared(rewrite)
@@ -128,27 +130,29 @@ def _require_working_type(rewrite: Rewrite, first: fx.Node, operands: Iterable[O
 
 
 def swap(rewrite: Rewrite, span: Span, settings: Settings) -> Swap:
-    """`rewrite` is that of the second product."""
+    """Swaps decomposed attention. `rewrite` is that of the second matmul."""
     first, softmax, second = span
     gpu, order = require_gpu(rewrite.result.device, settings), rewrite.edits.writes.order
     inside = nodes_inside(span)
     if any(order[first] < time < rewrite.time for time in rewrite.edits.mode_changes):
-        raise Declined("autocast or grad mode changes between the products", "change it outside")
-    scoring, mixing = product_of(first), product_of(second)
-    weights, v = mixing.operands[:: 1 if mixing.operands[0].node in inside else -1]
+        raise Declined("autocast or grad mode changes between the matmuls", "change it outside")
+
+    # Read both matmuls as einsums, and tell q, k and v by the dimension of the softmax.
+    qk, pv = matmul_of(first), matmul_of(second)
+    probabilities, v = pv.operands if pv.operands[0].node in inside else reversed(pv.operands)
     if (dim := argument(softmax, 1, "dim", "axis")) is None:
         raise Declined("the softmax has no dim", "give it one")
     dim %= example(softmax).ndim
-    if v.node in inside or weights.node not in inside or name_of(second) == "baddbmm":
-        raise Declined("the second product is not just the weights times v")
-    dropout_p, has_sinks = after_softmax(span, weights.node, dim)
-    frame = _frame(span, inside, dim, weights, v)
-    q_label, kv_label = (scoring.labels[at] for at in frame.places(len(scoring.labels)))
-    row, column = (weights.labels[at] for at in frame.places(len(weights.labels)))
-    q, k = scoring.operands[:: 1 if kv_label in scoring.operands[1].labels else -1]
-    v_dims = [label for label in v.labels if label not in weights.labels]
+    if v.node in inside or probabilities.node not in inside or name_of(second) == "baddbmm":
+        raise Declined("the second matmul is not just P times v")
+    dropout_p, has_sinks = after_softmax(span, probabilities.node, dim)
+    frame = _frame(span, inside, dim, probabilities, v)
+    q_label, kv_label = (qk.labels[at] for at in frame.places(len(qk.labels)))
+    row, column = (probabilities.labels[at] for at in frame.places(len(probabilities.labels)))
+    q, k = qk.operands if kv_label in qk.operands[1].labels else reversed(qk.operands)
+    v_dims = [label for label in v.labels if label not in probabilities.labels]
     if (
-        column != mixing.summed()
+        column != pv.summed()
         or kv_label in q.labels
         or q_label in k.labels
         or row in v.labels
@@ -157,6 +161,7 @@ def swap(rewrite: Rewrite, span: Span, settings: Settings) -> Swap:
     ):
         raise Declined("the softmax is not over the keys")
 
+    # Evaluate the softmax's input at one symbolic position, which gives the mods.
     scores, reader = before_stabilising(source_of(softmax), dim), softmax
     if scores is not source_of(softmax):
         reader = source_of(softmax)
@@ -171,12 +176,13 @@ def swap(rewrite: Rewrite, span: Span, settings: Settings) -> Swap:
         elements.at(scores, frame.position(example(scores).shape), reader)
     )
 
-    outer, later = frame.others(scoring.labels), frame.others(weights.labels)
-    sizes, later_sizes = (frame.others(example(x).shape) for x in (first, weights.node))
-    shape = [example(second).shape[mixing.labels.index(label)] for label in later]
+    # View the operands as [batch, heads, length, dim], without the copies that GQA makes.
+    outer, later = frame.others(qk.labels), frame.others(probabilities.labels)
+    sizes, later_sizes = (frame.others(example(x).shape) for x in (first, probabilities.node))
+    shape = [example(second).shape[pv.labels.index(label)] for label in later]
     if not is_same(tuple(shape), tuple(later_sizes)):
-        raise Declined("the weights are broadcast over v")
-    qk_dim = scoring.summed()
+        raise Declined("P is broadcast over v")
+    qk_dim = qk.summed()
     sides = _Side(k, [*outer, kv_label, qk_dim], sizes), _Side(v, [*later, column, *v_dims], shape)
     keys, values = (side.shared(rewrite, frame.batch) for side in sides)
     if not is_same(math.prod(keys.sizes), math.prod(values.sizes)):
@@ -189,13 +195,14 @@ def swap(rewrite: Rewrite, span: Span, settings: Settings) -> Swap:
             raise Declined(f"`{operand.node.name}` is changed in place", "change a copy")
     tensors = [as_heads(rewrite, *side, frame.batch) for side in (queries, keys, values)]
     if gpu and not settings.force:
-        speed.require_a_gain(gpu, tensors, rewrite.result.requires_grad, "written")
+        speed.require_a_gain(gpu, tensors, rewrite.result.requires_grad, baseline="eager")
     given = masks.Scores(term, empty_rows_are_nan=True, has_sinks=has_sinks)
     out, swapped = emit.attend_to_scores(rewrite, tensors, scale, given, dropout_p, sinks)
 
+    # Give the result the shape and the order of the second matmul's.
     if not is_same(tuple(out.shape[:2]), tuple(shape)):
         out = rewrite.method("reshape", out, [rewrite.size(n) for n in (*shape, *out.shape[2:])])
-    moves = [[*later, row, *v_dims].index(label) for label in mixing.labels]
+    moves = [[*later, row, *v_dims].index(label) for label in pv.labels]
     emit.replace(
         rewrite, second, out if moves == sorted(moves) else rewrite.method("permute", out, moves)
     )

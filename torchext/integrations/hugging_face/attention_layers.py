@@ -9,9 +9,9 @@ from torch.nn.attention.flex_attention import BlockMask
 from transformers import masking_utils
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from torchext.attention.flex import flex_attention
-from torchext.attention.plans import limits
-from torchext.attention.request import Mod
+from torchext.attention import limits
+from torchext.attention.api import flex_attention
+from torchext.attention.traced import Mod
 from torchext.integrations.hugging_face import keywords
 from torchext.integrations.hugging_face.lazy_mask import LazyMask
 from torchext.runtime import device as devices
@@ -36,7 +36,7 @@ def _working_dtype(query: Tensor) -> torch.dtype:
 
 
 def _checked(table: Tensor, scores: tuple[int, ...]) -> Tensor:
-    """A mask or a bias, less any keys beyond the last."""
+    """Checks a mask or a bias, and drops any keys beyond the last."""
     if table.ndim == 4 and table.shape[3] > scores[3]:
         table = table[..., : scores[3]]
     if table.ndim != 4 or any(table.shape[dim] not in (1, scores[dim]) for dim in range(4)):
@@ -54,14 +54,14 @@ def _reading(table: Tensor) -> Mod:
 
 
 def _within_window(query: Tensor, kv_len: int, window: int, is_causal: bool) -> Tensor:
-    """As FlashAttention has it: the last query lies at the last key."""
+    """Makes a sliding window as FlashAttention has it: the last query lies at the last key."""
     keys = torch.arange(kv_len, device=query.device)
     behind = keys[kv_len - query.shape[2] :, None] - keys
     return ((behind < window) & (behind >= 0 if is_causal else behind > -window))[None, None]
 
 
 def _only_selected(mask: Any, indices: Tensor, scores: tuple[int, ...]) -> Tensor:
-    """`indices` are the keys that sparse attention chose for each query. Negative ones are none."""
+    """Masks all but the keys that sparse attention chose. Negative `indices` choose none."""
     batch, _, q_len, kv_len = scores
     if not isinstance(mask, Tensor) or indices.ndim != 3 or indices.shape[:2] != (batch, q_len):
         raise ValueError(
@@ -121,7 +121,7 @@ def attention(
     indices: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    """q, k and v are [batch, heads, length, dim], and the result is [batch, length, heads, dim].
+    """Attends to [batch, heads, length, dim] tensors, and returns [batch, length, heads, dim].
 
     `s_aux` has a sink for each head, and `sinks` one for each query: [batch, heads, queries, 1].
     A mask includes `is_causal` and `sliding_window`, so those count only without one.

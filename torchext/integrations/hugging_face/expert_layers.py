@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 from transformers.integrations import finegrained_fp8, moe
 
-from torchext.mx import op, routing
-from torchext.mx.problem import HALVES
+from torchext.gemm.op import RAGGED_MATMUL
+from torchext.moe import routing
 from torchext.runtime import device as devices
+from torchext.runtime.checks import HALVES
 from torchext.runtime.dynamo_marks import assume_constant_result
 
 
@@ -27,7 +28,7 @@ def _limitation(device: torch.device, dtype: torch.dtype) -> str | None:
 
 
 def fp8_experts(self: Any, *args: Any, **kwargs: Any) -> Tensor:
-    """The experts of FP8 checkpoints look their function up in a registry of their own."""
+    """Warns, and runs the experts of an FP8 checkpoint with their own "grouped_mm"."""
     _warn("has no kernel for block-scaled FP8 weights")
     return finegrained_fp8.ALL_FP8_EXPERTS_FUNCTIONS["grouped_mm"](self, *args, **kwargs)
 
@@ -44,7 +45,7 @@ def experts(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights
         weights = getattr(self, name).to(dtype)
         bias = getattr(self, f"{name}_bias") if self.has_bias else None
         weights = weights if self.is_transposed else weights.mT
-        return op.ragged_matmul(x.to(dtype), weights, routes.offs, None, None, bias)
+        return RAGGED_MATMUL.overload(x.to(dtype), weights, routes.offs, bias=bias)
 
     x = routes.spread(hidden_states)
     if self.has_gate:

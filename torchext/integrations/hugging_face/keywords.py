@@ -37,7 +37,7 @@ _FOR_OTHER_LAYERS = (
 
 @assume_constant_result
 def _refusal(python_module: str, name: str) -> str | None:
-    """Or else it warns, since nothing tells what an unknown keyword means."""
+    """Returns why a keyword is refused. It warns of an unknown one, whose meaning nothing tells."""
     if name in _ABOUT_WEIGHTS:
         return (
             'attn_implementation="ext" never holds the weights, so it can neither return nor mask '
@@ -58,7 +58,7 @@ def _refusal(python_module: str, name: str) -> str | None:
 def is_causal_reliable(python_module: str) -> bool:
     """Whether a layer's `is_causal` means anything. Eager attention never reads it."""
     names = vars(sys.modules[python_module]) if python_module in sys.modules else {}
-    models = [
+    models: list[Any] = [
         each
         for each in names.values()
         if isinstance(each, type) and each.__module__ == python_module

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._guards import CompileContext
-from torch.utils._pytree import tree_map_only
 from transformers import masking_utils
 
-from torchext.attention.request import Mod
+from torchext.attention.traced import Mod
+from torchext.runtime import torch_private
+from torchext.runtime.torch_private import CompileContext, tree_map_only
 
 _NO_SKIPS = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
 _PROPERTIES = ("shape", "ndim", "dtype", "device", "layout", "requires_grad", "is_cuda", "grad_fn")
@@ -59,7 +59,7 @@ class LazyMask(Tensor):
         return function
 
     def sdpa_arguments(self) -> tuple[Tensor | None, bool]:
-        """The mask that "sdpa" would have made, and whether None then means a causal one."""
+        """Returns the mask that "sdpa" would have made, and whether None then means causal."""
         found = self.for_sdpa or (masking_utils.sdpa_mask(**self.given),)
         if not torch.compiler.is_compiling():  # a checkpointed layer may have no side effects
             self.for_sdpa = found
@@ -71,7 +71,7 @@ class LazyMask(Tensor):
     ) -> Any:
         kwargs = kwargs or {}
         if func in _NEEDS_NO_VALUES or _is_compiler_looking():
-            with torch._C.DisableTorchFunctionSubclass():
+            with torch_private.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
         # `generate`, checkpointing and device maps apply these to all that they hand on.
         if func in (Tensor.contiguous, Tensor.detach):
@@ -85,7 +85,7 @@ class LazyMask(Tensor):
 
 
 def mask(**given: Any) -> Tensor:
-    """It is never None or boolean: a model that reads it as "eager" does would misread those."""
+    """Makes a mask that is never None or boolean, which "eager" code would misread."""
     q_length, kv_length = given["q_length"], given["kv_length"]
     if q_length == 1 and not given.get("allow_is_causal_skip", True):
         return _eager_mask(given)  # small, and a plain tensor can be an input of a CUDA graph

@@ -25,7 +25,7 @@ def _has_own_attention(model: type) -> bool:
 
 
 def check_models_as_they_are_built() -> None:
-    """Such a model warns and takes its default, where it would ignore "ext" or raise KeyError."""
+    """Has such a model warn and take its default, where it would ignore "ext" or raise KeyError."""
     choose = PreTrainedModel.get_correct_attn_implementation
 
     @functools.wraps(choose)

@@ -1,0 +1,49 @@
+// Where the backward's gradients go: dQ's fp32 accumulator in global memory, and finished tiles.
+#pragma once
+
+#include "attention/epilogue.cuh"
+#include "attention/score_gradients.cuh"
+
+namespace ext {
+
+// Each 16 queries are stored as a warp holds them, so that its additions are contiguous:
+// [Dim / 8][lane][4 floats], or [Dim / 2][lane] without vector atomics. `query` counts through
+// batch entries and heads, and is a multiple of 16.
+template <int Dim>
+EXT_DEVICE float4* dq_acc_at(float4* acc, i64 query, int column) {
+  return acc + query * (Dim / 4) + column * 4;
+}
+
+template <int Columns>
+EXT_DEVICE void add_to_dq_acc(float4* target, const Fragment<Columns>& acc) {
+  const int lane = thread_index() % 32;
+#pragma unroll
+  for (int i = 0; i < Columns / 2; ++i) {
+    if constexpr (!kHasVectorAtomics) {
+      add_to_global_if(true, &target->x + 32 * i + lane, acc.values[i]);
+    } else if (i % 4 == 0) {
+      add_to_global(target + 8 * i + lane, *reinterpret_cast<const float4*>(acc.values + i));
+    }
+  }
+}
+
+// These store the accumulators of a finished tile. `row` is the thread's first, within it.
+template <class Config, class Accumulator>
+EXT_DEVICE void store_value_gradient(const BackwardInputs<Config>& in, const BackwardStep& step,
+                                     int row, const RowOutput& d_v, Accumulator& acc) {
+  const float factor = Config::kDropout ? in.extras.keep_scale : 1.f;
+  store_rows<typename Config::Element, Config::kVDim>(d_v, step.batch, step.kv_head,
+                                                      step.row_start + row, in.sizes.keys.length,
+                                                      acc, {factor, factor});
+}
+
+template <class Config, class Accumulator>
+EXT_DEVICE void store_qk_gradient(const BackwardInputs<Config>& in, const BackwardStep& step,
+                                  int row, const RowOutput& d_qk, Accumulator& acc) {
+  const int head = Config::kKvStationary ? step.kv_head : step.head;
+  const int length = Config::kKvStationary ? in.sizes.keys.length : in.sizes.q_len;
+  store_rows<typename Config::Element, Config::kQkDim>(d_qk, step.batch, head, step.row_start + row,
+                                                       length, acc, {in.scale, in.scale});
+}
+
+}  // namespace ext

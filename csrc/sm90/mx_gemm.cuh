@@ -1,0 +1,337 @@
+// The M-grouped GEMM with MX weights on Hopper.
+//
+// A tile is kRows of one expert's weights, by up to kTokens of its tokens. Consumers convert the
+// weights in registers (mx_weights.cuh). The tokens are the MMA's N, and each multiple of kAlignN
+// has its own code, so that a short group costs no more than it must. There are three loops:
+//   few       bf16 on mma.sync, where memory is the limit
+//   upcast    bf16 on wgmma
+//   row-wise  e4m3 on wgmma. Its accumulator keeps only 13 bits, so each stage is added up in fp32
+//
+// Roles
+//   consumers      kGroups warpgroups   16 x kFragments rows of weights a warp
+//   producer       the warp after them  finds the tiles, and issues every load
+//   permute warps  three more warps     with kReorders, put the tokens in the weights' order of K
+//
+// Barrier        arrivals                                who waits
+//   tile full    the producer                            consumers and permute warps
+//   tile empty   each of those warps                     the producer
+//   stage full   the producer and TMA                    the permute warps, or else the consumers
+//   ordered      each permute warp, after a proxy fence  the consumers
+//   stage empty  each consumer warp                      the producer
+//
+// Shared memory is the struct Shared; gemm/kernels/mx_sm90.py chooses sizes that fit.
+#pragma once
+
+#include "gemm/mx_epilogue.cuh"
+#include "sm80/mx_chunk.cuh"
+#include "sm90/grouped_producer.cuh"
+#include "sm90/mx_rowwise_weights.cuh"
+
+namespace ext::sm90 {
+
+template <class Config>
+struct MxGemm {
+  using Format = typename Config::Format;
+  using Problem = mx::GemmProblem<Config>;
+
+  static constexpr int kWarps = 4 * Config::kGroups, kFragments = Config::kFragments;
+  static constexpr int kRows = 16 * kFragments * kWarps, kBoxRows = kRows < 128 ? kRows : 128;
+  static constexpr int kTokens = Config::kTokens, kAlignN = Config::kAlignN;
+  static constexpr int kStages = Config::kStages, kChunks = Config::kChunks;
+  static constexpr int kTokenParts =
+      Config::kTokenParts;  // the tokens are a sum of so many matrices
+  static constexpr int kAtomK = Config::kFast ? 128 : 64, kAtoms = 128 * kChunks / kAtomK;
+  static constexpr int kLag = Config::kLag, kPermuteWarps = Config::kReorders ? 3 : 0;
+
+  using Weights = mx::WeightTile<Format, kRows, kChunks>;
+  using Scales = mx::ScaleTiles<kRows, kChunks>;
+  using Atom = Tile<kTokens, 64>;
+
+  // Every map counts bytes. The tokens have one with boxes of kAlignN rows, and one of 4 x that.
+  struct Params {
+    TensorMap weights, few_tokens, more_tokens;
+    Problem problem;
+  };
+
+  struct Shared {
+    Weights weights[kStages];
+    Atom tokens[kStages * kAtoms * kTokenParts];
+    Scales scales[kStages];
+    TilePipeline tile_pipeline;
+    Pipeline<kStages> stage_pipeline;
+    Barrier ordered[kStages];
+  };
+  static_assert(sizeof(Shared) <= Config::kSharedBytes, "the launch has too little shared memory");
+
+  static EXT_DEVICE void run(const Params& params) {
+    Shared& shared = dynamic_shared<Shared>();
+    const int warp = warp_index();
+    if (params.problem.schedule.is_empty()) return;
+    if (warp == kWarps && elect_one()) {
+      prefetch_tensor_map(params.weights);
+      prefetch_tensor_map(params.few_tokens);
+      shared.tile_pipeline.init(kWarps + kPermuteWarps), shared.stage_pipeline.init(kWarps);
+      for (int i = 0; i < kStages * Config::kReorders; ++i) shared.ordered[i].init(kPermuteWarps);
+      fence_barrier_init();
+    }
+    __syncthreads();
+    if (warp >= kWarps) {
+      if constexpr (Config::kConsumerRegisters > 0) setmaxnreg_dec<Config::kProducerRegisters>();
+      if (warp == kWarps) load(params, shared);
+      if (Config::kReorders && warp > kWarps) reorder(params.problem, shared, warp - kWarps - 1);
+    } else {
+      if constexpr (Config::kConsumerRegisters > 0) setmaxnreg_inc<Config::kConsumerRegisters>();
+      Consumer{params.problem, shared, 16 * kFragments * warp}.run();
+    }
+  }
+
+  static EXT_DEVICE int steps_of(const Problem& problem, const GroupedTile& tile) {
+    return problem.is_tail(tile) ? 0 : ceil_div(problem.k_size, 128 * kChunks);
+  }
+
+  static EXT_DEVICE void load(const Params& params, Shared& shared) {
+    produce_tiles</*LoadsDirectly=*/true>(
+        GroupedTileScheduler<kTokens, kAlignN, kRows>(params.problem.schedule),
+        shared.tile_pipeline, shared.stage_pipeline,
+        [&](const GroupedTile& tile) { return steps_of(params.problem, tile); },
+        [&](const GroupedTile& tile, int step, u32 n) {
+          load_stage(params, shared, tile, step * kChunks, n);
+        });
+  }
+
+  // Boxes that lie wholly outside are left out: TMA is slow to fill them.
+  static EXT_DEVICE void load_stage(const Params& params, Shared& shared, const GroupedTile& tile,
+                                    int chunk, u32 n) {
+    const Problem& problem = params.problem;
+    const u32 stage = shared.stage_pipeline.stage(n);
+    Barrier& full = shared.stage_pipeline.full(n);
+    const int k_left = problem.k_size - 128 * chunk;
+    const int atoms_left =
+        Config::kReorders ? ceil_div(k_left, 64) : ceil_div(k_left, 128) * kAtoms / kChunks;
+    const int chunks = min(ceil_div(k_left, 128), kChunks);
+    u32 bytes = 0;
+#pragma unroll
+    for (int down = 0; down < kRows; down += kBoxRows) {
+      const int row = tile.column + down;
+      if (down && row >= problem.columns) break;
+#pragma unroll
+      for (int atom = 0; atom < Weights::kAtoms; ++atom) {
+        if (atom && atom * kChunks >= chunks * Weights::kAtoms) break;
+        tma_load(shared_address(shared.weights[stage].bytes[atom]) + down * Weights::kRowBytes,
+                 params.weights, full, chunk * Weights::kChunkBytes + 128 * atom, row,
+                 tile.group.index, 0);
+        bytes += kBoxRows * Weights::kRowBytes;
+      }
+      bulk_load(shared.scales[stage].bytes[down / 128], problem.scales_of(tile, row, chunk),
+                512 * chunks, full);
+      bytes += 512 * chunks;
+    }
+#pragma unroll 1
+    for (int down = 0; down < tile.rows;) {
+      const bool takes_more = kTokens >= 4 * kAlignN && tile.rows - down > 3 * kAlignN;
+      const int rows = takes_more ? 4 * kAlignN : kAlignN;
+#pragma unroll
+      for (int i = 0; i < kAtoms * kTokenParts; ++i) {
+        const int atom = i / kTokenParts;
+        if (atom && atom >= atoms_left) break;
+        tma_load(shared.tokens[stage * kAtoms * kTokenParts + i].address(0, down),
+                 takes_more ? params.more_tokens : params.few_tokens, full,
+                 128 * (chunk * kAtoms / kChunks + atom), tile.row + down, i % kTokenParts, 0);
+        bytes += 128 * rows;
+      }
+      down += rows;
+    }
+    full.arrive_expecting(bytes);
+  }
+
+  static EXT_DEVICE void reorder(const Problem& problem, Shared& shared, int warp) {
+    for (u32 tiles = 0, n = 0;; ++tiles) {
+      const GroupedTile& tile = shared.tile_pipeline.await(tiles);
+      const int rows = tile.rows, steps = steps_of(problem, tile);
+      if (!rows) return;
+      shared.tile_pipeline.empty(tiles).arrive_as_warp();
+#pragma unroll 1
+      for (int step = 0; step < steps; ++step, ++n) {
+        const u32 stage = shared.stage_pipeline.stage(n);
+        shared.stage_pipeline.wait_full(n);
+#pragma unroll 1
+        for (int i = warp; i / kTokenParts * 8 < rows; i += kPermuteWarps) {
+          const Atom& first = shared.tokens[stage * kAtoms * kTokenParts + i % kTokenParts];
+          mx::reorder_tokens<Format>(first.address(0, i / kTokenParts * 8),
+                                     kTokenParts * sizeof(Atom), 128 * step + 64 < problem.k_size);
+        }
+        fence_async_proxy();
+        shared.ordered[stage].arrive_as_warp();
+      }
+    }
+  }
+
+  struct Consumer {
+    const Problem& problem;
+    Shared& shared;
+    const int warp_row;
+    u32 n = 0;
+
+    EXT_DEVICE void run() {
+      for (u32 tiles = 0;; ++tiles) {
+        const GroupedTile& tile = shared.tile_pipeline.await(tiles);
+        const int rows = __shfl_sync(kAllLanes, tile.rows, 0);
+        if (!rows) return;
+        const int group_row = warp_row / (64 * kFragments) * (64 * kFragments);
+        const bool is_idle = tile.column + group_row >= problem.columns || !steps_of(problem, tile);
+        if (__shfl_sync(kAllLanes, is_idle, 0)) {
+          pass_over(tile);
+        } else {
+          with_tokens<kAlignN>(tile, rows);
+        }
+        shared.tile_pipeline.empty(tiles).arrive_as_warp();
+      }
+    }
+
+    EXT_DEVICE void await_stage() {
+      if constexpr (Config::kReorders) {
+        shared.ordered[n % kStages].wait(n / kStages & 1);
+      } else {
+        shared.stage_pipeline.wait_full(n);
+      }
+    }
+
+    EXT_DEVICE void pass_over(const GroupedTile& tile) {
+      problem.store_zeros(tile, warp_row);
+#pragma unroll 1
+      for (const u32 end = n + __shfl_sync(kAllLanes, steps_of(problem, tile), 0); n != end; ++n) {
+        await_stage();
+        shared.stage_pipeline.empty(n).arrive_as_warp();
+      }
+    }
+
+    template <int N>
+    EXT_DEVICE void with_tokens(const GroupedTile& tile, int rows) {
+      if constexpr (N < kTokens) {
+        if (rows > N) return with_tokens<N + kAlignN>(tile, rows);
+      }
+      if constexpr (Config::kFast) {
+        multiply_rowwise<N>(tile);
+      } else if constexpr (Config::kFew) {
+        multiply_few<N>(tile);
+      } else {
+        multiply_upcast<N>(tile);
+      }
+    }
+
+    // From a stage's first swizzle atom, in a descriptor's units.
+    static EXT_DEVICE constexpr u32 offset(int atom, int part, int step) {
+      return (atom * kTokenParts + part) * sizeof(Atom) / 16 + Atom::offset(0, 16 * step);
+    }
+
+    template <int N>
+    EXT_DEVICE void multiply_few(const GroupedTile& tile) {
+      sm80::MxChunk<Format, kRows, kChunks, kFragments> weights(tile.column, warp_row);
+      float acc[kFragments][N / 2] = {};
+      const u32 offset = weights.token_offset(kTokenParts * sizeof(Atom), false);
+      int blocks_left = problem.k_size / 32;
+#pragma unroll 1
+      do {
+        const u32 stage = shared.stage_pipeline.stage(n);
+        shared.stage_pipeline.wait_full(n);
+#pragma unroll
+        for (int chunk = 0; chunk < kChunks; ++chunk) {
+          if (chunk && blocks_left <= 4 * chunk) break;
+          weights.convert(shared.weights[stage], shared.scales[stage], chunk,
+                          blocks_left - 4 * chunk);
+#pragma unroll
+          for (int i = 0; i < N / 8 * kTokenParts; ++i) {
+            const Atom& first =
+                shared.tokens[(stage * kAtoms + 2 * chunk) * kTokenParts + i % kTokenParts];
+            weights.multiply(acc, i / kTokenParts * 8, shared_address(&first) + offset);
+          }
+        }
+        shared.stage_pipeline.empty(n++).arrive_as_warp();
+      } while ((blocks_left -= 4 * kChunks) > 0);
+      problem.store(GroupedTile(tile), warp_row, acc, [&](int j) { return weights.row_factor(j); });
+    }
+
+    // A unit is half a chunk of one fragment. With kLag, each is converted while the one before
+    // runs.
+    template <int N>
+    EXT_DEVICE void multiply_upcast(const GroupedTile& tile) {
+      static_assert(kChunks == 1);
+      mx::UpcastWeights<Format, kRows, 1, kFragments> weights(tile.column, warp_row);
+      float acc[kFragments][N / 2] = {};
+      u32 operands[1 + kLag][4][4];
+      fence_operand(acc);
+      int blocks_left = problem.k_size / 32;
+#pragma unroll 1
+      do {
+        const u32 stage = shared.stage_pipeline.stage(n);
+        const u32 tokens = Atom::descriptor(shared.tokens, stage * kAtoms * kTokenParts);
+        await_stage();
+        weights.start_chunk(shared.scales[stage], 0, blocks_left);
+#pragma unroll
+        for (int unit = 0; unit < 2 * kFragments; ++unit) {
+          const int f = unit / 2, half = unit % 2;
+          auto& operand = operands[unit % (1 + kLag)];
+          weights.convert(operand, shared.weights[stage], 0, half, f);
+          if (weights.has_large()) weights.enlarge(operand, f);
+          fence_operand(operand);
+          wgmma_fence();
+#pragma unroll
+          for (int i = 0; i < 4 * kTokenParts; ++i) {
+            Wgmma<N>::template issue<bf16, false>(acc[f], operand[i % 4],
+                                                  tokens + offset(half, i / 4, i % 4), true);
+          }
+          wgmma_commit();
+          if (unit >= kLag && unit + 1 < 2 * kFragments) wgmma_wait<kLag>();
+        }
+        wgmma_wait<0>();
+        shared.stage_pipeline.empty(n++).arrive_as_warp();
+      } while ((blocks_left -= 4) > 0);
+      fence_operand(acc);
+      problem.store(GroupedTile(tile), warp_row, acc, [&](int j) { return weights.row_factor(j); });
+    }
+
+    // A unit is a chunk of one fragment. While one warpgroup converts and adds, another multiplies.
+    template <int N>
+    EXT_DEVICE void multiply_rowwise(const GroupedTile& tile) {
+      const mx::RowwiseWeights<Format, kRows, kChunks, kFragments> weights(
+          tile.column, warp_row, problem.weight_factors + problem.padded_row(tile, 0));
+      float acc[kFragments][N / 2] = {}, partial[N / 2];
+      int k_left = problem.k_size;
+#pragma unroll 1
+      do {
+        const u32 stage = shared.stage_pipeline.stage(n);
+        const u32 tokens = Atom::descriptor(shared.tokens, stage * kAtoms);
+        await_stage();
+#pragma unroll
+        for (int f = 0; f < kFragments; ++f) {
+          u32 operands[1 + kLag][4][4];
+#pragma unroll
+          for (int chunk = 0; chunk < kChunks; ++chunk) {
+            if (chunk && k_left <= 128 * chunk) {
+              wgmma_wait<0>();
+              break;
+            }
+            auto& operand = operands[chunk % (1 + kLag)];
+            weights.convert(operand, shared.weights[stage], shared.scales[stage], chunk, f);
+            fence_operand(operand);
+            wgmma_fence();
+#pragma unroll
+            for (int i = 0; i < 4; ++i) {
+              Wgmma<N>::template issue<e4m3, false>(partial, operand[i],
+                                                    tokens + offset(chunk, 0, i), chunk + i > 0);
+            }
+            wgmma_commit();
+            if (!kLag || chunk + 1 == kChunks) wgmma_wait<0>();
+          }
+          fence_operand(partial);
+#pragma unroll
+          for (int i = 0; i < N / 2; ++i) acc[f][i] += partial[i];
+        }
+        shared.stage_pipeline.empty(n++).arrive_as_warp();
+      } while ((k_left -= 128 * kChunks) > 0);
+      problem.store(GroupedTile(tile), warp_row, acc, [&](int j) { return weights.row_factor(j); });
+    }
+  };
+};
+
+}  // namespace ext::sm90

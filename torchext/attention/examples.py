@@ -1,0 +1,60 @@
+"""Builds the calls that attention's kernels give as their examples."""
+
+from typing import Any
+
+import torch
+
+from torchext.attention import reference
+from torchext.attention.args import FP8, BackwardArgs
+from torchext.attention.traced import Mod, with_mods
+from torchext.runtime.kernel import Example
+from torchext.runtime.sizes import ceil_div
+
+BATCH, Q_LEN, KV_LEN = 2, 400, 560
+TILES_PER_CTA = 3  # CTAs are persistent, and their pipelines run on from tile to tile
+
+
+def forward_example(
+    name: str,
+    sms: int,
+    *,
+    dtype: torch.dtype = torch.bfloat16,
+    dim: int = 128,
+    q_len: int = Q_LEN,
+    kv_len: int = KV_LEN,
+    scale: float = 0.1,
+    op: str = "flex_attn",
+    score_mod: Mod | None = None,
+    mask_mod: Mod | None = None,
+    **options: Any,
+) -> Example:
+    """Kernels take the last keys first. Here earlier keys score higher, which forces rescaling."""
+    heads = ceil_div(TILES_PER_CTA * sms, BATCH * ceil_div(Q_LEN, 256))
+    q = torch.randn(BATCH, heads, q_len, dim)
+    k, v = (torch.randn(BATCH, 1, kv_len, dim) for _ in "kv")
+    q[..., 0], k[..., 0] = 8, torch.arange(kv_len) * 4 // kv_len * -scale * 80
+    given = {"q": q.to(dtype), "k": k.to(dtype), "v": v.to(dtype), "scale": scale, **options}
+    args = with_mods(given, score_mod, mask_mod)
+    return Example(f"{name}, {dtype}, dim {dim}", op, args, 0.1 if dtype == FP8 else 0.01)
+
+
+def mods_example(sms: int, **options: Any) -> Example:
+    bias, documents = torch.randn(KV_LEN), torch.arange(KV_LEN) // 300
+    return forward_example(
+        "mods and dropout",
+        sms,
+        score_mod=lambda score, b, h, q, kv: score + bias[kv],
+        mask_mod=lambda b, h, q, kv: (documents[q] == documents[kv]) & (kv % 7 > 0),
+        dropout_p=0.2,
+        seed=torch.tensor([1]),
+        **options,
+    )
+
+
+def backward_example(name: str, *, dim: int = 128, score_mod: Mod | None = None) -> Example:
+    q, d_out = torch.randn(2, 1, 2, 300, dim).bfloat16()
+    k, v = torch.randn(2, 1, 1, 400, dim).bfloat16()
+    forward = with_mods({"q": q, "k": k, "v": v}, score_mod)
+    out, lse = reference.attend(forward, "lse")
+    args = BackwardArgs(d_out=d_out, d_lse=None, out=out, lse=lse, learned=[], **vars(forward))
+    return Example(f"{name}, dim {dim}", "flex_attn_backward", args, tolerance=0.02)

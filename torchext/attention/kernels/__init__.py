@@ -1,0 +1,1 @@
+"""One record for each of attention's kernels (runtime/kernel.py)."""

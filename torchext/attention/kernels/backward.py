@@ -1,0 +1,190 @@
+"""What the backward's kernels have in common."""
+
+import abc
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+
+from torchext.attention import block_sources
+from torchext.attention.args import BackwardArgs, rows_like
+from torchext.attention.backward_passes import Division, Pass
+from torchext.attention.mods import functor
+from torchext.attention.mods.functor import Functor
+from torchext.attention.problem import MOD_TYPES, Problem, row_tensor
+from torchext.runtime.kernel import Config, Grid, Kernel
+from torchext.runtime.params import Struct
+from torchext.runtime.plan import Plan
+from torchext.runtime.sizes import ceil_div, minimum, round_up
+from torchext.runtime.tensor_meta import TensorMeta
+
+
+class BackwardProblem(Problem):
+    """Adds the buffers and the source of blocks that all the passes share."""
+
+    args: BackwardArgs[TensorMeta]
+
+    def __init__(self, plan: Plan, args: BackwardArgs[TensorMeta]) -> None:
+        super().__init__(plan, args)
+        self.padded_q_len, self.dq_acc_dim = round_up(self.q_len, 128), round_up(self.qk_dim, 64)
+        self.d_q, self.d_k, self.d_v = (
+            plan.buffer(rows_like(each, each.shape[3], self.batch))
+            for each in (args.q, args.k, args.v)
+        )
+        self.table_gradients = [
+            plan.workspace(self.tables[slot].shape, torch.float32, zeroed=True)
+            for slot in args.learned
+        ]
+        first = len(self.tables)
+        self._gradient_slots = tuple((slot, first + i) for i, slot in enumerate(args.learned))
+        self.tables += self.table_gradients
+        self.stats = self.for_each_query(floats=2)
+        self.padded_queries = self.batch * self.heads * self.padded_q_len
+        self.row_maxima = plan.workspace((self.padded_queries + 1,), torch.float32)
+        self.far_flag = self.row_maxima._replace(offset=4 * self.padded_queries)
+        self.dq_acc: TensorMeta | None = None  # if a pass fuses dQ
+        self.blocks = block_sources.by_position(self)
+
+    def for_each_query(self, floats: int) -> TensorMeta:
+        shape = self.batch, self.heads, self.padded_q_len, floats
+        return self.plan.workspace(shape, torch.float32)
+
+    def mods(self, gradients: Pass) -> tuple[Functor, Functor]:
+        """Writes the functors of a pass. The one with dK also has the captures' gradients."""
+        slots = self._gradient_slots if gradients.dk else ()
+        wide, kv_stationary = self.needs_wide_indices(), gradients.kv_stationary
+        score = functor.generate_derivative(self.score, wide, kv_stationary, slots)
+        return score, self.functor("MaskMod", self.mask, kv_stationary=kv_stationary)
+
+    def pass_config(self, gradients: Pass, rows: int, columns: int) -> Config:
+        return (
+            self.config()
+            | MOD_TYPES
+            | {
+                "Blocks": self.blocks.cpp_type,
+                "kKvStationary": gradients.kv_stationary,
+                "kQkGradient": gradients.has_qk_gradient,
+                "kVGradient": gradients.dv,
+                "kFusedDq": gradients.fuses_dq,
+                "kRows": rows,
+                "kColumns": columns,
+            }
+        )
+
+    def statistics(self) -> Struct:
+        return {"stats": self.stats, "row_maxima": self.row_maxima, "far_flag": self.far_flag}
+
+    def inputs(self) -> Struct:
+        """Fills a BackwardInputs."""
+        return {
+            **self.sizes_and_extras(),
+            **self.statistics(),
+            "padded_q_len": self.padded_q_len,
+            "scale": self.scale,
+            "log2_scale": self.log2_scale,
+            "mod_args": self.mod_args(),
+        }
+
+    def accumulator_registers(self, gradients: Pass, columns: int) -> int:
+        """Counts a thread's registers for one fragment of the gradients, of S and of dP."""
+        widths = columns
+        if gradients.has_qk_gradient:
+            widths += round_up(self.qk_dim, 16) + columns
+        if gradients.dv:
+            widths += round_up(self.v_dim, 16)
+        return widths // 2
+
+
+def is_light(score: Functor) -> bool:
+    return score.cost <= 18 and score.kept_registers <= 6
+
+
+def accumulator_budget(score: Functor) -> int:
+    """Returns the registers of a thread that a mod leaves for accumulators."""
+    return 192 if is_light(score) else 160
+
+
+class Tiling(NamedTuple):
+    rows: int
+    columns: int
+    threads: int
+    shared_bytes: int
+    config: Config
+
+
+@dataclass
+class BackwardKernel(Kernel):
+    """One pass: a tile of rows stays resident, and blocks of columns stream past it."""
+
+    is_persistent: ClassVar[bool]
+    divisions: ClassVar[tuple[Division, ...]]  # the quickest first
+
+    problem: BackwardProblem
+    gradients: Pass
+    tiling: Tiling
+
+    @staticmethod
+    @abc.abstractmethod
+    def fit(problem: BackwardProblem, gradients: Pass, least_columns: int) -> Tiling | None:
+        """Returns the best tiling of a pass, or None if none fits."""
+
+    @abc.abstractmethod
+    def operand(self, tensor: TensorMeta, box_rows: int) -> Any: ...
+
+    @classmethod
+    def passes(cls, problem: BackwardProblem, deterministic: bool) -> list["BackwardKernel"]:
+        for passes, least_columns in cls.divisions:
+            fuses_dq = any(each.fuses_dq for each in passes)
+            if (fuses_dq and deterministic) or (len(passes) == 1 and problem.qk_dim > 128):
+                continue
+            tilings = {each: cls.fit(problem, each, least_columns) for each in passes}
+            if all(tilings.values()):
+                return [cls(problem, each, tiling) for each, tiling in tilings.items() if tiling]
+        raise NotImplementedError(
+            f"ext::flex_attn_backward: {problem.gpu.name} has too little shared memory"
+        )
+
+    def symbol(self) -> str:
+        return self.name.replace("backward", self.gradients.name)
+
+    def definitions(self) -> str:
+        return self.problem.mod_definitions(*self.problem.mods(self.gradients))
+
+    def config(self) -> Config:
+        tiling = self.tiling
+        config = self.problem.pass_config(self.gradients, tiling.rows, tiling.columns)
+        return {**config, "kSinks": False, "Sink": "f32", **tiling.config}  # lse has the sinks
+
+    def _tiles_per_head_and_heads(self) -> tuple[int, int]:
+        problem = self.problem
+        if self.gradients.kv_stationary:
+            return ceil_div(problem.kv_len, self.tiling.rows), problem.kv_heads
+        return ceil_div(problem.q_len, self.tiling.rows), problem.heads
+
+    def params(self) -> Struct:
+        problem, args, kv_stationary = self.problem, self.problem.args, self.gradients.kv_stationary
+        of_keys, of_queries = (args.k, args.v), (args.q, args.d_out)
+        rows, columns = (of_keys, of_queries) if kv_stationary else (of_queries, of_keys)
+        tiles_per_head, heads = self._tiles_per_head_and_heads()
+        return {
+            "qk_rows": self.operand(rows[0], self.tiling.rows),
+            "v_rows": self.operand(rows[1], self.tiling.rows),
+            "qk_columns": self.operand(columns[0], self.tiling.columns),
+            "v_columns": self.operand(columns[1], self.tiling.columns),
+            "d_qk": row_tensor(problem.d_k if kv_stationary else problem.d_q),
+            "d_v": row_tensor(problem.d_v),
+            "dq_acc": problem.dq_acc,
+            "scheduler": problem.tile_scheduler(
+                tiles_per_head=tiles_per_head,
+                heads=heads,
+                section_heads=1 if kv_stationary else problem.gqa_group,
+                is_persistent=self.is_persistent,
+            ),
+            "blocks": problem.blocks.params,
+            "in": problem.inputs(),
+        }
+
+    def grid(self) -> Grid:
+        tiles = self.problem.tile_count(*self._tiles_per_head_and_heads())
+        ctas = minimum(tiles, self.problem.gpu.sms) if self.is_persistent else tiles
+        return Grid(ctas=ctas, threads=self.tiling.threads, shared_bytes=self.tiling.shared_bytes)

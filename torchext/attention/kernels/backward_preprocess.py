@@ -1,0 +1,47 @@
+"""Computes each query's statistics for the backward passes."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from torchext.attention.examples import backward_example
+from torchext.attention.kernels.backward import BackwardProblem
+from torchext.attention.problem import row_tensor
+from torchext.runtime.kernel import CPP_TYPES, Config, Example, Grid, Kernel
+from torchext.runtime.params import Struct
+
+
+@dataclass
+class BackwardPreprocess(Kernel):
+    name = "ext_backward_preprocess"
+    summary = "Computes rowsum(dO·O), and clears dQ's accumulator"
+    header, struct = "attention/backward_preprocess.cuh", "BackwardPreprocess"
+
+    problem: BackwardProblem
+
+    def config(self) -> Config:
+        return {"Element": CPP_TYPES[self.problem.args.q.dtype]}
+
+    def params(self) -> Struct:
+        problem, args = self.problem, self.problem.args
+        return {
+            "out": row_tensor(args.out),
+            "d_out": row_tensor(args.d_out),
+            "lse": args.lse,
+            "d_lse": args.d_lse,
+            **problem.statistics(),
+            "dq_acc": problem.dq_acc,
+            "heads": problem.heads,
+            "q_len": problem.q_len,
+            "padded_q_len": problem.padded_q_len,
+            "dim": problem.v_dim,
+            "dq_acc_dim": problem.dq_acc_dim if problem.dq_acc else 0,
+            "lse_scale": 1.0 if problem.score else math.log2(math.e),
+        }
+
+    def grid(self) -> Grid:
+        return Grid(ctas=self.problem.padded_queries // 32, threads=256)
+
+    @staticmethod
+    def examples(sms: int) -> Iterator[Example]:
+        yield backward_example("one pass")

@@ -1,0 +1,73 @@
+"""Attention's forward on mma.sync, for what a GPU has no kernel of its own for."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torchext.attention import block_sources
+from torchext.attention.args import FP8
+from torchext.attention.block_sources import Tile
+from torchext.attention.examples import forward_example, mods_example
+from torchext.attention.kernels.forward import ForwardProblem, TiledForward
+from torchext.attention.mods.functor import Functor
+from torchext.attention.problem import row_bytes, row_tensor
+from torchext.runtime.device import NOT_HOPPER
+from torchext.runtime.kernel import Config, Example, Grid
+from torchext.runtime.sizes import round_up
+
+
+class _Tiling(NamedTuple):
+    tile: Tile
+    shared_bytes: int
+
+
+def _choose_tiling(problem: ForwardProblem) -> _Tiling:
+    """Takes the largest tile whose accumulator and scores leave registers for the mods."""
+    score, mask = problem.forward_mods()
+    has_light_mods = max(score.cost, mask.cost) <= 12 and score.kept_registers <= 4
+    qk_row, v_row = row_bytes(problem.qk_dim), row_bytes(problem.v_dim)
+    for rows, keys in ((128, 128), (128, 64), (64, 64), (64, 32)):
+        columns = round_up(keys * (score.column_bytes + mask.column_bytes) + 32, 128)
+        size = rows * qk_row + keys * (qk_row + v_row) + columns
+        registers = rows // 64 * (round_up(problem.v_dim, 16) + keys) // 2
+        if size <= problem.gpu.shared_bytes and registers <= (192 if has_light_mods else 160):
+            break
+    return _Tiling(Tile(rows, keys), size)
+
+
+@dataclass
+class ForwardSm80(TiledForward):
+    name = "ext_flex_attn_sm80"
+    summary = "Attention's forward in bf16 or fp16"
+    header, struct = "sm80/attention_forward.cuh", "sm80::AttentionForward"
+    gpus = NOT_HOPPER
+    is_persistent = False
+
+    tiling: _Tiling
+
+    @classmethod
+    def limitation(cls, problem: ForwardProblem) -> str | None:
+        return "takes no FP8" if problem.args.q.dtype == FP8 else None
+
+    @classmethod
+    def add_to(cls, problem: ForwardProblem) -> None:
+        tiling, blocks = block_sources.by_rows(problem, _choose_tiling)
+        problem.plan.launch(cls(problem, blocks, tile_rows=tiling.tile.rows, tiling=tiling))
+
+    def mods(self) -> tuple[Functor, ...]:
+        return self.problem.forward_mods()
+
+    def config(self) -> Config:
+        tile = self.tiling.tile
+        return super().config() | {"kFragments": tile.rows // 64, "kKeys": tile.keys}
+
+    def operands(self) -> dict[str, Any]:
+        return {name: row_tensor(getattr(self.problem.args, name)) for name in "qkv"}
+
+    def grid(self) -> Grid:
+        return Grid(ctas=self.ctas(), threads=128, shared_bytes=self.tiling.shared_bytes)
+
+    @staticmethod
+    def examples(sms: int) -> Iterator[Example]:
+        yield forward_example("causal", sms, dim=96, causal=True)
+        yield mods_example(sms, dim=32)

@@ -1,0 +1,44 @@
+"""Turns a call whose mods are Python functions into the op's arguments."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from torchext.attention.args import AttentionArgs
+from torchext.attention.mods.recorder import Arguments
+from torchext.attention.mods.tracing import trace
+
+Mod = Callable[..., Any]
+Given = Mapping[str, Any]  # the op's arguments by name, less those of the mods
+
+
+def check_mod(name: str, mod: Any) -> None:
+    if not callable(mod):
+        raise TypeError(f"{name} must be a function, but is a {type(mod).__name__}")
+
+
+def with_programs(given: Given, score: str, mask: str, read: Arguments) -> AttentionArgs[Tensor]:
+    """Adds two programs, and the tensors and numbers that they read."""
+    return AttentionArgs(
+        score_program=score,
+        mask_program=mask,
+        captures=read.captures or None,
+        ints=read.ints or None,
+        floats=read.floats or None,
+        **given,
+    )
+
+
+def with_mods(
+    given: Given,
+    score_mod: Mod | None = None,
+    mask_mod: Mod | None = None,
+    read: Arguments | None = None,
+) -> AttentionArgs[Tensor]:
+    """Traces the mods, and adds their programs. `read` collects what they capture."""
+    if score_mod is None and mask_mod is None:
+        return AttentionArgs(**given)
+    read = Arguments(given["q"].device) if read is None else read
+    score = trace(score_mod, "score", read)
+    return with_programs(given, score, trace(mask_mod, "mask", read), read)

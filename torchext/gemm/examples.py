@@ -1,0 +1,96 @@
+"""Builds the GEMM kernels' examples."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchext.gemm.grouped_args import QuantizedGemmArgs, RaggedMatmulArgs, RaggedOuterArgs
+from torchext.gemm.integer_args import I8DotArgs, IntDotArgs, ScaledDotArgs
+from torchext.quant.args import QuantizeArgs
+from torchext.quant.reference import quantize
+from torchext.runtime.kernel import Example
+from torchext.runtime.sizes import ceil_div
+
+TILES_PER_CTA = 3  # the CTAs are persistent, and their pipelines run on from tile to tile
+ROUNDED = 2**-8  # the error of a bf16 result
+FAST = 2**-7  # and with that of an FP8 accumulator
+
+
+def integer_operands(dtype: torch.dtype, m: int, n: int, k: int) -> tuple[Tensor, Tensor]:
+    limits = torch.iinfo(dtype)
+    a, b = (torch.randint(limits.min, limits.max, (rows, k)).to(dtype) for rows in (m, n))
+    return a, b.T
+
+
+def integer_examples(sms: int) -> Iterator[Example]:
+    """Yields calls for the widest tiles, plain and scaled, for narrow ones, and for limbs."""
+    tiles = TILES_PER_CTA * sms
+    m = 128 * ceil_div(tiles, 2) - 20
+    a, b = integer_operands(torch.int8, m=m, n=400, k=640)
+    yield Example("int8", "i8_dot", I8DotArgs(a, b))
+    scaled = ScaledDotArgs(
+        a,
+        b,
+        a_scale=torch.rand(m, 1) + 1,
+        b_scale=torch.rand(1, 400) / 2**17,
+        bias=torch.randn(400),
+    )
+    yield Example("scaled int8", "i8_scaled_dot", scaled, ROUNDED)
+    few_rows = I8DotArgs(*integer_operands(torch.int8, m=3, n=128 * tiles, k=640))
+    yield Example("int8, 3 rows", "i8_dot", few_rows)
+    yield Example("int32", "int_dot", IntDotArgs(*integer_operands(torch.int32, m=m, n=200, k=256)))
+
+
+def _offsets(sizes: Sequence[int]) -> Tensor:
+    return torch.tensor(list(itertools.accumulate(sizes)), dtype=torch.int32)
+
+
+def ragged_example(
+    name: str,
+    sizes: Sequence[int] = (140, 0, 30),
+    x: str | torch.dtype = torch.bfloat16,
+    w: str | torch.dtype = torch.bfloat16,
+    columns: int = 264,
+    **options: Any,
+) -> Example:
+    """Makes a `ragged_matmul` of operands of those formats or types. K ends in half a chunk."""
+    offs = _offsets(sizes)
+
+    def operand(kind: str | torch.dtype, rows: Sequence[int], offs: Tensor | None) -> Sequence[Any]:
+        values = torch.randn(*rows, 192)
+        if isinstance(kind, str):
+            return quantize(QuantizeArgs(values, kind, swizzle=True, offs=offs))
+        return values.to(kind), None
+
+    tokens, x_scale = operand(x, [sum(sizes)], offs)
+    weights, w_scale = operand(w, [len(sizes), columns], offs=None)
+    args = RaggedMatmulArgs(tokens, weights.mT, offs, x_scale, w_scale, **options)
+    return Example(name, "ragged_matmul", args, FAST if args.fast else ROUNDED)
+
+
+def grouped_examples() -> Iterator[Example]:
+    yield ragged_example("M-grouped")
+    yield ragged_example(
+        "SwiGLU", x=torch.float16, w=torch.float16, bias=torch.randn(3, 264), swiglu=[1.7, 7.0, 1.0]
+    )
+    a, b = torch.randn(170, 136).bfloat16().T, torch.randn(170, 264).bfloat16()
+    yield Example(
+        "K-grouped", "ragged_outer", RaggedOuterArgs(a, b, _offsets([140, 0, 30])), ROUNDED
+    )
+
+
+def upcast_examples() -> Iterator[Example]:
+    """Yields calls with MX weights that no block-scaled tensor core takes."""
+    yield ragged_example("bf16 x mxfp4", w="mxfp4")
+    yield ragged_example("few tokens", sizes=(3, 0, 9), w="mxfp8", bias=torch.randn(3, 264))
+    yield ragged_example("mxfp4 x mxfp8", sizes=(250, 150), x="mxfp4", w="mxfp8")
+
+
+def training_example(is_k_grouped: bool) -> Example:
+    x, offs = torch.randn(300, 160).bfloat16(), _offsets([170, 130])
+    other = torch.randn(300, 96) if is_k_grouped else torch.randn(2, 96, 160).mT
+    args = QuantizedGemmArgs(x.T if is_k_grouped else x, other.bfloat16(), offs, fast=True)
+    return Example("K-grouped" if is_k_grouped else "M-grouped", "mx_quantized_product", args, FAST)

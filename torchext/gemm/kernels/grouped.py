@@ -1,0 +1,184 @@
+"""What the grouped GEMM kernels share: the tile scheduler, the epilogue and row-wise scales."""
+
+import abc
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+import torch
+
+from torchext.quant.groups import EVERY_GROUP, GroupFilter, groups_params
+from torchext.quant.swizzle import padded_rows
+from torchext.runtime.checks import check_sizes
+from torchext.runtime.device import Gpu
+from torchext.runtime.kernel import CPP_TYPES, Config, Grid, Kernel
+from torchext.runtime.params import I64, WORK_COUNTER, Struct, Value
+from torchext.runtime.plan import Plan
+from torchext.runtime.sizes import ceil_div, minimum
+from torchext.runtime.tensor_meta import TensorMeta
+
+_OUT_OF_RANGE, _HAS_BLOCK_SCALES = 0x1, 0x100  # a group's flags
+
+
+class RowwiseScales(NamedTuple):
+    """One factor for each row of a and each column of b, and the flags of the range check."""
+
+    row_factors: TensorMeta
+    column_factors: TensorMeta
+    flags: TensorMeta
+
+    @classmethod
+    def add_to(cls, plan: Plan, groups: int, rows: int, columns: int) -> "RowwiseScales":
+        # A tile may read the factors of 128 more columns.
+        return cls(
+            row_factors=plan.workspace([rows], torch.float32),
+            column_factors=plan.workspace([groups * padded_rows(columns) + 128], torch.float32),
+            flags=plan.workspace([groups + 1], torch.int16, zeroed=True),
+        )
+
+    def out_of_range(self) -> GroupFilter:
+        return GroupFilter(self.flags, mask=_OUT_OF_RANGE, wanted=_OUT_OF_RANGE)
+
+    def in_range(self, has_block_scales: bool = False) -> GroupFilter:
+        wanted = _HAS_BLOCK_SCALES if has_block_scales else 0
+        return GroupFilter(self.flags, mask=_OUT_OF_RANGE | _HAS_BLOCK_SCALES, wanted=wanted)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Schedule:
+    """A GroupedSchedule of csrc/gemm/grouped_scheduler.cuh."""
+
+    op: str
+    offs: TensorMeta
+    rows: int  # that `offs` divides
+    tile_rows: int
+    column_tiles: int
+    is_dynamic: bool  # CTAs claim their tiles from a counter
+    filter: GroupFilter = EVERY_GROUP
+    wgrad_rows: int | None = None  # of each group's result, if the groups divide K
+    keeps_order: bool = False  # or else a dynamic schedule leaves the small groups until last
+
+    @property
+    def max_tiles(self) -> int:
+        groups = self.offs.shape[0]
+        if self.wgrad_rows is None:
+            m_tiles = self.rows // self.tile_rows + minimum(groups + 1, self.rows)
+        else:
+            m_tiles = groups * ceil_div(self.wgrad_rows, self.tile_rows)
+        return m_tiles * self.column_tiles
+
+    def params(self) -> Struct:
+        check_sizes(
+            self.op, {"the number of rows": self.rows, "the number of tiles": self.max_tiles}
+        )
+        reorders = self.is_dynamic and not self.keeps_order
+        return {
+            "groups": groups_params(self.offs, self.rows),
+            "column_tiles": self.column_tiles,
+            "wgrad_rows": self.wgrad_rows or 0,
+            "most_in_small": self.rows // self.offs.shape[0] if reorders else 0,
+            "counter": WORK_COUNTER if self.is_dynamic else None,
+            "filter": self.filter.params(),
+        }
+
+
+class Epilogue(NamedTuple):
+    out: TensorMeta
+    bias: TensorMeta | None = None
+    swiglu: Sequence[float] | None = None
+    rowwise: RowwiseScales | None = None
+
+    def config(self) -> Config:
+        return {
+            "Out": CPP_TYPES[self.out.dtype],
+            "Bias": CPP_TYPES[self.bias.dtype if self.bias else torch.float32],
+            "kBias": self.bias is not None,
+            "kGated": self.swiglu is not None,
+        }
+
+    def params(self, factors: tuple[str, str] = ("row_factors", "column_factors")) -> Struct:
+        alpha, limit, up_offset = map(float, self.swiglu or (0, 0, 0))
+        return {
+            "bias": self.bias,
+            "bias_strides": [
+                I64(n) for n in (self.bias.broadcast_strides if self.bias else (0, 0))
+            ],
+            "out": self.out,
+            "swiglu": {"alpha": alpha, "limit": limit, "up_offset": up_offset},
+            factors[0]: self.rowwise.row_factors if self.rowwise else None,
+            factors[1]: self.rowwise.column_factors if self.rowwise else None,
+        }
+
+
+class GroupedProblem(NamedTuple):
+    """a x b, with 16-bit operands or, if the epilogue has row-wise scales, with e4m3."""
+
+    op: str
+    a: TensorMeta  # [M, K]
+    b: TensorMeta  # [E, K, N] if the groups divide M, and [K, N] if they divide K
+    offs: TensorMeta
+    epilogue: Epilogue
+    filter: GroupFilter = EVERY_GROUP
+    unpadded_k: int | None = None  # if the operands pad each group of K
+
+
+@dataclass
+class GroupedGemm(Kernel):
+    tile_columns: ClassVar[int]
+    threads: ClassVar[int]
+    shared_bytes: ClassVar[int]
+    is_dynamic: ClassVar[bool]
+
+    gpu: Gpu
+    problem: GroupedProblem
+
+    def __post_init__(self) -> None:
+        problem, a, b = self.problem, self.problem.a, self.problem.b
+        self.is_k_grouped, self.is_rowwise = b.ndim == 2, problem.epilogue.rowwise is not None
+        # FP8 MMAs take only K-major operands.
+        self.a_is_transposed = self.is_k_grouped and not self.is_rowwise
+        self.b_is_transposed = self.a_is_transposed or (
+            not self.is_rowwise and b.has_aligned_rows()
+        )
+        m, k = a.shape if problem.unpadded_k is None else (a.shape[0], problem.unpadded_k)
+        self.schedule = Schedule(
+            op=problem.op,
+            offs=problem.offs,
+            rows=k if self.is_k_grouped else m,
+            tile_rows=128,
+            column_tiles=ceil_div(b.shape[-1], self.tile_columns),
+            is_dynamic=self.is_dynamic,
+            filter=problem.filter,
+            wgrad_rows=m if self.is_k_grouped else None,
+        )
+
+    @abc.abstractmethod
+    def source(self, operand: TensorMeta) -> Value:
+        """Describes a stack of matrices with contiguous rows."""
+
+    def config(self) -> Config:
+        epilogue = self.problem.epilogue
+        return epilogue.config() | {
+            "Element": "e4m3" if self.is_rowwise else CPP_TYPES[self.problem.a.dtype],
+            "kRowwise": self.is_rowwise,
+            "kKGrouped": self.is_k_grouped,
+            "kBIsTransposed": self.b_is_transposed,
+            "kAligned": epilogue.out.shape[-1] % 8 == 0,
+        }
+
+    def params(self) -> Struct:
+        a, b = self.problem.a, self.problem.b
+        sizes: Struct = {"columns": b.shape[-1], "k_size": a.shape[1]}
+        return {
+            "a": self.source((a.transposed() if self.a_is_transposed else a).batched()),
+            "b": self.source((b if self.b_is_transposed else b.transposed()).batched()),
+            "problem": {
+                "schedule": self.schedule.params(),
+                **sizes,
+                **self.problem.epilogue.params(),
+            },
+        }
+
+    def grid(self) -> Grid:
+        resident = self.gpu.sms * (self.gpu.shared_bytes // self.shared_bytes)
+        return Grid(minimum(self.schedule.max_tiles, resident), self.threads, self.shared_bytes)

@@ -1,0 +1,141 @@
+"""What the GEMM kernels that upcast MX weights share. Only a group's mean size is known here."""
+
+import abc
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+import torch
+
+from torchext.gemm.grouped_args import RaggedMatmulArgs
+from torchext.gemm.kernels.grouped import Epilogue, Schedule
+from torchext.quant.formats import QuantFormat
+from torchext.quant.groups import GroupFilter
+from torchext.quant.kernels.rows import ScaleRows
+from torchext.runtime.device import Gpu
+from torchext.runtime.kernel import Config, Grid, Kernel
+from torchext.runtime.params import Struct
+from torchext.runtime.sizes import ceil_div, minimum, round_up
+from torchext.runtime.tensor_meta import TensorMeta
+
+# Mean rows of a group. Memory is the limit up to the first, and arithmetic from the second on.
+FEW_TOKENS, MANY_TOKENS = 8, 192
+_BARRIER_BYTES = 384
+
+
+@dataclass
+class MxProblem:
+    """A checked call of `ragged_matmul`."""
+
+    gpu: Gpu
+    args: RaggedMatmulArgs[TensorMeta]
+    epilogue: Epilogue
+
+    def __post_init__(self) -> None:
+        self.rows, (self.experts, _, self.columns) = self.args.x.shape[0], self.args.w.shape
+        self.weights = self.args.w.transposed()  # [E, N, K]
+        self.token_parts = 2 if self.args.x.dtype == torch.float16 else 1  # bf16 hi and lo
+
+    @property
+    def weight_format(self) -> QuantFormat:
+        assert self.args.w_format
+        return self.args.w_format
+
+    @property
+    def has_few_tokens(self) -> bool:
+        return self.rows <= FEW_TOKENS * self.experts
+
+    @property
+    def has_many_tokens(self) -> bool:
+        return self.rows >= MANY_TOKENS * self.experts
+
+    def token_rows(self) -> ScaleRows:
+        """Describes MX tokens."""
+        args = self.args
+        assert args.x_format
+        return ScaleRows(
+            "ragged_matmul",
+            plain_shape=(self.rows, args.k_size // args.x_format.block_size),
+            scales=args.x_scale,
+            is_swizzled=True,
+            offs=args.offs,
+            given_tiles=args.x_scale_tiles(),
+        )
+
+
+class Tile(NamedTuple):
+    rows: int  # of the weights
+    tokens: int
+    threads: int
+    ctas_per_sm: int
+    shared_bytes: int
+    config: Config
+    needs_reordered_tokens: bool = False  # wgmma reads them in the order of mx_token_order.cuh
+
+
+def pipeline_stages(gpu: Gpu, stage_bytes: int, ctas_per_sm: int) -> tuple[int, int]:
+    """Returns the stages that fit, and their shared memory. The system takes 1 KB of each CTA's."""
+    room = (gpu.shared_bytes + 1024) // ctas_per_sm // 1024 * 1024 - 1024
+    stages = min((room - _BARRIER_BYTES) // stage_bytes, 8)
+    return stages, round_up(stages * stage_bytes + _BARRIER_BYTES, 1024)
+
+
+@dataclass
+class MxGemm(Kernel):
+    is_dynamic: ClassVar[bool]
+
+    problem: MxProblem
+    tile: Tile
+    tokens: TensorMeta  # [M, K] or [2, M, K]
+    epilogue: Epilogue
+    filter: GroupFilter
+
+    def __post_init__(self) -> None:
+        self.tokens = self.tokens.batched()
+        element_bytes, (part_stride, token_stride, _) = (
+            self.tokens.dtype.itemsize,
+            self.tokens.strides,
+        )
+        self.part_bytes, self.token_bytes = (
+            part_stride * element_bytes,
+            token_stride * element_bytes,
+        )
+        self.schedule = Schedule(
+            op="ragged_matmul",
+            offs=self.problem.args.offs,
+            rows=self.problem.rows,
+            tile_rows=self.tile.tokens,
+            column_tiles=ceil_div(self.problem.columns, self.tile.rows),
+            is_dynamic=self.is_dynamic,
+            filter=self.filter,
+        )
+
+    @classmethod
+    @abc.abstractmethod
+    def choose_tile(cls, problem: MxProblem) -> Tile: ...
+
+    def config(self) -> Config:
+        return {
+            **self.epilogue.config(),
+            **self.tile.config,
+            "Format": self.problem.weight_format.element,
+            "kTokens": self.tile.tokens,
+            "kTokenParts": self.problem.token_parts,
+            "kFast": self.epilogue.rowwise is not None,
+            "kAligned": self.problem.columns % 4 == 0,
+        }
+
+    def problem_params(self) -> Struct:
+        args = self.problem.args
+        return {
+            "schedule": self.schedule.params(),
+            "columns": self.problem.columns,
+            "k_size": args.k_size,
+            "weight_scales": args.w_scale,
+            "scale_tiles": args.w_scale_tiles(),
+            **self.epilogue.params(factors=("token_factors", "weight_factors")),
+        }
+
+    def grid(self) -> Grid:
+        tile = self.tile
+        ctas = minimum(self.schedule.max_tiles, tile.ctas_per_sm * self.problem.gpu.sms)
+        return Grid(ctas, tile.threads, tile.shared_bytes, ctas_per_sm=tile.ctas_per_sm)

@@ -1,0 +1,147 @@
+"""Plans `ragged_matmul`, the M-grouped GEMM."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from torchext.gemm.grouped_args import RaggedMatmulArgs, ragged_matmul_results
+from torchext.gemm.kernels.grouped import Epilogue, GroupedGemm, GroupedProblem, RowwiseScales
+from torchext.gemm.kernels.grouped_sm80 import GroupedGemmSm80
+from torchext.gemm.kernels.grouped_sm90 import GroupedGemmSm90, RowwiseGemmSm90
+from torchext.gemm.kernels.mx import MANY_TOKENS, MxGemm, MxProblem
+from torchext.gemm.kernels.mx_requantize import Requantize
+from torchext.gemm.kernels.mx_sm80 import MxGemmSm80
+from torchext.gemm.kernels.mx_sm90 import MxFastGemmSm90, MxGemmSm90
+from torchext.gemm.kernels.mx_sm100 import MxGemmSm100
+from torchext.gemm.kernels.split_hi_lo import SplitHiLo
+from torchext.quant.formats import MXFP8
+from torchext.quant.groups import EVERY_GROUP, GroupFilter
+from torchext.quant.kernels.mx_dequantize import Dequantize
+from torchext.quant.swizzle import padded_rows
+from torchext.runtime.checks import check_sizes
+from torchext.runtime.copies import (
+    Copies,
+    unless_aligned_columns,
+    unless_aligned_either_way,
+    unless_aligned_rows,
+    unless_dense,
+)
+from torchext.runtime.kernel import choose_kernel, first_kernel
+from torchext.runtime.op import OPS
+from torchext.runtime.plan import Plan
+from torchext.runtime.runner import Outcome
+from torchext.runtime.sizes import round_up
+from torchext.runtime.tensor_meta import TensorMeta
+
+_OP = "ragged_matmul"
+GROUPED_KERNELS: list[type[GroupedGemm]] = [GroupedGemmSm90, GroupedGemmSm80]
+# These upcast MX weights in registers.
+_MX_KERNELS: list[type[MxGemm]] = [MxGemmSm90, MxGemmSm80]
+
+
+def _multiply_zeros(args: RaggedMatmulArgs[Tensor]) -> Sequence[Tensor]:
+    """Stands in for K = 0, since TMA has no empty tensors."""
+    zeros, (experts, _, columns) = args.x.new_zeros(8, dtype=torch.bfloat16), args.w.shape
+    plain = RaggedMatmulArgs(
+        x=zeros.expand(len(args.x), 8),
+        w=zeros.expand(experts, columns, 8).mT,
+        offs=args.offs,
+        bias=args.bias,
+        out_dtype=args.out_dtype or args.compute_dtype,
+        swiglu=args.swiglu,
+    )
+    return OPS[_OP].run(plain)
+
+
+def _copies(args: RaggedMatmulArgs[TensorMeta], weight_alignment: int) -> Copies:
+    if args.w_scale:
+        w = unless_aligned_columns(args.w, weight_alignment)
+    else:
+        w = unless_aligned_either_way(args.w)
+    x_scale, w_scale = unless_dense(args.x_scale), unless_dense(args.w_scale)
+    return Copies(x=unless_aligned_rows(args.x), w=w, x_scale=x_scale, w_scale=w_scale)
+
+
+def _add_fast_gemms(plan: Plan, problem: MxProblem) -> GroupFilter:
+    """Multiplies on FP8 tensor cores, and returns the groups that are left for the exact GEMM."""
+    args = problem.args
+    tokens = plan.workspace([problem.rows, round_up(args.k_size, 128)], torch.uint8)
+    scales = RowwiseScales.add_to(plan, problem.experts, problem.rows, problem.columns)
+    epilogue = problem.epilogue._replace(rowwise=scales)
+    # Weights that mx_fold has prepared go from shared memory straight to the tensor cores.
+    has_direct_gemm = args.w_format == MXFP8 and problem.rows >= MANY_TOKENS * problem.experts
+    plan.launch(
+        Requantize(
+            plan.gpu,
+            problem.token_rows(),
+            problem=problem,
+            tokens=tokens,
+            scales=scales,
+            flags_block_scales=has_direct_gemm,
+        )
+    )
+    if has_direct_gemm:
+        direct = GroupedProblem(_OP, tokens, args.w, args.offs, epilogue, scales.in_range())
+        plan.launch(RowwiseGemmSm90(plan.gpu, direct))
+    groups = scales.in_range(has_block_scales=has_direct_gemm)
+    tile = MxFastGemmSm90.choose_tile(problem)
+    plan.launch(MxFastGemmSm90(problem, tile, tokens=tokens, epilogue=epilogue, filter=groups))
+    return scales.out_of_range()
+
+
+def _add_dequantize(
+    plan: Plan, problem: MxProblem, groups: GroupFilter, reorders: bool
+) -> TensorMeta:
+    """Upcasts MX tokens to bf16."""
+    args = problem.args
+    assert args.x_format
+    width = round_up(args.k_size, 128) if reorders else args.k_size
+    tokens = plan.workspace([problem.rows, width], torch.bfloat16)
+    plan.launch(
+        Dequantize(
+            plan.gpu,
+            problem.token_rows(),
+            data=args.x,
+            format=args.x_format,
+            out=tokens,
+            filter=groups,
+            reordered_for=args.w_format if reorders else None,
+        )
+    )
+    return tokens
+
+
+def _add_mx_weights_gemm(plan: Plan, problem: MxProblem) -> None:
+    groups, tokens = EVERY_GROUP, problem.args.x
+    if first_kernel([MxFastGemmSm90], plan.gpu, problem):
+        groups = _add_fast_gemms(plan, problem)
+    kernel = choose_kernel(_OP, _MX_KERNELS, plan.gpu, problem)
+    tile = kernel.choose_tile(problem)
+    if problem.args.x_scale:
+        tokens = _add_dequantize(plan, problem, groups, reorders=tile.needs_reordered_tokens)
+    elif tokens.dtype == torch.float16:
+        tokens = SplitHiLo.add_to(plan, tokens)
+    plan.launch(kernel(problem, tile, tokens=tokens, epilogue=problem.epilogue, filter=groups))
+
+
+def plan_gemm(plan: Plan, args: RaggedMatmulArgs[TensorMeta]) -> Outcome:
+    (out,) = map(plan.buffer, ragged_matmul_results(args))
+    if 0 in out.shape:
+        return [out]
+    if args.k_size == 0:
+        return _multiply_zeros
+    problem = MxProblem(plan.gpu, args, Epilogue(out, bias=args.bias, swiglu=args.swiglu))
+    check_sizes(_OP, {"E times N": problem.experts * padded_rows(problem.columns)})
+    block_scaled = first_kernel([MxGemmSm100], plan.gpu, problem)
+    if copies := _copies(args, block_scaled.weight_alignment(problem) if block_scaled else 16):
+        return copies
+    if block_scaled:
+        plan.launch(block_scaled(problem))
+    elif args.w_scale:
+        _add_mx_weights_gemm(plan, problem)
+    else:
+        x = _add_dequantize(plan, problem, EVERY_GROUP, reorders=False) if args.x_scale else args.x
+        plain = GroupedProblem(_OP, x, args.w, args.offs, problem.epilogue)
+        plan.launch(choose_kernel(_OP, GROUPED_KERNELS, plan.gpu, plain)(plan.gpu, plain))
+    return [out]

@@ -1,0 +1,92 @@
+"""Plans `mx_quantized_product`: quantises both operands along K, and multiplies them."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from torchext.gemm.grouped_args import (
+    QuantizedGemmArgs,
+    RaggedMatmulArgs,
+    RaggedOuterArgs,
+    quantized_gemm_results,
+)
+from torchext.gemm.kernels.grouped import Epilogue, GroupedProblem, RowwiseScales
+from torchext.gemm.kernels.grouped_sm90 import GroupedGemmSm90, RowwiseGemmSm90
+from torchext.gemm.kernels.quantize_rowwise import add_rowwise_quantize
+from torchext.quant.args import QuantizeArgs, RoundColumnsArgs
+from torchext.quant.op import MX_QUANTIZE, MX_ROUND_COLUMNS
+from torchext.quant.swizzle import padded_rows
+from torchext.runtime.checks import check_sizes
+from torchext.runtime.copies import (
+    Copies,
+    unless_aligned_columns,
+    unless_aligned_either_way,
+    unless_aligned_rows,
+)
+from torchext.runtime.op import OPS
+from torchext.runtime.plan import Plan
+from torchext.runtime.runner import Outcome
+from torchext.runtime.tensor_meta import TensorMeta
+
+_OP = "mx_quantized_product"
+# Mean rows of a group. With fewer, most of a row-wise GEMM's tile would be padding.
+_MIN_ROWWISE_ROWS = 96
+
+
+def with_block_scales(args: QuantizedGemmArgs[Tensor]) -> Sequence[Tensor]:
+    """Makes the op of other ops, on any device."""
+    a, b, offs = args.a.detach(), args.b.detach(), args.offs
+    if args.is_k_grouped:
+        (a_rounded,), (b_rounded,) = (
+            MX_ROUND_COLUMNS.run(RoundColumnsArgs(each, offs)) for each in (a.T, b)
+        )
+        outer = RaggedOuterArgs(a_rounded.T, b_rounded, offs, out_dtype=a.dtype)
+        return OPS["ragged_outer"].run(outer)
+    x, x_scale = MX_QUANTIZE.run(QuantizeArgs(a, "mxfp8", swizzle=True, offs=offs))
+    w, w_scale = MX_QUANTIZE.run(QuantizeArgs(b.mT, "mxfp8", swizzle=True))
+    gemm = RaggedMatmulArgs(x, w.mT, offs, x_scale, w_scale, out_dtype=a.dtype, fast=args.fast)
+    return OPS["ragged_matmul"].run(gemm)
+
+
+def _copies(args: QuantizedGemmArgs[TensorMeta]) -> Copies:
+    if args.is_k_grouped:
+        return Copies(a=unless_aligned_columns(args.a), b=unless_aligned_rows(args.b))
+    return Copies(a=unless_aligned_rows(args.a), b=unless_aligned_either_way(args.b))
+
+
+def plan_gemm(plan: Plan, args: QuantizedGemmArgs[TensorMeta]) -> Outcome:
+    """Plans the fast route, with one scale for each row, wherever it pays."""
+    (out,) = map(plan.buffer, quantized_gemm_results(args))
+    a, b, offs, is_k_grouped = args.a, args.b, args.offs, args.is_k_grouped
+    groups, (m, k), n = offs.shape[0], a.shape, b.shape[-1]
+    if not args.fast or plan.gpu.generation not in RowwiseGemmSm90.gpus or 0 in (m, k, n):
+        return with_block_scales
+    if (k if is_k_grouped else m) < _MIN_ROWWISE_ROWS * groups:
+        return with_block_scales
+    if copies := _copies(args):
+        return copies
+    rows, columns = groups * m if is_k_grouped else m, padded_rows(n)
+    check_sizes(
+        _OP, {"E times N": groups * columns, "the result's rows": rows, "K": k + 128 * groups}
+    )
+    scales = RowwiseScales.add_to(plan, groups, rows, n)
+    a_data, b_data = (
+        add_rowwise_quantize(plan, x, offs, is_k_grouped, factors, stride, flags=scales.flags)
+        for x, factors, stride in (
+            (a, scales.row_factors, m),
+            (b.transposed(), scales.column_factors, columns),
+        )
+    )
+    in_range = GroupedProblem(
+        _OP,
+        a=a_data,
+        b=b_data.transposed(),
+        offs=offs,
+        epilogue=Epilogue(out, rowwise=scales),
+        filter=scales.in_range(),
+        unpadded_k=k,
+    )
+    plan.launch(RowwiseGemmSm90(plan.gpu, in_range))
+    others = GroupedProblem(_OP, a, b, offs, Epilogue(out), filter=scales.out_of_range())
+    plan.launch(GroupedGemmSm90(plan.gpu, others))
+    return [out]

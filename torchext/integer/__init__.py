@@ -1,1 +1,0 @@
-"""Integer matrix products: int8 with scales, and exact ones for every integer type."""

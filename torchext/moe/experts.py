@@ -1,0 +1,176 @@
+"""`MXExperts`: the experts of a mixture-of-experts layer, with MX weights."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from torchext.gemm.op import RAGGED_MATMUL
+from torchext.moe.routing import route
+from torchext.quant.api import mx_fold
+from torchext.quant.formats import FORMATS
+from torchext.quant.op import MX_QUANTIZE, SWIZZLE_SCALES
+from torchext.runtime.checks import check_choice
+
+# alpha, limit and up_offset, in min(gate, limit) * sigmoid(alpha * that) * (clamp(up) + up_offset).
+SILU = (1.0, math.inf, 0.0)
+GPT_OSS = (1.702, 7.0, 1.0)
+_quantize, _swizzle, _gemm = MX_QUANTIZE.overload, SWIZZLE_SCALES.overload, RAGGED_MATMUL.overload
+
+
+class _Projection(nn.Module):
+    """A grouped GEMM with frozen weights.
+
+    It holds bytes, which `.to(dtype)` leaves alone and every checkpoint format can store.
+    """
+
+    data: Tensor
+    scales: Tensor
+    bias: Tensor | None
+
+    def __init__(
+        self, format: str, data: Tensor, plain_scales: Tensor, bias: Tensor | None
+    ) -> None:
+        super().__init__()
+        self.format = format
+        self.register_buffer("data", data.view(torch.uint8))
+        self.register_buffer("scales", _swizzle(plain_scales).view(torch.uint8))
+        self.register_buffer("bias", None if bias is None else bias.detach())
+
+    def forward(
+        self, x: Tensor, offs: Tensor, fast: bool, swiglu: Sequence[float] | None = None
+    ) -> Tensor:
+        w, dtype, x_scale = self.data.view(FORMATS[self.format].dtype).mT, x.dtype, None
+        if fast and not x.requires_grad:
+            x, x_scale = _quantize(x, "mxfp8", swizzle=True, offs=offs)
+        return _gemm(x, w, offs, x_scale, self.scales, self.bias, dtype, fast, swiglu)
+
+
+class MXExperts(nn.Module):
+    """The experts of an MoE layer, with frozen MX weights. Build it with a `from_` method.
+
+    With `fast`, activations are quantised to MXFP8 too, unless they need a gradient.
+    """
+
+    def __init__(
+        self, gate_up: _Projection, down: _Projection, swiglu: Sequence[float], fast: bool
+    ) -> None:
+        super().__init__()
+        per_byte = FORMATS[down.format].per_byte
+        experts, twice_inner, hidden = *gate_up.data.shape[:2], gate_up.data.shape[2] * per_byte
+        found = [*down.data.shape[:2], down.data.shape[2] * per_byte]
+        if twice_inner % 2 or found != [experts, hidden, twice_inner // 2]:
+            raise ValueError(
+                f"MXExperts: gate_up is {[experts, twice_inner, hidden]} and down is {found}, but "
+                "they must be [E, 2 * I, H] and [E, H, I]"
+            )
+        self.gate_up, self.down, self.swiglu, self.fast = gate_up, down, list(swiglu), fast
+
+    @classmethod
+    def from_float(
+        cls,
+        gate_up: Tensor,
+        down: Tensor,
+        format: str = "mxfp4",
+        *,
+        gate_up_bias: Tensor | None = None,
+        down_bias: Tensor | None = None,
+        interleaved: bool = False,
+        swiglu: Sequence[float] = SILU,
+        fast: bool = False,
+    ) -> "MXExperts":
+        """Quantises floating-point weights.
+
+        Args:
+            gate_up: [E, 2 * I, H], with the gate's rows first unless they are `interleaved`.
+            down: [E, H, I].
+            format: "mxfp4", "mxfp8" or "mxfp8_e5m2".
+            gate_up_bias: [E, 2 * I], in the order of gate_up's rows.
+            down_bias: [E, H].
+            interleaved: Whether the rows run gate, up, gate, up.
+            swiglu: alpha, limit and up_offset.
+            fast: Whether activations are quantised too.
+        """
+        check_choice("MXExperts", "format", format, FORMATS)
+        if gate_up.dim() != 3 or down.dim() != 3 or gate_up.shape[1] % 2:
+            raise ValueError(
+                f"MXExperts: gate_up is {list(gate_up.shape)} and down is {list(down.shape)}, but "
+                "they must be [E, 2 * I, H] and [E, H, I]"
+            )
+
+        def quantized(weights: Tensor) -> tuple[Tensor, Tensor]:
+            data, scales = _quantize(weights, format)
+            if fast and format == "mxfp8":
+                data, scales = mx_fold(data, scales)
+            return data.view(torch.uint8), scales.view(torch.uint8)
+
+        data, scales = quantized(gate_up)
+        if not interleaved:
+            data, scales = _interleaved(data), _interleaved(scales)
+            gate_up_bias = None if gate_up_bias is None else _interleaved(gate_up_bias)
+        down_data, down_scales = quantized(down)
+        first = _Projection(format, data, scales, gate_up_bias)
+        return cls(first, _Projection(format, down_data, down_scales, down_bias), swiglu, fast)
+
+    @classmethod
+    def from_gpt_oss(
+        cls, tensors: Mapping[str, Tensor], *, swiglu: Sequence[float] = GPT_OSS, fast: bool = False
+    ) -> "MXExperts":
+        """Takes MXFP4 weights as a gpt-oss checkpoint stores them.
+
+        Args:
+            tensors: For "gate_up_proj" and "down_proj": "_blocks" ([E, N, K / 32, 16], uint8),
+                "_scales" ([E, N, K / 32], uint8) and "_bias" ([E, N]).
+            swiglu: alpha, limit and up_offset.
+            fast: Whether activations are quantised too.
+        """
+
+        def projection(prefix: str) -> _Projection:
+            names = [f"{prefix}_{part}" for part in ("blocks", "scales", "bias")]
+            if missing := [name for name in names if name not in tensors]:
+                raise ValueError(f"MXExperts: {missing} are missing; it was given {list(tensors)}")
+            blocks, scales, bias = (tensors[name] for name in names)
+            if (
+                blocks.dtype != torch.uint8
+                or blocks.shape != (*scales.shape, 16)
+                or scales.dim() != 3
+            ):
+                raise ValueError(
+                    f"MXExperts: {names[0]} is {blocks.dtype} of shape {list(blocks.shape)} and "
+                    f"{names[1]} is {list(scales.shape)}, but they must be torch.uint8 of shape "
+                    "[E, N, K / 32, 16] and [E, N, K / 32]"
+                )
+            return _Projection("mxfp4", blocks.flatten(2), scales, bias)
+
+        return cls(projection("gate_up_proj"), projection("down_proj"), swiglu, fast)
+
+    def forward(self, x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:
+        """Returns [T, H]: for each token, the weighted sum of its experts' results.
+
+        Args:
+            x: [T, H], bfloat16 or float16.
+            expert_ids: [T, top_k], int32 or int64. An id that names no expert adds nothing.
+            expert_weights: [T, top_k], of a floating-point type.
+        """
+        if (
+            x.dim() != 2
+            or expert_ids.shape[:-1] != x.shape[:1]
+            or expert_weights.shape != expert_ids.shape
+        ):
+            shapes = [list(each.shape) for each in (x, expert_ids, expert_weights)]
+            raise ValueError(
+                f"MXExperts: x, expert_ids and expert_weights are {shapes}, but must be [T, H], "
+                "[T, top_k] and [T, top_k]"
+            )
+        check_choice("MXExperts", "expert_ids", expert_ids.dtype, (torch.int32, torch.int64))
+        routes = route(expert_ids, len(self.down.data))
+        inner = self.gate_up(routes.spread(x), routes.offs, self.fast, self.swiglu)
+        return routes.combine(self.down(inner, routes.offs, self.fast), expert_weights)
+
+    def extra_repr(self) -> str:
+        return f"format={self.down.format!r}, swiglu={self.swiglu}, fast={self.fast}"
+
+
+def _interleaved(halves: Tensor) -> Tensor:
+    return torch.stack(halves.chunk(2, 1), 2).flatten(1, 2)

@@ -1,0 +1,1 @@
+"""Quantised formats, and the ops that convert to and from them."""

@@ -1,0 +1,1 @@
+"""The records of the kernels in csrc/quant/."""

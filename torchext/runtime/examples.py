@@ -1,0 +1,27 @@
+"""Compares what a kernel's example gives on a device with its op's reference."""
+
+import torch
+from torch import Tensor
+
+from torchext.runtime.kernel import Example
+from torchext.runtime.op import OPS
+
+_LEAST_ROW = 0.01  # of the mean row's norm; a smaller row's error is measured against that
+
+
+def _error(found: Tensor, expected: Tensor, is_exact: bool) -> float:
+    if is_exact:
+        ours, right = (each.contiguous().view(torch.uint8) for each in (found, expected))
+        return (ours != right).double().mean().item()
+    errors, norms = (each.double().norm(dim=-1) for each in (found - expected.double(), expected))
+    return (errors / norms.clamp(min=_LEAST_ROW * norms.mean())).max().item()
+
+
+def error_of(example: Example, device: torch.device) -> float:
+    """Returns the worst row's relative error or, for an exact example, the share of wrong bytes."""
+    op = OPS[example.op]
+    moved = example.args.map_tensors(lambda tensor: tensor.to(device))
+    found = op(moved.replace(device=device) if hasattr(moved, "device") else moved)
+    pairs = zip(found, op.reference(example.args), strict=True)
+    errors = [_error(ours.cpu(), right, example.tolerance == 0) for ours, right in pairs]
+    return torch.tensor(errors).max().item()  # which keeps a NaN
