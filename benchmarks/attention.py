@@ -179,6 +179,18 @@ def host() -> None:
     print(f"SDPA {sdpa:.1f}  op {op:.1f}  {op / sdpa:.2f}x")
     print(f"ALiBi and documents: FlexAttention {flex:.1f}  ours {ours:.1f}  {ours / flex:.2f}x")
 
+    # Far more lengths than the runner remembers, so that each is new.
+    q, k, v = random_qkv(1, 4, 4, 1200, 64)
+    steps = [(q[:, :, :1], k[:, :, :length], v[:, :, :length]) for length in range(200, 1200)]
+    repeated, growing = itertools.repeat(steps[-1]), itertools.cycle(steps)
+    same, new = host_microseconds(
+        {
+            "same": lambda: torch.ops.ext.flex_attn(*next(repeated)),
+            "new": lambda: torch.ops.ext.flex_attn(*next(growing)),
+        }
+    ).values()
+    print(f"Decoding: the same length {same:.1f}  a new length {new:.1f}  {new / same:.2f}x")
+
 
 def time_first_call() -> None:
     qkv = random_qkv(2, 32, 8, 8192, 128)

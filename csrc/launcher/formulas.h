@@ -55,35 +55,16 @@ struct Formulas {
   std::vector<Instruction> instructions;
   std::vector<std::vector<uint32_t>> tuples;  // of the values that Python needs
 
-  // Most calls repeat the one before.
-  std::vector<int64_t> last_inputs = {};
-  pybind11::object last_result = {};
-
   // The inputs are `sizes`, from signature(), and then `ints`.
   // Returns the values and the tuples, or None if the plan does not hold for these inputs.
-  pybind11::object evaluate(const pybind11::bytes& sizes, const pybind11::list& ints) {
+  pybind11::object evaluate(const pybind11::bytes& sizes, const pybind11::list& ints) const {
     const std::string_view given = sizes;
     if (given.size() / sizeof(int64_t) + ints.size() != inputs)
       throw std::invalid_argument("a plan is given another number of sizes than it was made for");
-    const size_t first_int = given.size() / sizeof(int64_t);
-    bool repeats = last_result && !std::memcmp(last_inputs.data(), given.data(), given.size());
-    for (size_t i = first_int; repeats && i < inputs; ++i)
-      repeats = last_inputs[i] == ints[i - first_int].cast<int64_t>();
-    if (repeats) return last_result;
-
-    std::vector<int64_t> values(inputs);
-    std::memcpy(values.data(), given.data(), given.size());
-    for (size_t i = first_int; i < inputs; ++i) values[i] = ints[i - first_int].cast<int64_t>();
-    // Making Python's objects may let another thread in, so both members change after that.
-    pybind11::object result = compute(values);
-    last_inputs.swap(values);
-    std::swap(last_result, result);
-    return last_result;
-  }
-
-  pybind11::object compute(const std::vector<int64_t>& given) const {
     std::vector<int64_t> values = initial;
-    std::copy(given.begin(), given.end(), values.begin());
+    std::memcpy(values.data(), given.data(), given.size());
+    size_t next = given.size() / sizeof(int64_t);
+    for (pybind11::handle each : ints) values[next++] = each.cast<int64_t>();
     for (const auto& [operation, a, b, result] : instructions) {
       if (!apply(operation, values[a], values[b], values[result])) return pybind11::none();
     }

@@ -92,8 +92,10 @@ struct TensorMap {
 
   template <class T>
   static std::array<T, kMaxRank> gather(const std::vector<size_t>& indices, const Values& values) {
+    if (indices.size() > kMaxRank)
+      throw std::runtime_error("could not encode a tensor map: it has over five dimensions");
     std::array<T, kMaxRank> found = {};
-    for (size_t i = 0; i < indices.size(); ++i) found.at(i) = values[indices[i]];
+    for (size_t i = 0; i < indices.size(); ++i) found[i] = values[indices[i]];
     return found;
   }
 
@@ -269,5 +271,5 @@ PYBIND11_MODULE(_launcher, module) {
   module.def("allocate_counters", &allocate_counters);
   module.def("driver_version", &driver_version);
   module.def("stream_identity", &stream_identity);
-  module.def("signature", &signature);
+  module.def("signature_function", &signature_function);
 }

@@ -33,8 +33,8 @@ inline pybind11::tuple signature(const pybind11::capsule& exchange, const pybind
   auto* api = exchange.get_pointer<const DLExchange>();
   while (api && api->major_version != 1) api = api->older;
   if (!api || !api->view_tensor) throw std::runtime_error("PyTorch does not offer DLPack 1");
-  std::string kinds, sizes;
-  kinds.reserve(512), sizes.reserve(512);
+  static thread_local std::string kinds, sizes;  // which keep their memory
+  kinds.clear(), sizes.clear();
   const auto append = [](std::string& bytes, const auto* values, size_t count) {
     bytes.append(reinterpret_cast<const char*>(values), count * sizeof(*values));
   };
@@ -53,6 +53,26 @@ inline pybind11::tuple signature(const pybind11::capsule& exchange, const pybind
     addresses.append(address);
   }
   return pybind11::make_tuple(pybind11::bytes(kinds), pybind11::bytes(sizes), addresses);
+}
+
+// Makes `signature` a function of the tensors alone. pybind11's dispatch would double its time.
+inline pybind11::object signature_function(const pybind11::capsule& exchange) {
+  static constexpr auto call = [](PyObject* exchange, PyObject* tensors) -> PyObject* {
+    try {
+      return signature(pybind11::reinterpret_borrow<pybind11::capsule>(exchange),
+                       pybind11::reinterpret_borrow<pybind11::object>(tensors))
+          .release()
+          .ptr();
+    } catch (pybind11::error_already_set& error) {
+      error.restore();
+    } catch (const std::exception& error) {
+      PyErr_SetString(PyExc_RuntimeError, error.what());
+    }
+    return nullptr;
+  };
+  static PyMethodDef definition = {"signature", call, METH_O, nullptr};
+  return pybind11::reinterpret_steal<pybind11::object>(
+      PyCFunction_New(&definition, exchange.ptr()));
 }
 
 }  // namespace ext

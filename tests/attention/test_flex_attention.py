@@ -361,7 +361,7 @@ def with_one_warning(reason, function, *args, **kwargs):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         result = function(*args, **kwargs)
-    (message,) = [str(w.message) for w in caught if "flex_attention" in str(w.message)]
+    (message,) = [str(w.message) for w in caught if "torchext" in str(w.message)]
     assert reason in message
     return result
 

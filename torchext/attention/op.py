@@ -101,9 +101,9 @@ _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 def attend(args: AttentionArgs[Tensor], wanted: Wanted) -> Sequence[Tensor]:
     """Runs the op, around the dispatcher where that would only add host time."""
-    tensors = [each for each in FLEX_ATTN.signature.tensors(args) if each is not None]
+    tensors = FLEX_ATTN.signature.tensors(args)
     for tensor in tensors:
-        if type(tensor) not in _PLAIN_TYPES or tensor.is_neg():
+        if tensor is not None and (type(tensor) not in _PLAIN_TYPES or tensor.is_neg()):
             return giving(wanted)(args)
     if (
         not args.q.is_cuda

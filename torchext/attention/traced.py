@@ -20,14 +20,14 @@ def check_mod(name: str, mod: Any) -> None:
 
 def with_programs(given: Given, score: str, mask: str, read: Arguments) -> AttentionArgs[Tensor]:
     """Adds two programs, and the tensors and numbers that they read."""
-    return AttentionArgs(
-        score_program=score,
-        mask_program=mask,
-        captures=read.captures or None,
-        ints=read.ints or None,
-        floats=read.floats or None,
-        **given,
+    args = AttentionArgs(**given)  # merging more keywords into those would be slower
+    args.score_program, args.mask_program = score, mask
+    args.captures, args.ints, args.floats = (
+        read.captures or None,
+        read.ints or None,
+        read.floats or None,
     )
+    return args
 
 
 def with_mods(

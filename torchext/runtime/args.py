@@ -15,7 +15,6 @@ import itertools
 import json
 import typing
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from operator import attrgetter
 from typing import Annotated, Any, Generic, NamedTuple, TypeVar
 
 import torch
@@ -113,38 +112,51 @@ def _argument(field: dataclasses.Field[Any]) -> Argument:
     return Argument(field.name, kind, field.default, tensor, AT_RUN_TIME in notes)
 
 
-def _tuple_getter(arguments: Iterable[Argument]) -> Callable[[Any], tuple[Any, ...]]:
-    names = [each.name for each in arguments]
-    if len(names) > 1:
-        return attrgetter(*names)
-    return (lambda args: (getattr(args, names[0]),)) if names else lambda args: ()
+def _function_of_args(expression: str) -> Callable[[Any], Any]:
+    """Compiles an accessor, as dataclasses do. A loop over the fields would slow every call."""
+    return eval(f"lambda args: {expression}")
+
+
+def _key_entry(argument: Argument) -> str:
+    value = f"args.{argument.name}"
+    if not argument.is_list:
+        return value
+    if argument.tensor or argument.at_run_time:
+        return f"len({value} or ())"
+    return f"None if {value} is None else tuple({value})"
 
 
 class Signature:
-    """The accessors of one kind of record. They are built once, since they run for each call."""
+    """The accessors of one kind of record."""
+
+    # Returns the single tensors, some of which may be None, and then those of the lists.
+    tensors: Callable[[OpArgs[Any]], list[Any]]
+    # Returns those, the run-time integers and floats, and a key for everything else.
+    unpack: Callable[[OpArgs[Any]], tuple[list[Any], list[int], list[float], tuple[Any, ...]]]
 
     def __init__(self, record: type[OpArgs[Any]]) -> None:
         self.arguments = [_argument(field) for field in dataclasses.fields(record)]  # type: ignore[arg-type]
         self.tensor_args = {each.name: each.tensor for each in self.arguments if each.tensor}
         self.unsaved = {name for name, tensor in self.tensor_args.items() if not tensor.saved}
-        singles = [each for each in self.arguments if not each.is_list]
-        self._lists = [each for each in self.arguments if each.is_list]
-        self._single_tensors = [each.name for each in singles if each.tensor]
-        self._tensor_lists = [each.name for each in self._lists if each.tensor]
-        self._get_tensors = _tuple_getter(each for each in singles if each.tensor)
-        self._get_scalars = _tuple_getter(each for each in singles if not each.tensor)
-        self._get_lists = _tuple_getter(self._lists)
-        self._no_lists = (None,) * len(self._lists)
+        lists = [each for each in self.arguments if each.is_list]
+        self._tensor_lists = [each.name for each in lists if each.tensor]
+        self._single_tensors = [name for name in self.tensor_args if name not in self._tensor_lists]
+        self._int_lists = [each.name for each in lists if each.at_run_time and "Int" in each.type]
+        float_lists = [each.name for each in lists if each.at_run_time and "float" in each.type]
+
+        def joined(lists: Sequence[str], singles: Sequence[str] = ()) -> str:
+            items = [f"args.{n}" for n in singles] + [f"*(args.{n} or ())" for n in lists]
+            return f"[{', '.join(items)}]"
+
+        tensors = joined(self._tensor_lists, self._single_tensors)
+        numbers = f"{joined(self._int_lists)}, {joined(float_lists)}"
+        settings = (each for each in self.arguments if each.name not in self._single_tensors)
+        key = "".join(f"{_key_entry(each)}, " for each in settings)
+        self.tensors = _function_of_args(tensors)
+        self.unpack = _function_of_args(f"({tensors}, {numbers}, ({key}))")
 
     def __str__(self) -> str:
         return ", ".join(map(str, self.arguments))
-
-    def tensors(self, args: OpArgs[Any]) -> list[Any]:
-        """Returns the single tensors, some of which may be None, and then those of the lists."""
-        found = list(self._get_tensors(args))
-        for name in self._tensor_lists:
-            found += getattr(args, name) or ()
-        return found
 
     def tensor_names(self, args: OpArgs[Any]) -> list[str]:
         counts = {name: len(getattr(args, name) or ()) for name in self._tensor_lists}
@@ -162,34 +174,10 @@ class Signature:
     def with_ints(self, args: Args, ints: Iterable[int]) -> Args:
         """Replaces the run-time integers, which come in the order of `unpack`."""
         remaining, changes = iter(ints), {}
-        for each in self._lists:
-            if each.at_run_time and "Int" in each.type and (given := getattr(args, each.name)):
-                changes[each.name] = list(itertools.islice(remaining, len(given)))
+        for name in self._int_lists:
+            if given := getattr(args, name):
+                changes[name] = list(itertools.islice(remaining, len(given)))
         return args.replace(**changes)
-
-    def unpack(self, args: OpArgs[Any]) -> tuple[list[Any], list[int], list[float], Any]:
-        """Returns the tensors, the run-time integers and floats, and a key for everything else."""
-        tensors, key, lists = (
-            [*self._get_tensors(args)],
-            self._get_scalars(args),
-            self._get_lists(args),
-        )
-        ints: list[int] = []
-        floats: list[float] = []
-        if lists == self._no_lists:
-            return tensors, ints, floats, key
-        for argument, values in zip(self._lists, lists, strict=True):
-            if values is None:
-                key += (None,)
-            elif argument.tensor:
-                tensors += values
-                key += (len(values),)
-            elif argument.at_run_time:
-                (ints if "Int" in argument.type else floats).extend(values)
-                key += (len(values),)
-            else:
-                key += (tuple(values),)
-        return tensors, ints, floats, key
 
 
 signature_of: Callable[[Any], Signature] = functools.cache(Signature)

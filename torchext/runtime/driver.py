@@ -15,9 +15,9 @@ from torchext.runtime.plan import Launch, Plan
 from torchext.runtime.sizes import Tape
 
 
-def new_selection_cache() -> Callable[..., list[Any]]:
-    """Makes a cache that has a list of selections for each key, and drops the least recent."""
-    return functools.lru_cache(maxsize=4096)(lambda *key: [])
+def new_selection_cache() -> Callable[..., tuple[list[Any], dict[Any, Any]]]:
+    """Makes a cache with a list of selections and a dict of bindings for each recent key."""
+    return functools.lru_cache(maxsize=1024)(lambda *key: ([], {}))
 
 
 selections = new_selection_cache()
@@ -71,7 +71,7 @@ def empty(
 
 
 # Takes a list of tensors and Nones. Gives a key for their kinds, their sizes, and their addresses.
-signature = functools.partial(_launcher.signature, torch_private.dlpack_exchange_api)
+signature = _launcher.signature_function(torch_private.dlpack_exchange_api)
 
 
 _COUNTERS_OF_A_STREAM = 4096

@@ -59,6 +59,8 @@ class Op(Generic[Args]):
         self.pack = _PACKINGS.get(self.returns, tuple)  # turns results into what the schema returns
         # An op that names its device may have no tensor to be dispatched by.
         self._is_factory = any(each.type == "Device" for each in self.signature.arguments)
+        # Python calls a bound method faster than the object.
+        self._on_gpu = self.on_gpu.__call__  # type: ignore[operator]
         for key in ["CompositeExplicitAutograd"] if self._is_factory else ["CPU", "CUDA"]:
             _library.impl(self.name, self._run, key)
         if self.autograd:
@@ -91,12 +93,12 @@ class Op(Generic[Args]):
 
     def _run(self, *values: Any) -> Any:
         if not self._is_factory and values[0].is_cuda:
-            return self.pack(self.on_gpu(self.args(*values)))
+            return self.pack(self._on_gpu(self.args(*values)))
         return self.pack(self.run(self._record(values)))
 
     def _run_below_autograd(self, keyset: torch.DispatchKeySet, values: Sequence[Any]) -> Any:
         if torch_private.is_plain_cuda(keyset):  # a second trip through the dispatcher is slow
-            return self.pack(self.on_gpu(self.args(*values)))
+            return self.pack(self._on_gpu(self.args(*values)))
         return torch_private.redispatch_below_autograd(self.overload, keyset, values)
 
     def _run_under_autograd(self, keyset: torch.DispatchKeySet, *values: Any) -> Any:

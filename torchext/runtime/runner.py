@@ -21,14 +21,16 @@ from torchext.runtime.tensor_meta import TensorMeta, meta_of, meta_with_alignmen
 Detour: TypeAlias = Callable[[Any], Sequence[Tensor]]
 # What a planner returns: the results among its buffers, the copies to make first, or a detour.
 Outcome: TypeAlias = Sequence[TensorMeta] | Copies | Detour
-_MAX_SIZE_CLASSES = 256  # for one op, with the same types, ranks and settings
+Action: TypeAlias = driver.ReadyPlan | Copies | Detour
+# For one op, with the same types, ranks and settings.
+_MAX_SIZE_CLASSES, _MAX_BINDINGS = 256, 64
 
 
 class _Selection(NamedTuple):
     """What was chosen for a size class, and the formulas that recognise and bind its sizes."""
 
     formulas: _launcher.Formulas
-    action: driver.ReadyPlan | Copies | Detour
+    action: Action
 
 
 class Runner(Generic[Args]):
@@ -44,11 +46,13 @@ class Runner(Generic[Args]):
     def __call__(self, args: Args) -> Sequence[Tensor]:
         tensors, ints, floats, settings = self._signature.unpack(args)
         kinds, sizes, addresses = driver.signature(tensors)
-        selections = driver.selections(self, kinds, settings)
-        # The first selection is the one that was used last.
-        formulas, action = selections[0] if selections else self._add(selections, args)
-        if not (bound := formulas.evaluate(sizes, ints)):
-            bound, action = self._search(selections, args, sizes, ints)
+        selections, bindings = driver.selections(self, kinds, settings)
+        exact_sizes = (sizes, *ints) if ints else sizes
+        if not (binding := bindings.get(exact_sizes)):
+            if len(bindings) >= _MAX_BINDINGS:
+                bindings.clear()
+            binding = bindings[exact_sizes] = self._bind(selections, args, sizes, ints)
+        bound, action = binding
         if isinstance(action, driver.ReadyPlan):
             return driver.run(action, bound, addresses, floats)
         return self(action.apply(args)) if isinstance(action, Copies) else action(args)
@@ -66,24 +70,21 @@ class Runner(Generic[Args]):
         plan.results = outcome
         return plan
 
-    def _search(
+    def _bind(
         self, selections: list[_Selection], args: Args, sizes: bytes, ints: list[int]
-    ) -> tuple[Any, driver.ReadyPlan | Copies | Detour]:
-        """Finds or makes the selection for these sizes, puts it first, and binds them."""
-        for selection in (others := list(selections)):  # another thread may be reordering them
+    ) -> tuple[Any, Action]:
+        """Finds or makes the selection for these sizes, puts it first, and evaluates it."""
+        known = list(selections)  # another thread may be reordering them
+        for index, selection in enumerate(known):
             if bound := selection.formulas.evaluate(sizes, ints):
-                others.remove(selection)
-                selections[:] = [selection, *others]
-                return bound, selection.action
-        formulas, action = self._add(selections, args)
-        if not (bound := formulas.evaluate(sizes, ints)):
-            raise ValueError(f"ext::{self.op}: the sizes are too large for 64-bit arithmetic")
-        return bound, action
-
-    def _add(self, selections: list[_Selection], args: Args) -> _Selection:
-        selection = self._select(args)
-        selections[:] = [selection, *selections[: _MAX_SIZE_CLASSES - 1]]
-        return selection
+                del known[index]
+                break
+        else:
+            selection = self._select(args)
+            if not (bound := selection.formulas.evaluate(sizes, ints)):
+                raise ValueError(f"ext::{self.op}: the sizes are too large for 64-bit arithmetic")
+        selections[:] = [selection, *known[: _MAX_SIZE_CLASSES - 1]]
+        return bound, selection.action
 
     def _select(self, args: Args) -> _Selection:
         tensors, ints, *_ = self._signature.unpack(args)
