@@ -103,9 +103,7 @@ def _options(
     return options
 
 
-def _wanted(return_lse: bool, return_aux: AuxRequest | None) -> Wanted:
-    if return_aux is None:
-        return "lse" if return_lse else "out"
+def _wanted(return_lse: bool, return_aux: AuxRequest) -> Wanted:
     if not isinstance(return_aux, AuxRequest):
         raise TypeError(f"return_aux must be an AuxRequest, but is a {type(return_aux).__name__}")
     if return_lse:
@@ -193,7 +191,9 @@ def flex_attention(
         raise ValueError(
             f"query has {heads} heads and key has {kv_heads}; pass enable_gqa=True to share keys"
         )
-    wanted = _wanted(return_lse, return_aux)
+    wanted: Wanted = "lse" if return_lse else "out"
+    if return_aux is not None:
+        wanted = _wanted(return_lse, return_aux)
     if score_mod is not None:
         check_mod("score_mod", score_mod)
     if mask_mod is not None:

@@ -18,10 +18,11 @@ from torchext.attention.args import (
 from torchext.attention.checks import check_backward, check_forward
 from torchext.attention.mods.derivative import learnable_slots
 from torchext.runtime import device as devices
-from torchext.runtime import driver, torch_private
+from torchext.runtime import driver
 from torchext.runtime.op import Autograd, Backward, Op
 from torchext.runtime.plan import Plan
 from torchext.runtime.tensor_meta import TensorMeta
+from torchext.runtime.torch_private import is_intercepted
 
 
 def _checked_forward(args: AttentionArgs[TensorMeta], wanted: Wanted) -> list[TensorMeta]:
@@ -101,22 +102,22 @@ _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 def attend(args: AttentionArgs[Tensor], wanted: Wanted) -> Sequence[Tensor]:
     """Runs the op, around the dispatcher where that would only add host time."""
-    tensors = FLEX_ATTN.signature.tensors(args)
-    for tensor in tensors:
-        if tensor is not None and (type(tensor) not in _PLAIN_TYPES or tensor.is_neg()):
+    records = torch.is_grad_enabled()
+    for tensor in FLEX_ATTN.signature.tensors(args):
+        if tensor is not None and (
+            type(tensor) not in _PLAIN_TYPES
+            or tensor.is_neg()
+            or (records and tensor.requires_grad)
+        ):
             return giving(wanted)(args)
-    if (
-        not args.q.is_cuda
-        or torch_private.needs_gradients(tensors)
-        or torch_private.is_intercepted()
-    ):
+    if not args.q.is_cuda or is_intercepted():
         return giving(wanted)(args)
     return forward.RUNNERS[wanted](args)
 
 
 def _from_compiled_code(*values: Any, **keywords: Any) -> Sequence[Tensor]:
     """Runs the op for Inductor's code, where tensors are plain and autograd has been dealt with."""
-    if values[0].is_cuda and not torch_private.is_intercepted():
+    if values[0].is_cuda and not is_intercepted():
         return FLEX_ATTN.on_gpu(AttentionArgs(*values, **keywords))
     return FLEX_ATTN.overload(*values, **keywords)
 
