@@ -24,7 +24,7 @@ class Record:
     name: str
     ptx: str
     source: KernelSource
-    instructions: int
+    counts: object  # as in core/machine.h
 
 
 class _Ready:
@@ -55,13 +55,14 @@ class _Ready:
         value_at = memoryview(values).cast("q")
         for offset, (slot, element_bytes, indices) in self.tensor_maps.items():
             (start,), sizes, strides, box = ([value_at[i] for i in each] for each in indices)
-            swizzle = 64 if box[0] * element_bytes == 64 else 128
+            row_bytes = box[0] * element_bytes
+            swizzle = 0 if row_bytes > 128 else 64 if row_bytes == 64 else 128
             params[offset : offset + 128] = machine.tensor_map(
                 addresses[slot] + start, element_bytes, sizes, strides, box, swizzle
             )
         assert grid.shared_bytes <= simulation.gpu.shared_bytes
         text, used = simulation.edit(source.name, self.ptx), {addresses[n] for n in self.slots}
-        instructions = machine.run(
+        counts = machine.run(
             text,
             source.name,
             (value_at[self.ctas],),
@@ -72,7 +73,7 @@ class _Ready:
             simulation.next_schedule(-(-grid.threads // 32)),
             lambda: kernels.ptx_with_source_lines(source),
         )
-        simulation.launches.append(Record(source.name, text, source, instructions))
+        simulation.launches.append(Record(source.name, text, source, counts))
 
 
 class Simulation:

@@ -52,8 +52,13 @@ def tensor_map(address, element_bytes, sizes, byte_strides, box, swizzle_bytes):
 @functools.lru_cache(maxsize=32)
 def _load(text, name):
     kernel = ptx.parse(text, name)
-    fields = kernel.registers, kernel.constants, kernel.special_registers, kernel.sizes["local"]
-    return kernel, build.core().Program(kernel.statements, *fields)
+    registers = (
+        kernel.registers,
+        kernel.constants,
+        kernel.shared_addresses,
+        kernel.special_registers,
+    )
+    return kernel, build.core().Program(kernel.statements, *registers, kernel.sizes["local"])
 
 
 def _with_lines(message, text, annotated):
@@ -86,7 +91,7 @@ def _parameter_bytes(kernel, arguments):
 def run(text, name, grid, threads, shared_bytes, arguments, regions, schedule, annotate=None):
     """`arguments` has each parameter's bytes. `annotate()` gives the PTX with source lines.
 
-    Returns the number of warp instructions that ran.
+    Returns the Counts of core/machine.h.
     """
     core = build.core()
     try:

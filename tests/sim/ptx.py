@@ -43,6 +43,7 @@ class Kernel:
     statements: list = field(default_factory=list)  # (line, opcode, guard, negated, operands)
     registers: int = 1
     constants: dict = field(default_factory=dict)  # by register
+    shared_addresses: dict = field(default_factory=dict)  # of variables, by register
     special_registers: dict = field(default_factory=dict)
     parameters: list = field(default_factory=list)  # (offset, size)
     sizes: dict = field(default_factory=lambda: {"param": 0, "local": 0})
@@ -126,6 +127,9 @@ class _Parser:
         elif space == "shared":
             address = _round_up(kernel.shared_end, alignment)
             kernel.shared_end = address + size
+            scope.names[name] = self.new_register()
+            kernel.shared_addresses[scope.names[name]] = address
+            return
         else:
             address = _round_up(kernel.sizes[space], alignment)
             kernel.sizes[space] = address + size
@@ -253,7 +257,7 @@ class _Parser:
         for _, alignment in self.dynamic_shared:
             kernel.shared_end = _round_up(kernel.shared_end, alignment)
         for name, _ in self.dynamic_shared:
-            kernel.constants[self.module.names[name]] = kernel.shared_end
+            kernel.shared_addresses[self.module.names[name]] = kernel.shared_end
         return kernel
 
 

@@ -12,7 +12,7 @@ from triton.experimental.gluon.language.nvidia import blackwell
 
 from tests.attention.accuracy import assert_accurate
 from tests.quant import plain as mx_plain
-from tests.sim import build
+from tests.sim import build, triton_pairs
 from tests.sim.test_triton import matmul_tma, whole_number_product
 from tests.sim.triton_runner import results
 from torchext.quant.formats import FORMATS
@@ -39,6 +39,14 @@ def attention(q, k, v, out, length, DIM: tl.constexpr):
 
 
 @triton.jit
+def transposed_matmul(a, b, out, depth, N: tl.constexpr, STEP: tl.constexpr):
+    sums = tl.zeros((128, N), tl.float32)
+    for first in range(0, depth, STEP):
+        sums = tl.dot(a.load([first, 0]).T, b.load([first, 0]), sums)
+    tl.store(out + tl.arange(0, 128)[:, None] * N + tl.arange(0, N), sums)
+
+
+@triton.jit
 def plain_scales(tiles, step, ROWS: tl.constexpr):
     swizzled = tiles.load([0, 0, step, 0, 0]).reshape(ROWS // 128, 1, 32, 4, 4)
     return swizzled.trans(0, 3, 2, 1, 4).reshape(ROWS, 4)
@@ -48,6 +56,7 @@ def plain_scales(tiles, step, ROWS: tl.constexpr):
 def scaled_matmul(
     a, b, a_scales, b_scales, out, steps, A: tl.constexpr, B: tl.constexpr, TMA: tl.constexpr
 ):
+    A_WIDTH: tl.constexpr = 64 if A == "e2m1" else 128
     WIDTH: tl.constexpr = 64 if B == "e2m1" else 128
     sums, columns = tl.zeros((128, 256), tl.float32), tl.arange(0, 256)
     for step in range(steps):
@@ -56,7 +65,7 @@ def scaled_matmul(
         else:
             right = tl.load(b + (columns[:, None] * steps + step) * WIDTH + tl.arange(0, WIDTH))
         of_a, of_b = plain_scales(a_scales, step, 128), plain_scales(b_scales, step, 256)
-        sums = tl.dot_scaled(a.load([0, step * 128]), of_a, A, right.T, of_b, B, sums)
+        sums = tl.dot_scaled(a.load([0, step * A_WIDTH]), of_a, A, right.T, of_b, B, sums)
     tl.store(out + tl.arange(0, 128)[:, None] * 256 + columns, sums)
 
 
@@ -72,8 +81,11 @@ def through_tensor_memory(x, out, HOW: gl.constexpr, ABS: gl.constexpr, NAN: gl.
         gl.float32, [128, 64], blackwell.TensorMemoryLayout((128, 64), 1)
     )
     by_rows: gl.constexpr = cells.get_reg_layout()
-    cells.store(gl.load(x + places(by_rows)))
-    if HOW == "16x256b":
+    source: gl.constexpr = cells.get_reg_layout(instr_variant=HOW) if HOW == "16x128b" else by_rows
+    cells.store(gl.load(x + places(source)))
+    if HOW == "16x128b":
+        gl.store(out + places(by_rows), cells.load(by_rows))
+    elif HOW == "16x256b":
         layout: gl.constexpr = cells.get_reg_layout(instr_variant=HOW)
         gl.store(out + places(layout), cells.load(layout))
     else:
@@ -84,11 +96,21 @@ def through_tensor_memory(x, out, HOW: gl.constexpr, ABS: gl.constexpr, NAN: gl.
         gl.store(out + gl.arange(0, 128, reduced.type.layout), reduced)
 
 
-def check_matmul(dtype, kind):
+def check_matmul(dtype, kind, step=128):
+    """A step of under 128 bytes makes the swizzle as narrow."""
     a, b, out, expected = whole_number_product(dtype, 100, 152, 400)
-    arguments = [(a, (128, 128)), (b, (128, 128)), (out, (128, 128)), 400]
-    for ptx in results(matmul_tma, 100, (1, 2), arguments, out, STEP=128, TILE=128):
+    arguments = [(a, (128, step)), (b, (128, step)), (out, (128, 128)), 400]
+    for ptx in results(matmul_tma, 100, (1, 2), arguments, out, STEP=step, TILE=128):
         assert torch.equal(out, expected) and f"kind::{kind}" in ptx
+
+
+def check_transposed_matmul(n, step):
+    """M and N are contiguous, as for dQ."""
+    a, b = (torch.randint(-4, 5, (256, width)).bfloat16() for width in (128, n))
+    out = torch.empty(128, n)
+    arguments = [(a, (step, 128)), (b, (step, n)), out, 256]
+    for ptx in results(transposed_matmul, 100, (1,), arguments, out, N=n, STEP=step):
+        assert torch.equal(out, a.float().T @ b.float()) and "tcgen05.mma" in ptx
 
 
 def check_attention(capability, dtype, dim):
@@ -124,12 +146,12 @@ def check_scaled_matmul(a_format, b_format, tma):
         assert "block_scale" in ptx and "tcgen05.cp" in ptx
 
 
-def check_fragments():
+def check_fragments(shape):
     x, out = torch.randn(128, 64), torch.empty(128, 64)
     for ptx in results(
-        through_tensor_memory, 100, (1,), [x, out], out, HOW="16x256b", ABS=False, NAN=None
+        through_tensor_memory, 100, (1,), [x, out], out, HOW=shape, ABS=False, NAN=None
     ):
-        assert torch.equal(out, x) and "16x256b" in ptx and "32x32b" in ptx
+        assert torch.equal(out, x) and shape in ptx and "32x32b" in ptx
 
 
 def check_reduction(how, is_absolute, keeps_nan):
@@ -148,15 +170,27 @@ def check_reduction(how, is_absolute, keeps_nan):
 BF16, E4M3 = torch.bfloat16, torch.float8_e4m3fn
 CHECKS = [
     (check_matmul, BF16, "f16"),
+    (check_matmul, BF16, "f16", 32),
+    (check_matmul, BF16, "f16", 16),
     (check_matmul, E4M3, "f8f6f4"),
+    (check_transposed_matmul, 128, 128),
+    (check_transposed_matmul, 256, 64),
     (check_scaled_matmul, "mxfp8", "mxfp4", True),
+    (check_scaled_matmul, "mxfp4", "mxfp8", True),
     (check_scaled_matmul, "mxfp8_e5m2", "mxfp8", True),
     (check_attention, 100, torch.float16, 64),
     (check_attention, 100, BF16, 128),
     (check_attention, 100, E4M3, 128),
 ]
 NEWER_CHECKS = [
-    (check_fragments,),
+    (triton_pairs.check_matmul, 16, False, False),
+    (triton_pairs.check_matmul, 256, True, False),
+    (triton_pairs.check_matmul, 128, True, True),
+    (triton_pairs.check_scaled_matmul, "mxf8f6f4"),
+    (triton_pairs.check_scaled_matmul, "mxf4"),
+    (triton_pairs.check_scaled_matmul, "mxf4nvf4"),
+    (check_fragments, "16x256b"),
+    (check_fragments, "16x128b"),
     (check_scaled_matmul, "mxfp8", "mxfp4", False),  # Triton 3.6 leaves out its proxy fence
     (check_reduction, "max", False, False),
     (check_reduction, "min", True, True),
@@ -164,7 +198,7 @@ NEWER_CHECKS = [
     (check_attention, 103, BF16, 128),
 ]
 newer = pytest.mark.skipif(
-    not HAS_INTEGERS_AND_REDUCTIONS, reason="this Triton emits neither kind::i8 nor ld.red"
+    not HAS_INTEGERS_AND_REDUCTIONS, reason="this Triton lacks kind::i8, ld.red and CTA pairs"
 )
 
 
@@ -192,7 +226,11 @@ def test_a_mistake_in_any_rule_is_caught():
     for name, rule in rules.items():
         rule.is_broken = True
         try:
-            survivors += [] if any(map(_fails, checks)) else [name]
+            catcher = next(filter(_fails, checks), None)
         finally:
             rule.is_broken = False
+        if catcher:  # it is likely to catch the next rule too
+            checks.insert(0, checks.pop(checks.index(catcher)))
+        else:
+            survivors.append(name)
     assert not survivors

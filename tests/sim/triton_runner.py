@@ -25,7 +25,10 @@ TYPES = {
 
 def _type(argument):
     if isinstance(argument, tuple):
-        return f"tensordesc<{TYPES[argument[0].dtype]}{list(argument[1])}>"
+        tensor, block, *layout = argument
+        return (
+            f"tensordesc<{','.join([f'{TYPES[tensor.dtype]}{list(block)}', *map(repr, layout)])}>"
+        )
     return "i32" if isinstance(argument, int) else f"*{TYPES[argument.dtype]}"
 
 
@@ -41,8 +44,11 @@ def _descriptor(tensor, layout):
     return [encoded, *sizes, *(struct.pack("q", n) for n in tensor.stride())]
 
 
-def results(function, capability, grid, arguments, out, **constants):
-    """Runs it under each kind of completion. (tensor, block) stands for a tensor descriptor."""
+def results(function, capability, grid, arguments, out, ctas=1, **constants):
+    """Runs it under each kind of completion, with clusters of `ctas`.
+
+    (tensor, block) stands for a tensor descriptor, and for Gluon (tensor, block, layout).
+    """
     signature = dict(zip(function.arg_names, map(_type, arguments), strict=False))
     aligned = {
         (i,): [["tt.divisibility", 16]] for i, t in enumerate(signature.values()) if "*" in t
@@ -50,7 +56,8 @@ def results(function, capability, grid, arguments, out, **constants):
     source = (GluonASTSource if function.is_gluon() else ASTSource)(
         function, signature | dict.fromkeys(constants, "constexpr"), constants, aligned
     )
-    kernel = triton.compile(source, GPUTarget("cuda", capability, 32), {"num_stages": 3})
+    options = {"num_stages": 3, "num_ctas": ctas}
+    kernel = triton.compile(source, GPUTarget("cuda", capability, 32), options)
     layouts, parameters, regions = iter(kernel.metadata.tensordesc_meta or ()), [], []
     for argument in arguments:
         if isinstance(argument, int):
@@ -63,7 +70,7 @@ def results(function, capability, grid, arguments, out, **constants):
     parameters += [bytes(8)] * 2  # no scratch memory
     for seed, completion in enumerate(COMPLETIONS):
         out.untyped_storage().fill_(0xFF)
-        sizes = grid, 32 * kernel.metadata.num_warps, kernel.metadata.shared
+        sizes = (ctas * grid[0], *grid[1:]), 32 * kernel.metadata.num_warps, kernel.metadata.shared
         schedule = machine.Schedule(seed, completion, starved=(seed,), strict_order=False)
         machine.run(kernel.asm["ptx"], kernel.name, *sizes, parameters, regions, schedule)
         yield kernel.asm["ptx"]

@@ -66,7 +66,7 @@ Warp* Machine::pick_warp(bool starved) {
 void Machine::run_warp(Warp& warp) {
   try {
     const int count = advance(warp, 1 << random_() % 11);
-    instructions_ += count;
+    counts.instructions += count;
     // Arriving at a barrier is progress for others, even if the warp then waits there.
     if (count || std::exchange(warp.has_arrived, false)) {
       ++progress_;
@@ -96,7 +96,7 @@ void Machine::report_stall(const char* kind) const {
   fail(kind, report);
 }
 
-u64 Machine::run() {
+Counts Machine::run() {
   for (admit_clusters(); !warps_.empty();) {
     const bool at_random = schedule.completion == Completion::kRandom;
     if (at_random && random_() % 16 == 0) finish_a_task();
@@ -107,10 +107,10 @@ u64 Machine::run() {
     } else if (!finish_a_task()) {
       report_stall("deadlock");
     }
-    if (instructions_ > schedule.most_instructions) report_stall("endless loop");
+    if (counts.instructions > schedule.most_instructions) report_stall("endless loop");
   }
   while (finish_a_task()) continue;
-  return instructions_;
+  return counts;
 }
 
 }  // namespace sim

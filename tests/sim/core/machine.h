@@ -23,12 +23,10 @@ enum class Space { kGeneric, kGlobal, kShared, kLocal, kParameter };
 // Global addresses are the host's. The other spaces have these windows in the generic one.
 constexpr u64 window(Space space) { return space <= Space::kGlobal ? 0 : u64(space) << 60; }
 
-// In a shared address, the bits from here up hold 0 for the warp's own block, or 1 + a rank.
+// In a shared address, the bits from here up hold a block's rank. A block's own have them too.
 constexpr int kRankShift = 24;
 constexpr u32 within_block(u32 address) { return address % (1 << kRankShift); }
-constexpr u32 in_block(u32 rank, u32 address) {
-  return within_block(address) | (rank + 1) << kRankShift;
-}
+constexpr u32 in_block(u32 rank, u32 address) { return within_block(address) | rank << kRankShift; }
 constexpr u32 kFirstSharedAddress = 1024;  // the system keeps what lies below
 
 // What an instruction family keeps for a warp, a block or a cluster.
@@ -175,18 +173,25 @@ struct Schedule {
   bool strict_order;
 };
 
+// What a launch has done, over all its blocks.
+struct Counts {
+  u64 instructions = 0;  // of warps
+  u64 loaded_bytes = 0;  // that TMA has read from global memory
+  u64 mma_columns = 0;   // of tcgen05's MMAs, each for 128 rows and 32 bytes of K
+};
+
 class Machine {
  public:
   Machine(const Program& program, Launch launch, Schedule schedule)
       : program(program), launch(std::move(launch)), schedule(schedule), random_(schedule.seed) {}
 
-  // Returns the number of warp instructions.
-  u64 run();
+  Counts run();
   std::shared_ptr<Task> defer(const Warp& warp, std::function<void()> effect);
 
   const Program& program;
   Launch launch;
   const Schedule schedule;
+  Counts counts;
 
  private:
   void admit_clusters();
@@ -200,10 +205,16 @@ class Machine {
   std::vector<Warp*> warps_;
   std::vector<std::shared_ptr<Task>> tasks_;
   u32 next_block_ = 0;
-  u64 progress_ = 1, instructions_ = 0;
+  u64 progress_ = 1;
 };
 
 inline Machine& Warp::machine() const { return block.cluster.machine; }
+
+// The other block of a pair, whose leader has the even rank.
+inline Block& peer_of(Block& block) {
+  if (block.cluster.blocks.size() % 2) fail("bad launch", "cta_group::2 needs clusters of pairs");
+  return block.cluster.blocks[block.rank ^ 1];
+}
 
 // Gives a new warp its registers.
 void start_warp(Warp& warp);

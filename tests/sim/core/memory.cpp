@@ -18,11 +18,11 @@ void check_bounds(const char* space, u64 address, u64 size, u64 first, u64 end) 
 }  // namespace
 
 Block& Warp::owner_of(u32 shared_address) {
-  const u32 tag = shared_address >> kRankShift;
-  if (tag > block.cluster.blocks.size()) {
+  const u32 rank = shared_address >> kRankShift;
+  if (rank >= block.cluster.blocks.size()) {
     fail("out of bounds", "shared address ", shared_address, " is in no block of the cluster");
   }
-  Block& owner = tag ? block.cluster.blocks[tag - 1] : block;
+  Block& owner = block.cluster.blocks[rank];
   if (!owner.running_warps) fail("race", "reaches into block ", owner.index, ", which has ended");
   return owner;
 }
@@ -61,8 +61,8 @@ u8* Warp::memory(Space space, u64 address, u32 size, Use use, int lane, const vo
   const u32 offset = address;
   if (space == Space::kShared) {
     const std::vector<u8>& bytes = block.shared_memory;
-    if (stored && u64(offset) + size <= bytes.size() &&
-        !std::memcmp(&bytes[offset], stored, size)) {
+    const u32 own = offset - in_block(block.rank, 0);
+    if (stored && u64(own) + size <= bytes.size() && !std::memcmp(&bytes[own], stored, size)) {
       use = Use::kRewrite;
     }
     return shared(offset, size, size, use, Route::kDirect, now);

@@ -14,9 +14,14 @@ using OperandRow = std::tuple<char, std::vector<Reg>, i64>;
 using StatementRow = std::tuple<int, std::string, Reg, bool, std::vector<OperandRow>>;
 
 Program make_program(const std::vector<StatementRow>& rows, int registers,
-                     std::map<Reg, u64> constants, std::map<Reg, std::string> special_registers,
-                     u32 local_bytes) {
-  Program program{{}, registers, std::move(constants), std::move(special_registers), local_bytes};
+                     std::map<Reg, u64> constants, std::map<Reg, u32> shared_addresses,
+                     std::map<Reg, std::string> special_registers, u32 local_bytes) {
+  Program program{{},
+                  registers,
+                  std::move(constants),
+                  std::move(shared_addresses),
+                  std::move(special_registers),
+                  local_bytes};
   for (const auto& [line, opcode, guard, negated, operands] : rows) {
     Statement statement{line, opcode, guard, negated};
     for (const auto& [kind, regs, value] : operands)
@@ -46,6 +51,10 @@ PYBIND11_MODULE(_simulator, module) {
   py::class_<Launch>(module, "Launch")
       .def(py::init<std::array<u32, 3>, u32, u32, u32, std::string, std::vector<Region>>());
   py::class_<Schedule>(module, "Schedule").def(py::init<u64, Completion, u32, u32, u64, bool>());
+  py::class_<Counts>(module, "Counts")
+      .def_readonly("instructions", &Counts::instructions)
+      .def_readonly("loaded_bytes", &Counts::loaded_bytes)
+      .def_readonly("mma_columns", &Counts::mma_columns);
   module.def("run", [](const Program& program, const Launch& launch, const Schedule& schedule) {
     return Machine(program, launch, schedule).run();
   });

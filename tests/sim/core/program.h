@@ -49,6 +49,7 @@ struct Program {
   std::vector<Instruction> instructions;
   int registers;
   std::map<Reg, u64> constants;
+  std::map<Reg, u32> shared_addresses;  // of variables, within a block
   std::map<Reg, std::string> special_registers;
   u32 local_bytes;
 };

@@ -99,6 +99,9 @@ void start_warp(Warp& warp) {
   warp.registers.assign(program.registers, poisoned);
   warp.register_states.resize(program.registers);
   for (const auto& [reg, value] : program.constants) warp.registers[reg].fill(value);
+  for (const auto& [reg, address] : program.shared_addresses) {
+    warp.registers[reg].fill(in_block(warp.block.rank, address));
+  }
   for (const auto& [reg, name] : program.special_registers) {
     for (int lane = 0; lane < 32; ++lane) warp[reg][lane] = special_register(warp, name, lane);
   }

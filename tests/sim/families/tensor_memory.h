@@ -4,10 +4,17 @@
 // of completion is covered.
 #pragma once
 
+#include <optional>
+
 #include "core/decoder.h"
 #include "core/rule.h"
 
 namespace sim {
+
+// Returns the number of blocks that an instruction is for.
+inline int take_cta_group(Decoder& d) {
+  return d.take_one({"cta_group::1", "cta_group::2"}).back() - '0';
+}
 
 // A block's.
 class TensorMemory : public FamilyState {
@@ -19,10 +26,12 @@ class TensorMemory : public FamilyState {
     int lane, column;
   };
 
-  static TensorMemory& of(Warp& warp) { return warp.block.states.get<TensorMemory>(); }
+  static TensorMemory& of(Block& block) { return block.states.get<TensorMemory>(); }
 
-  u32 allocate(Warp& warp, u32 columns);
-  void free(Warp& warp, u32 address, u32 columns);
+  // With two sides, the same warp of the peer has to do the same, and the address goes to `slot`.
+  void allocate(Warp& warp, u32 slot, u32 columns, int sides);
+  void free(Warp& warp, u32 address, u32 columns, int sides);
+  int sides() const { return sides_; }
   void forbid_allocations() { largest_allowed_ = 0; }
   void check_finished() const override;
 
@@ -33,6 +42,19 @@ class TensorMemory : public FamilyState {
   u32 cells[kLanes][kColumns];
 
  private:
+  // A pair makes only one allocation here.
+  struct PairRequest {
+    int warp;
+    u32 slot, columns;
+    Event made;
+  };
+
+  u32 place(const Warp& warp, u32 columns);
+  void remember(Warp& warp, Place first, int lanes, int columns, Use use, Event end,
+                const Clock& known);
+
+  int sides_ = 1;
+  std::optional<PairRequest> request_;
   std::map<u32, u32> allocations_;  // their columns, by their first
   u32 largest_allowed_ = kColumns;
   SharedHistory history_{kLanes / 16 * kColumns,

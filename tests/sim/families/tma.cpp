@@ -123,6 +123,7 @@ void load_into(Warp& warp, u32 target, u32 barrier_address, const Transfer& tran
 Action load(Decoder& d, int rank) {
   d.require({"global"});
   const bool multicasts = d.take("multicast::cluster"), has_policy = d.take("L2::cache_hint");
+  const bool is_paired = rank && !multicasts && d.take("cta_group::2");
   const Address target = d.address();
   const GlobalSide source = {d.address(rank), rank ? kNoRegister : d.in()};
   const Address barrier = d.address();
@@ -131,7 +132,11 @@ Action load(Decoder& d, int rank) {
   return [=](Warp& warp, Lanes lanes) {
     for_lanes(lanes, [&](int lane) {
       const Transfer transfer = source.transfer(warp, lane, Use::kRead);
+      for (const Piece& piece : transfer.pieces) warp.machine().counts.loaded_bytes += piece.bytes;
       const u32 to = target.of(warp, lane), done = barrier.of(warp, lane);
+      if ((to ^ done) >> (kRankShift + is_paired)) {
+        fail("barrier misuse", "the mbarrier is not in the block, or the pair, that gets the copy");
+      }
       if (!multicasts) return load_into(warp, to, done, transfer);
       for_lanes(u16(warp[receivers][lane]), [&](int rank) {
         load_into(warp, in_block(rank, to), in_block(rank, done), transfer);

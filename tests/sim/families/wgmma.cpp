@@ -31,7 +31,8 @@ void read_operand(Warp& warp, Reg descriptor, bool transposed, int first, int co
                   const Type& type, const float* values, Event end, Put put) {
   const SharedMatrix layout = described(uniform(warp, kAllLanes, descriptor, 64));
   const auto piece = [&](u32 address) {
-    return warp.shared(address, 16, 16, Use::kRead, Route::kAsyncProxy, end);
+    return warp.shared(in_block(warp.block.rank, address), 16, 16, Use::kRead, Route::kAsyncProxy,
+                       end);
   };
   for (int i = 0; i < 2 * count; ++i) {
     if (transposed) {
