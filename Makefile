@@ -38,7 +38,7 @@ benchmark: .venv/installed
 
 # For the owner of an sm_100 or sm_103. A check that fails or hangs ends the run.
 blackwell: .venv/installed
-	for family in attention integer mx; do timeout 600 $(BIN)/python -m torchext.self_check $$family || exit; done
+	for family in attention attention_backward grouped integer mx; do timeout 600 $(BIN)/python -m torchext.self_check $$family || exit; done
 	$(BIN)/pytest -q -n auto --maxprocesses 8 -k "sm80 or sm100 or sm103"
 	$(MAKE) benchmark
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
-_LINE = re.compile(r"\s*/\*([0-9a-f]{4,})\*/\s+(@\S+ )?\s*(\S+)\s*(.*?)\s*;")
+_LINE = re.compile(r"\s*/\*([0-9a-f]{4,})\*/\s+(@\S+ )?\s*(\S+)\s*(.*?)\s*;.*\n\s*/\* (0x\w+) \*/")
 
 
 @dataclass
@@ -17,6 +17,7 @@ class Instruction:
     guarded: bool
     opcode: str
     operands: list
+    stall: int = 0  # the cycles that ptxas puts before the warp's next instruction
 
 
 def disassemble(cubin):
@@ -25,8 +26,11 @@ def disassemble(cubin):
         file.write(cubin)
         file.flush()
         text = subprocess.check_output([cuobjdump, "-sass", file.name], text=True)
-    matches = filter(None, map(_LINE.match, text.splitlines()))
-    return [Instruction(int(m[1], 16), bool(m[2]), m[3], m[4].split(", ")) for m in matches]
+    return [
+        # Bits 105 to 108 of the encoding, whose upper word has a line of its own.
+        Instruction(int(m[1], 16), bool(m[2]), m[3], m[4].split(", "), int(m[5], 16) >> 41 & 15)
+        for m in _LINE.finditer(text)
+    ]
 
 
 def _register(operand):

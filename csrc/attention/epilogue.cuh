@@ -33,8 +33,9 @@ EXT_DEVICE RowPair store_totals(const AttentionOutput& output, const AttentionSi
   return totals.inverse_sum;
 }
 
-// Stores the first Dim columns of the thread's two rows, each multiplied by its factor.
-template <class Element, int Dim, int Columns>
+// Stores the first Dim columns of the thread's two rows, each multiplied by its factor. They may
+// be a part of rows of RowDim columns.
+template <class Element, int Dim, int RowDim = Dim, int Columns>
 EXT_DEVICE void store_rows(const RowOutput& output, int batch, int head_index, int first_row,
                            int length, Fragment<Columns>& acc, RowPair factors) {
   const int quad_lane = thread_index() % 4;
@@ -56,7 +57,7 @@ EXT_DEVICE void store_rows(const RowOutput& output, int batch, int head_index, i
       }
       transpose_quad(words, quad_lane);
       const int column = first + 8 * quad_lane;
-      if constexpr (Dim % 8 == 0) {
+      if constexpr (RowDim % 8 == 0) {
         store_16_bytes_if(exists && (first + 32 <= Dim || column < Dim), target + column, words);
       } else {
 #pragma unroll

@@ -183,8 +183,7 @@ class ScoreGradients {
   EXT_DEVICE void finish(const Context& at, bool irregular, Scores& scores, Scores& d_probs,
                          Operand<Columns>& probs, Operand<Columns>& d_scores) const {
     const Corner corner(at.step, at.row);
-    const u32 counter = kKvStationary ? Dropout::counter(corner.column, corner.row)
-                                      : Dropout::counter(corner.row, corner.column);
+    const u32 counter = corner.dropout_counter();
     TableGradients<ScoreMod, Columns> tables;
     const auto all = [&](u64 masked_out, FarRows far, Scores& scores, Scores& d_probs) {
       for_each_score(at, [&](int r, int i, QueryStats stats) {
@@ -192,10 +191,7 @@ class ScoreGradients {
         const auto mod = differentiate(at, r, i, score, corner.at(r, i));
         const bool is_masked_out = masked_out >> bit(r, i) & 1;
         if (!HasProbs) score = is_masked_out ? 0.f : prob(at, far.relative(mod.score, r, i), stats);
-        const int down = Scores::row_offset(r), right = Scores::column_offset(i);
-        const u32 offset =
-            kKvStationary ? Dropout::counter(right, down) : Dropout::counter(down, right);
-        const bool dropped = Config::kDropout && !at.in.extras.keeps(dropout_, counter + offset);
+        const bool dropped = is_dropped(at, counter, r, i);
         if (Config::kDropout) d_prob = dropped ? 0.f : d_prob * at.in.extras.keep_scale;
         // A masked-out score's dP and derivatives may be NaN.
         const float d_score = score * (kStartsDProbs ? d_prob : d_prob + stats.minus_delta);
@@ -231,6 +227,50 @@ class ScoreGradients {
     });
   }
 
+  // `finish` in two phases, for a kernel that hands P on before dP exists. Between them a thread
+  // keeps one value for each score, which is too little for the gradients of learned tables.
+  static constexpr bool kHasTwoPhases = ScoreMod::kGradientTables == 0 && !ScoreMod::kRolled;
+
+  // Turns the logits into the factors of dS: P times the mod's derivative. Returns a bit for each
+  // score that dropout drops.
+  EXT_DEVICE u64 find_probs(const Context& at, bool irregular, Scores& scores,
+                            Operand<Columns>& probs) const {
+    const Corner corner(at.step, at.row);
+    const u32 counter = corner.dropout_counter();
+    u64 dropped = 0;
+    const auto all = [&](u64 masked_out, FarRows far) {
+      Scores kept;
+      for_each_score(at, [&](int r, int i, QueryStats stats) {
+        const auto mod = differentiate(at, r, i, scores.at(r, i), corner.at(r, i));
+        const bool drops = is_dropped(at, counter, r, i);
+        const float p =
+            masked_out >> bit(r, i) & 1 ? 0.f : prob(at, far.relative(mod.score, r, i), stats);
+        scores.at(r, i) = p * mod.derivative;
+        kept.at(r, i) = drops ? 0.f : p;
+        dropped |= u64(drops) << bit(r, i);
+      });
+      kept.template pack<Element>(probs);
+    };
+    irregular ? all(at.masked_out, far_rows(at)) : all(0, {});
+    return dropped;
+  }
+
+  EXT_DEVICE void find_d_scores(const Context& at, bool irregular, u64 dropped, Scores& factors,
+                                Scores& d_probs, Operand<Columns>& d_scores) const {
+    const auto all = [&](u64 masked_out) {
+      for_each_score(at, [&](int r, int i, QueryStats stats) {
+        float& d_prob = d_probs.at(r, i);
+        if (Config::kDropout)
+          d_prob = dropped >> bit(r, i) & 1 ? 0.f : d_prob * at.in.extras.keep_scale;
+        // A masked-out score's dP and factor may be NaN.
+        d_prob =
+            masked_out >> bit(r, i) & 1 ? 0.f : factors.at(r, i) * (d_prob + stats.minus_delta);
+      });
+      d_probs.template pack<Element>(d_scores);
+    };
+    irregular ? all(at.masked_out) : all(0);
+  }
+
  private:
   // The thread's first row and first column in a step.
   struct Corner {
@@ -248,6 +288,8 @@ class ScoreGradients {
               kKvStationary ? row + down : column + right, distance + further,
               float(distance) + float(further)};
     }
+
+    EXT_DEVICE u32 dropout_counter() const { return counter_of(row, column); }
 
     EXT_DEVICE Position diagonal(int across) const {
       across -= Scores::first_column() - Scores::first_row();
@@ -316,6 +358,15 @@ class ScoreGradients {
   static EXT_DEVICE float prob(const Context& at, float score, QueryStats stats) {
     return fast_exp2(ScoreMod::kActive ? (score + stats.offset) * kLog2E
                                        : fmaf(score, at.in.log2_scale, stats.offset));
+  }
+
+  static EXT_DEVICE constexpr u32 counter_of(int row, int column) {
+    return kKvStationary ? Dropout::counter(column, row) : Dropout::counter(row, column);
+  }
+
+  EXT_DEVICE bool is_dropped(const Context& at, u32 corner_counter, int r, int i) const {
+    const u32 offset = counter_of(Scores::row_offset(r), Scores::column_offset(i));
+    return Config::kDropout && !at.in.extras.keeps(dropout_, corner_counter + offset);
   }
 
   static EXT_DEVICE constexpr int bit(int row, int i) { return row * Scores::kPerRow + i; }

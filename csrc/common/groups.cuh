@@ -67,6 +67,10 @@ class GroupCursor {
     return first_where([&] { return row < end_; });
   }
 
+  EXT_DEVICE Group with_index(int index) {
+    return first_where([&] { return index <= base_ + int(threadIdx.x % 32); });
+  }
+
   EXT_DEVICE const Units& units() const { return units_; }
 
   // From the first group, once all are passed. The numbering of the units goes on.

@@ -24,7 +24,8 @@ struct GroupedSchedule {
 };
 
 // For a whole warp. A group's rows are shared evenly among its tiles, in multiples of AlignN.
-template <int Rows, int AlignN, int Columns>
+// So many neighbouring CTAs get the same tiles, which then have to be dealt out in turn.
+template <int Rows, int AlignN, int Columns, int Ctas = 1>
 class GroupedTileScheduler {
   // Rasterisation: so many tiles run along M before the order moves along N.
   static constexpr u32 kSwizzleGroup = 2048 / Rows;
@@ -48,7 +49,7 @@ class GroupedTileScheduler {
   // Once for each tile. Doing it a little before next() hides its latency.
   EXT_DEVICE void claim() {
     if (!schedule_.counter) {
-      index_ += gridDim.x;
+      index_ += gridDim.x / Ctas;
     } else if (threadIdx.x % 32 == 0) {
       index_ = gridDim.x + atomicAdd(schedule_.counter, 1);
     }
@@ -83,7 +84,7 @@ class GroupedTileScheduler {
  private:
   const GroupedSchedule& schedule_;
   GroupCursor<Count> cursor_;
-  u32 index_ = blockIdx.x;
+  u32 index_ = blockIdx.x / Ctas;
 };
 
 }  // namespace ext

@@ -70,7 +70,7 @@ struct PointerPatch {
 };
 
 // A tiled tensor map with zero fill. A row of its box is one line of the 64-byte or the 128-byte
-// swizzle. Dimensions run innermost first, and index the Values.
+// swizzle, or is longer and not swizzled. Dimensions run innermost first, and index the Values.
 struct TensorMap {
   static constexpr size_t kMaxRank = 5;
 
@@ -114,8 +114,10 @@ struct TensorMap {
                       : element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8
                       : element_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
                                            : CU_TENSOR_MAP_DATA_TYPE_UINT32;
-    const auto swizzle =
-        box_sizes[0] * element_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B;
+    const auto row_bytes = box_sizes[0] * element_bytes;
+    const auto swizzle = row_bytes > 128   ? CU_TENSOR_MAP_SWIZZLE_NONE
+                         : row_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
+                                           : CU_TENSOR_MAP_SWIZZLE_128B;
     auto* map = reinterpret_cast<CUtensorMap*>(parameter + place.offset);
     check(driver().cuTensorMapEncodeTiled(
               map, type, sizes.size(), reinterpret_cast<void*>(address), own_sizes.data(),

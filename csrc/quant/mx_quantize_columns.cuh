@@ -78,6 +78,52 @@ struct QuantizeColumns {
   }
 };
 
+// To MXFP8 data of [columns, padded rows], and a swizzled matrix of scales for each group. Groups
+// start on multiples of 128 there, and end with their last block.
+template <class Config>
+struct QuantizeGroupColumns {
+  using Element = typename Config::Element;
+
+  struct Params {
+    Groups groups;
+    const Element* x;
+    i64 row_stride;
+    u8* data;
+    u8* scales;
+    u32 columns, padded_rows, n_tiles, items;
+  };
+
+  static EXT_DEVICE void run(const Params& params) {
+    const auto units = [](int, int size) { return ceil_div(size, 128); };
+    GroupCursor<decltype(units)> cursor(params.groups, units);
+#pragma unroll 1
+    for (u32 item = blockIdx.x; item < params.items; item += gridDim.x) {
+      const u32 unit = item / params.n_tiles;
+      const u32 first = item % params.n_tiles * 64 + threadIdx.x % 32 * 2;
+      const Group group = cursor.with_unit(unit);
+      if (group.index >= params.groups.count) return;
+      const u32 block = 4 * (unit - group.first_unit) + warp_index();
+      const int row = group.start + 32 * block;
+      const int rows = first < params.columns ? group.end - row : 0;
+      const ColumnBlocks<Element, E4M3> blocks(params.x + row * params.row_stride + first,
+                                               params.row_stride, rows);
+      u8* scales = params.scales + i64(group.first_unit) * ceil_div(params.columns, 128) * 512;
+#pragma unroll
+      for (int side = 0; side < 2; ++side) {
+        struct alignas(16) {
+          E4M3::Eight codes[4];
+        } encoded;
+        const u32 scale = blocks.encode_column(side, true, encoded.codes);
+        if (rows <= 0) continue;
+        const i64 place =
+            i64(first + side) * params.padded_rows + 128 * group.first_unit + 32 * block;
+        *reinterpret_cast<decltype(encoded)*>(params.data + place) = encoded;
+        scales[swizzled(first + side, block, units(0, group.size()))] = scale;
+      }
+    }
+  }
+};
+
 // Gives the values that MXFP8 would hold, in bf16. Blocks start at each group's first row.
 template <class Config>
 struct RoundColumns {

@@ -5,6 +5,10 @@
 //   tensor cores  | O0 += P0 V(n) | S0 = Q0 K(n + 1) | O1 += P1 V(n) | S1 = Q1 K(n + 1) |
 //   softmax 0                                        | S0 to P0, for step n + 1         |
 //   softmax 1     | S1 to P1, for step n             |
+// An O of more than 128 columns leaves room for one half only. Its steps then alternate between
+// S0 and S1, and warpgroup 2 has no work:
+//   tensor cores  | O += P(n) V(n) | S(n + 2) | O += P(n + 1) V(n + 1) | S(n + 3) |
+//   softmax       | S(n + 1) to P             | S(n + 2) to P                     |
 //
 // Roles
 //   epilogue   warpgroup 0         scales a finished O, and writes it
@@ -19,8 +23,9 @@
 //   scores  the MMA of S; that half's softmax     its 4 warps, when P is there; the MMA warp
 //   acc     a tile's last O, and the 4 softmax    the 4 epilogue warps; the MMA warp, and the
 //           warps with its factors; the epilogue  softmax before it writes the next factors
-// The last two, and q, have an item for each half. MMAs finish in order, so S needs no wait
-// before it overwrites P, and a softmax that has S may rescale O.
+// The last two, and q, have an item for each half. The softmax arrives at early_probs when most of
+// P is there, and the MMA warp starts on that. MMAs finish in order, so S needs no wait before it
+// overwrites P, and with two halves a softmax that has S may rescale O.
 //
 // TMEM has S0, S1, O0 and O1, in 128 columns each. P replaces the start of its S.
 #pragma once
@@ -31,7 +36,7 @@
 namespace ext::sm100 {
 
 // The blocks that either half sees, from a source that covers tiles of 128 x 128.
-template <class Source>
+template <class Source, int Halves>
 struct PairedBlocks {
   Source source;
   int q_len;
@@ -48,6 +53,7 @@ struct PairedBlocks {
     EXT_DEVICE KeyBlock at(int i) const {
       const int kv_start = (count - 1 - i) * 128;
       const BlockState upper = blocks.of_half(tile, 0, kv_start);
+      if (Halves == 1) return {kv_start, upper};
       return {kv_start, upper == blocks.of_half(tile, 1, kv_start) ? upper : kPartial};
     }
   };
@@ -64,15 +70,19 @@ struct AttentionForward {
   using ScoreMod = typename Config::ScoreMod;
   using MaskMod = typename Config::MaskMod;
 
-  static constexpr int kHalf = 128, kRows = 2 * kHalf, kKeys = 128, kSteps = 8;
-  static constexpr int kStages = Config::kStages, kQStages = Config::kQStages;
-  static constexpr Kind kKind = sizeof(Element) == 2 ? kHalves : kBytes;
+  static constexpr int kHalf = 128, kHalves = Config::kHalves, kRows = kHalves * kHalf;
+  static constexpr int kKeys = 128, kSteps = 8;
+  static constexpr int kQStages = Config::kQStages;
+  static constexpr int kKStages = Config::kKStages, kVStages = Config::kVStages;
+  static constexpr Kind kKind = sizeof(Element) == 2 ? kF16 : kF8;
   // Tiles count in 16-bit units. An MMA takes whole swizzled rows of V, which zeros fill up.
-  static constexpr int kQkUnits = Config::kQkDim * sizeof(Element) / 2;
+  static constexpr int kQkUnits = (Config::kQkDim * sizeof(Element) + 31) / 32 * 16;
   static constexpr int kVUnits = (Config::kVDim * sizeof(Element) + 127) / 128 * 64;
   static constexpr int kKeysPerMma = 32 / sizeof(Element);
-  static constexpr u32 kAccColumn = 2 * kKeys;
+  static constexpr u32 kAccColumn = 2 * kKeys, kAccColumns = 2 * kVUnits / sizeof(Element);
+  static_assert(kAccColumn + kHalves * kAccColumns <= 512, "the accumulators do not fit TMEM");
 
+  using Softmax = RowSoftmax<Config, kKeys>;
   using QkTile = Tile<128, kQkUnits>;
   using VTile = Tile<kKeys, kVUnits>;
 
@@ -82,22 +92,25 @@ struct AttentionForward {
     AttentionSizes sizes;
     Extras<Config> extras;
     TileScheduler scheduler;
-    PairedBlocks<typename Config::Blocks> blocks;
+    PairedBlocks<typename Config::Blocks, kHalves> blocks;
     float log2_scale;  // applied after the score_mod
     typename Config::ModArgs mod_args;
   };
 
   struct Shared {
-    QkTile q[kQStages], k[kStages];
-    VTile v[kStages];
-    float factors[2][kHalf];
-    Step steps[kSteps][2];
+    QkTile q[kQStages], k[kKStages];
+    VTile v[kVStages];
+    float factors[kHalves][kHalf];
+    Step steps[kSteps][kHalves];
     ColumnVectors<ScoreMod, kKeys> score_columns[kSteps];
     ColumnVectors<MaskMod, kKeys> mask_columns[kSteps];
     Pipeline<kSteps> step_pipeline;
     Pipeline<kQStages> q_pipeline;
-    Pipeline<kStages> k_pipeline, v_pipeline;
-    Pipeline<2> scores_pipeline, acc_pipeline;
+    Pipeline<kKStages> k_pipeline;
+    Pipeline<kVStages> v_pipeline;
+    Pipeline<2> scores_pipeline;
+    Pipeline<kHalves> acc_pipeline;
+    Barrier early_probs[2];
     ZeroFill zero_fill;
     Tmem<512, 4> tmem;
 
@@ -115,9 +128,10 @@ struct AttentionForward {
       prefetch_tensor_map(params.q);
       prefetch_tensor_map(params.k);
       prefetch_tensor_map(params.v);
-      shared.step_pipeline.init(12 + 2);
+      shared.step_pipeline.init(4 + 4 * kHalves + 2);
       shared.q_pipeline.init(1), shared.k_pipeline.init(1), shared.v_pipeline.init(1);
       shared.scores_pipeline.init(4), shared.acc_pipeline.init(4, 1 + 4);
+      shared.early_probs[0].init(4), shared.early_probs[1].init(4);
       if (Config::kLengths) shared.zero_fill.init();
       fence_barrier_init();
     }
@@ -128,7 +142,7 @@ struct AttentionForward {
       store(params, shared, warp);
     } else if (warp < 12) {
       setmaxnreg_inc<216>();
-      exponentiate(params, shared, warp / 8);
+      if (warp / 8 < kHalves) exponentiate(params, shared, warp / 8);
     } else {
       setmaxnreg_dec<40>();
       if (warp == 12) schedule(params, shared);
@@ -142,11 +156,11 @@ struct AttentionForward {
     const auto publish = [&](const Step& step) {
       const auto [batch, head, q_start] = step.tile;
       const u32 slot = shared.step_pipeline.stage(n), lane = threadIdx.x % 32;
-      const Step own = of_half(params, step, lane % 2);
-      if ((step.flags & Step::kFirst) && lane < 2)
+      const Step own = of_half(params, step, lane % kHalves);
+      if ((step.flags & Step::kFirst) && lane < kHalves)
         QkTile::prefetch(params.q, own.tile.q_start, head, batch);
       shared.step_pipeline.wait_empty(n);
-      if (lane < 2) shared.steps[slot][lane] = own;
+      if (lane < kHalves) shared.steps[slot][lane] = own;
       if (!(step.flags & Step::kEnd)) shared.score_columns[slot].fill(params.mod_args, step);
       if (step.flags & Step::kNeedsMask) shared.mask_columns[slot].fill(params.mod_args, step);
       shared.step_pipeline.full(n++).arrive_as_warp();
@@ -168,30 +182,43 @@ struct AttentionForward {
     return step;
   }
 
-  // In the order of use.
+  // In the order of use, in which a single half's V follows the next K.
   static EXT_DEVICE void load(const Params& params, Shared& shared) {
+    Step previous;
     for (u32 n = 0, halves = 0;; ++n) {
       const Step step = shared.await_step(n);
-      if (step.flags & Step::kEnd) return;
-      shared.step_pipeline.empty(n).arrive();
-      const int batch = step.tile.batch, head = step.tile.head, q_start = step.tile.q_start;
-      const int kv_head = u32(head) / params.sizes.heads_per_kv_head;
-      const auto load_q = [&](int half) {
-        if (!(step.flags & Step::kFirst)) return;
-        shared.q_pipeline.wait_empty(halves);
-        shared.q[halves % kQStages].load(params.q, shared.q_pipeline.full(halves),
-                                         q_start + kHalf * half, head, batch);
-        ++halves;
-      };
-      shared.k_pipeline.wait_empty(n);
-      shared.k[n % kStages].load(params.k, shared.k_pipeline.full(n), step.kv_start, kv_head,
-                                 batch);
-      load_q(0), load_q(1);
-      shared.v_pipeline.wait_empty(n);
-      shared.zero_fill.template load<Config::kLengths>(shared.v[n % kStages], params.v,
-                                                       shared.v_pipeline.full(n), step.kv_start,
-                                                       kv_head, batch, step.limits.length);
+      const bool has_work = !(step.flags & Step::kEnd);
+      if (has_work) {
+        shared.step_pipeline.empty(n).arrive();
+        load_keys(params, shared, step, n);
+        for (int half = 0; half < kHalves && (step.flags & Step::kFirst); ++half, ++halves) {
+          shared.q_pipeline.wait_empty(halves);
+          shared.q[halves % kQStages].load(params.q, shared.q_pipeline.full(halves),
+                                           step.tile.q_start + kHalf * half, step.tile.head,
+                                           step.tile.batch);
+        }
+      }
+      if (kHalves == 1 && n > 0) load_values(params, shared, previous, n - 1);
+      if (!has_work) return;
+      if (kHalves == 2) load_values(params, shared, step, n);
+      previous = step;
     }
+  }
+
+  static EXT_DEVICE void load_keys(const Params& params, Shared& shared, const Step& step, u32 n) {
+    const int kv_head = u32(step.tile.head) / params.sizes.heads_per_kv_head;
+    shared.k_pipeline.wait_empty(n);
+    shared.k[n % kKStages].load(params.k, shared.k_pipeline.full(n), step.kv_start, kv_head,
+                                step.tile.batch);
+  }
+
+  static EXT_DEVICE void load_values(const Params& params, Shared& shared, const Step& step,
+                                     u32 n) {
+    const int kv_head = u32(step.tile.head) / params.sizes.heads_per_kv_head;
+    shared.v_pipeline.wait_empty(n);
+    shared.zero_fill.template load<Config::kLengths>(shared.v[n % kVStages], params.v,
+                                                     shared.v_pipeline.full(n), step.kv_start,
+                                                     kv_head, step.tile.batch, step.limits.length);
   }
 
   struct MmaWarp {
@@ -200,6 +227,11 @@ struct AttentionForward {
     u32 scored = 0, summed = 0;  // tiles that are done with Q, and with O
 
     EXT_DEVICE void run() {
+      kHalves == 2 ? alternate_halves() : alternate_steps();
+      await_last_commit(shared.acc_pipeline, kHalves * summed);
+    }
+
+    EXT_DEVICE void alternate_halves() {
       u32 flags = take_flags(0);
       multiply_keys(0, 0, flags), multiply_keys(0, 1, flags);
 #pragma unroll 1
@@ -212,7 +244,18 @@ struct AttentionForward {
         }
         flags = next;
       }
-      await_last_commit(shared.acc_pipeline, 2 * summed);
+    }
+
+    EXT_DEVICE void alternate_steps() {
+      u32 flags = take_flags(0);
+      multiply_keys(0, 0, flags);
+#pragma unroll 1
+      for (u32 n = 0; !(flags & Step::kEnd); ++n) {
+        const u32 next = take_flags(n + 1);
+        if (!(next & Step::kEnd)) multiply_keys(n + 1, 0, next);
+        multiply_values(n, 0, flags);
+        flags = next;
+      }
     }
 
     EXT_DEVICE u32 take_flags(u32 n) {
@@ -222,58 +265,67 @@ struct AttentionForward {
     }
 
     EXT_DEVICE void multiply_keys(u32 n, int half, u32 flags) {
-      const u32 item = 2 * scored + half;
-      const u64 q = with_contiguous_k(shared.q[item % kQStages].address(0, 0));
-      const u64 k = with_contiguous_k(shared.k[n % kStages].address(0, 0));
+      const u32 item = kHalves * scored + half, scores = kHalves * n + half;
+      const bool is_last_half = half == kHalves - 1;
+      const u64 q = k_major(shared.q[item % kQStages]);
+      const u64 k = k_major(shared.k[n % kKStages]);
       if (flags & Step::kFirst) shared.q_pipeline.wait_full(item);
       if (half == 0) shared.k_pipeline.wait_full(n);
       fence_after_barrier();
 #pragma unroll
       for (int unit = 0; unit < kQkUnits; unit += 16) {
         const u32 offset = QkTile::offset(0, unit);
-        mma_ss<kKind>(tmem + kKeys * half, q + offset, k + offset,
+        mma_ss<kKind>(tmem + kKeys * (scores % 2), q + offset, k + offset,
                       float_mma_descriptor<Element>(kKeys, false), unit > 0);
       }
-      tcgen05_commit(shared.scores_pipeline.full(2 * n + half));
-      if (flags & Step::kLast) tcgen05_commit(shared.q_pipeline.empty(item)), scored += half;
-      if (half == 1) tcgen05_commit(shared.k_pipeline.empty(n));
+      tcgen05_commit(shared.scores_pipeline.full(scores));
+      if (flags & Step::kLast)
+        tcgen05_commit(shared.q_pipeline.empty(item)), scored += is_last_half;
+      if (is_last_half) tcgen05_commit(shared.k_pipeline.empty(n));
     }
 
     EXT_DEVICE void multiply_values(u32 n, int half, u32 flags) {
-      const u32 item = 2 * summed + half;
-      const u64 v = with_contiguous_n(shared.v[n % kStages].address(0, 0),
-                                      VTile::kAtoms > 1 ? VTile::kAtomBytes : 0);
+      constexpr int kEarlyMmas = Softmax::kEarlyKeys / kKeysPerMma;
+      const u32 item = kHalves * summed + half, scores = kHalves * n + half;
+      const bool is_last_half = half == kHalves - 1;
+      const u64 v = mn_major(shared.v[n % kVStages]);
       if (half == 0) shared.v_pipeline.wait_full(n);
       if (flags & Step::kFirst) shared.acc_pipeline.wait_empty(item);
-      shared.scores_pipeline.wait_empty(2 * (n + 1) + half);
-      fence_after_barrier();
+      if (kEarlyMmas) shared.early_probs[scores % 2].wait(scores / 2 % 2), fence_after_barrier();
 #pragma unroll
       for (int i = 0; i < kKeys / kKeysPerMma; ++i) {
-        mma_ts<kKind>(tmem + kAccColumn + 128 * half, tmem + kKeys * half + 8 * i,
+        if (i == kEarlyMmas) shared.scores_pipeline.wait_empty(scores + 2), fence_after_barrier();
+        mma_ts<kKind>(tmem + kAccColumn + 128 * half, tmem + kKeys * (scores % 2) + 8 * i,
                       v + VTile::offset(kKeysPerMma * i, 0),
-                      float_mma_descriptor<Element>(2 * kVUnits / sizeof(Element), true),
+                      float_mma_descriptor<Element>(kAccColumns, true),
                       i > 0 || !(flags & Step::kFirst));
       }
-      if (half == 1) tcgen05_commit(shared.v_pipeline.empty(n));
-      if (flags & Step::kLast) tcgen05_commit(shared.acc_pipeline.full(item)), summed += half;
+      if (is_last_half) tcgen05_commit(shared.v_pipeline.empty(n));
+      if (flags & Step::kLast)
+        tcgen05_commit(shared.acc_pipeline.full(item)), summed += is_last_half;
     }
   };
 
   static EXT_DEVICE void exponentiate(const Params& params, Shared& shared, int half) {
-    RowSoftmax<Config, kKeys> softmax(params.mod_args, params.extras, params.log2_scale);
-    const u32 tmem = shared.tmem.own_lanes() + 128 * half;
+    Softmax softmax(params.mod_args, params.extras, params.log2_scale);
+    const u32 tmem = shared.tmem.own_lanes();
     for (u32 n = 0, item = half;; ++n) {
       const Step& step = shared.await_step(n, half);
       const u32 flags = __shfl_sync(kAllLanes, step.flags, 0), slot = n % kSteps;
       if (flags & Step::kEnd) return;
       if (flags & Step::kFirst) softmax.start_tile(params.sizes, step.tile);
       softmax.fetch(step);
-      shared.scores_pipeline.wait_full(2 * n + half);
+      const u32 scores = kHalves * n + half, buffer = kHalves == 2 ? half : n % 2;
+      const auto await_acc = [&] {
+        // V(n - 1) is free when its MMA has finished.
+        if (kHalves == 1) shared.v_pipeline.wait_empty(n - 1 + kVStages), fence_after_barrier();
+      };
+      shared.scores_pipeline.wait_full(scores);
       fence_after_barrier();
-      softmax.template exponentiate<Config::kVDim>(step, flags, shared.score_columns[slot],
-                                                   shared.mask_columns[slot], tmem,
-                                                   tmem + kAccColumn);
-      hand_over(shared.scores_pipeline.empty(2 * n + half));
+      softmax.exponentiate(step, flags, shared.score_columns[slot], shared.mask_columns[slot],
+                           tmem + kKeys * buffer, tmem + kAccColumn + 128 * half, await_acc,
+                           shared.early_probs[buffer]);
+      hand_over(shared.scores_pipeline.empty(scores));
       if (flags & Step::kLast) {
         const RowPair factors =
             store_totals<WholeRow<kKeys>>(params.output, params.sizes, params.extras, step.tile,
@@ -281,7 +333,7 @@ struct AttentionForward {
         shared.acc_pipeline.wait_empty(item);
         shared.factors[half][thread_index() % kHalf] = factors.of[0];
         shared.acc_pipeline.full(item).arrive_as_warp();
-        item += 2;
+        item += kHalves;
       }
       shared.step_pipeline.empty(n).arrive_as_warp();
     }
@@ -293,7 +345,7 @@ struct AttentionForward {
       const u32 flags = __shfl_sync(kAllLanes, step.flags, 0);
       if (flags & Step::kEnd) break;
 #pragma unroll 1
-      for (int half = 0; half < 2 && (flags & Step::kLast); ++half, ++item) {
+      for (int half = 0; half < kHalves && (flags & Step::kLast); ++half, ++item) {
         shared.acc_pipeline.wait_full(item);
         fence_after_barrier();
         store_half(params, shared, step.tile, half, 32 * warp);
@@ -306,22 +358,33 @@ struct AttentionForward {
 
   static EXT_DEVICE void store_half(const Params& params, Shared& shared, QueryTile tile, int half,
                                     int first_row) {
-    const u32 tmem = shared.tmem.own_lanes() + kAccColumn + 128 * half;
+    constexpr int kWholeParts = Config::kVDim / 32, kRest = Config::kVDim % 32;
 #pragma unroll 1
-    for (int vector = 0; vector < Config::kVDim / 16; ++vector) {
-      const int lower = vector % 2, column = vector / 2 * 32;
-      Fragment<32> acc;
-      start_loading(acc, tmem + column, lower);
-      const int row = first_row + 16 * lower + acc.first_row();
-      const RowPair factors = {shared.factors[half][row], shared.factors[half][row + 8]};
-      RowOutput output = params.output.out;
-      output.data += column;
-      await_loads();
-      fence_operand(acc.values);
-      store_rows<typename Config::Output, 32>(output, tile.batch, tile.head,
-                                              tile.q_start + kHalf * half + row, params.sizes.q_len,
-                                              acc, factors);
+    for (int part = 0; part < 2 * kWholeParts; ++part)
+      store_part<32>(params, shared, tile, half, first_row + part % 2 * 16, part / 2 * 32);
+    if constexpr (kRest > 0) {
+#pragma unroll 1
+      for (int row = 0; row < 32; row += 16)
+        store_part<kRest>(params, shared, tile, half, first_row + row, 32 * kWholeParts);
     }
+  }
+
+  // Sixteen rows.
+  template <int Columns>
+  static EXT_DEVICE void store_part(const Params& params, Shared& shared, QueryTile tile, int half,
+                                    int first_row, int column) {
+    Fragment<32> acc;
+    start_loading(acc, shared.tmem.first() + (first_row << 16) + kAccColumn + 128 * half + column,
+                  0);
+    const int row = first_row + acc.first_row();
+    const RowPair factors = {shared.factors[half][row], shared.factors[half][row + 8]};
+    RowOutput output = params.output.out;
+    output.data += column;
+    await_loads();
+    fence_operand(acc.values);
+    store_rows<typename Config::Output, Columns, Config::kVDim>(output, tile.batch, tile.head,
+                                                                tile.q_start + kHalf * half + row,
+                                                                params.sizes.q_len, acc, factors);
   }
 };
 

@@ -9,6 +9,7 @@
 
 #include "attention/apply_mods.cuh"
 #include "common/fp8.cuh"
+#include "sm100/exp2.cuh"
 #include "sm100/tmem.cuh"
 
 namespace ext::sm100 {
@@ -43,7 +44,12 @@ class RowSoftmax {
   static constexpr int kChunks = Keys / kChunkKeys;
   static constexpr bool kIsFp8 = sizeof(Element) == 1;
 
+  static constexpr int kVectorKeys = 64 / sizeof(Element);  // in 16 columns of P
+
  public:
+  // The keys whose probabilities are handed on ahead of the others'.
+  static constexpr int kEarlyKeys = Config::kDropout ? 0 : Keys - kVectorKeys;
+
   EXT_DEVICE RowSoftmax(const Args& args, const Extras<Config>& extras, float log2_scale)
       : args_(args), extras_(extras), log2_scale_(log2_scale), softmax_(log2_scale) {}
 
@@ -61,11 +67,12 @@ class RowSoftmax {
 
   EXT_DEVICE void fetch(const Step& step) { score_mod_.fetch(args_, step.kv_start); }
 
-  // The probabilities replace the scores. The accumulators are rescaled only if a maximum has grown
-  // enough.
-  template <int AccColumns>
+  // The probabilities replace the scores. Only if a maximum has grown enough does it call
+  // await_acc, and rescale the accumulator.
+  template <class AwaitAcc>
   EXT_DEVICE void exponentiate(const Step& step, u32 flags, const ScoreColumns& score_columns,
-                               const MaskColumns& mask_columns, u32 address, u32 acc) {
+                               const MaskColumns& mask_columns, u32 address, u32 acc,
+                               AwaitAcc await_acc, Barrier& early_probs) {
     const bool is_masked = MaskMod::kActive && (flags & Step::kNeedsMask);
     const bool is_modified = Config::kCostlyScores || is_masked;
     if (is_modified) modify_in_place(step, is_masked, score_columns, mask_columns, address);
@@ -85,10 +92,16 @@ class RowSoftmax {
     float factor = 1;
     if (rescales) factor = softmax_.rescale(scores, [&](int) { return largest; }).of[0];
     if (kIsFp8) denominator_ = flags & Step::kFirst ? 0.f : denominator_ * factor;
+    if (rescales && !(flags & Step::kFirst)) await_acc(), rescale_acc(acc, factor);
     softmax_.to_exponents(scores);
-    store_probs(scores, address);
+    store_probs<0, kEarlyKeys>(scores, address);
+    if constexpr (kEarlyKeys > 0) {
+      await_stores();
+      hand_over(early_probs);
+      end_basic_block(flags);
+    }
+    store_probs<kEarlyKeys, Keys>(scores, address);
     if constexpr (Config::kDropout) drop_in_place(step.kv_start, address);
-    if (rescales && !(flags & Step::kFirst)) rescale_acc<AccColumns>(acc, factor);
     await_stores();
   }
 
@@ -144,14 +157,32 @@ class RowSoftmax {
     }
   }
 
+  // Or else ptxas moves the last exponentials ahead of the early hand-over. The loop never runs.
+  static EXT_DEVICE void end_basic_block(u32 flags) {
+#pragma unroll 1
+    while (opaque(flags) & Step::kEnd) __nanosleep(0);
+  }
+
+  // sm_103 has twice the special function units. The last keys would only delay the hand-over.
+  static EXT_DEVICE constexpr bool takes_polynomial(int key) {
+    return !kHasLoadReduce && key < Keys - 32 && key % 8 < 2;
+  }
+
   // Sixteen columns at a time, so that the stores run beside the exponentials.
+  template <int FirstKey, int EndKey>
   EXT_DEVICE void store_probs(const Scores& exponents, u32 address) {
-    constexpr int kPerWord = 4 / sizeof(Element), kPerVector = 16 * kPerWord;
+    constexpr int kPerWord = 4 / sizeof(Element);
 #pragma unroll
-    for (int first = 0; first < Keys; first += kPerVector) {
-      WholeRow<kPerVector> chunk;
-      chunk.for_each([&](float& exponent, int, int i) { exponent = exponents.values[first + i]; });
-      softmax_.accept(softmax_.exponentiate_in_place(chunk));
+    for (int first = FirstKey; first < EndKey; first += kVectorKeys) {
+      WholeRow<kVectorKeys> chunk;
+      softmax_.accept({tree_sum<kVectorKeys / 2>([&](int pair) {
+        const int key = first + 2 * pair;
+        const float2 x = {exponents.values[key], exponents.values[key + 1]};
+        const float2 probs =
+            takes_polynomial(key) ? polynomial_exp2(x) : float2{fast_exp2(x.x), fast_exp2(x.y)};
+        chunk.values[2 * pair] = probs.x, chunk.values[2 * pair + 1] = probs.y;
+        return probs;
+      })});
       u32 words[16];
 #pragma unroll
       for (int i = 0; i < 16; ++i) {
@@ -196,10 +227,9 @@ class RowSoftmax {
     }
   }
 
-  template <int Columns>
   static EXT_DEVICE void rescale_acc(u32 address, float factor) {
 #pragma unroll 1
-    for (int first = 0; first < Columns; first += 32) {
+    for (int first = 0; first < Config::kVDim; first += 32) {
       WholeRow<32> acc;
       load(acc, address + first);
       acc.scale_rows({factor});

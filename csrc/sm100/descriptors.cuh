@@ -23,7 +23,7 @@ EXT_DEVICE constexpr u64 with_contiguous_n(u32 address, u32 atom_bytes) {
 // One tile of the scales' 128 x 4 swizzle.
 EXT_DEVICE constexpr u64 scale_tile(u32 address) { return matrix_descriptor(address, 0, 128, 0); }
 
-enum Kind { kHalves, kBytes, kIntegers };
+enum Kind { kF16, kF8, kI8 };
 
 template <class Element>
 constexpr u32 kTypeCode = 0;  // f16, e4m3 and u8
@@ -36,15 +36,17 @@ constexpr u32 kTypeCode<mx::E5M2> = 1;
 template <>
 constexpr u32 kTypeCode<mx::E2M1> = 5;
 
-// Every MMA has 128 rows, and 32 bytes of K.
+// Every MMA has 128 rows for each CTA, and 32 bytes of K.
 template <class A, class B>
 EXT_DEVICE constexpr u32 shape_and_types(u32 columns) {
   return kTypeCode<A> << 7 | kTypeCode<B> << 10 | columns / 8 << 17 | 128 / 16 << 24;
 }
 
 template <class Element>
-EXT_DEVICE constexpr u32 float_mma_descriptor(u32 columns, bool has_contiguous_n) {
-  return shape_and_types<Element, Element>(columns) | 1 << 4 | has_contiguous_n << 16;
+EXT_DEVICE constexpr u32 float_mma_descriptor(u32 columns, bool has_contiguous_n,
+                                              bool has_contiguous_m = false) {
+  return shape_and_types<Element, Element>(columns) | 1 << 4 | has_contiguous_m << 15 |
+         has_contiguous_n << 16;
 }
 
 template <class A, class B>
@@ -57,5 +59,12 @@ template <class A, class B>
 EXT_DEVICE constexpr u32 scaled_mma_descriptor(u32 columns, u32 block) {
   return shape_and_types<A, B>(columns) | block << 4 | 1 << 23 | block << 29;
 }
+
+// Packed e2m1 has the code that e5m2 has in the other kinds.
+EXT_DEVICE constexpr u32 packed_mma_descriptor(u32 columns, u32 first_block) {
+  return scaled_mma_descriptor<mx::E5M2, mx::E5M2>(columns, first_block);
+}
+
+EXT_DEVICE constexpr u32 for_pair(u32 descriptor) { return descriptor + (128 / 16 << 24); }
 
 }  // namespace ext::sm100

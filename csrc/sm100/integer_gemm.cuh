@@ -125,8 +125,8 @@ struct IntegerGemm {
           fence_after_barrier();
 #pragma unroll
           for (int i = 0; i < 4; ++i) {
-            mma_ss<kIntegers>(tmem + diagonals % 2 * kColumns, a + 2 * i, b + 2 * i, descriptor,
-                              follows || i);
+            mma_ss<kI8>(tmem + diagonals % 2 * kColumns, a + 2 * i, b + 2 * i, descriptor,
+                        follows || i);
           }
           tcgen05_commit(shared.operand_pipeline.empty(n));
         }

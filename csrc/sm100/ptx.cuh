@@ -19,22 +19,38 @@ EXT_DEVICE void fence_after_barrier() {
   asm volatile("tcgen05.fence::after_thread_sync;" ::: "memory");
 }
 
-// For a whole warp. The address arrives in shared memory.
-template <int Columns>
+// The CTAs that an instruction spans. A kernel keeps to one kind.
+enum CtaGroup { kAlone = 1, kPair = 2 };
+
+EXT_DEVICE int rank_in_pair() { return blockIdx.x % 2; }
+
+// For a whole warp, of each CTA in the group. The address arrives in shared memory.
+template <int Columns, CtaGroup Ctas = kAlone>
 EXT_DEVICE void allocate_columns(u32& address) {
   static_assert(Columns >= 32 && Columns <= 512 && (Columns & Columns - 1) == 0,
                 "TMEM comes in powers of two, from 32 to 512 columns");
-  asm volatile("tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32 [%0], %1;" ::"r"(
+  asm volatile("tcgen05.alloc.cta_group::%2.sync.aligned.shared::cta.b32 [%0], %1;" ::"r"(
                    shared_address(&address)),
-               "n"(Columns)
+               "n"(Columns), "n"(int(Ctas))
                : "memory");
-  asm volatile("tcgen05.relinquish_alloc_permit.cta_group::1.sync.aligned;");
+  asm volatile("tcgen05.relinquish_alloc_permit.cta_group::%0.sync.aligned;" ::"n"(int(Ctas)));
 }
 
-template <int Columns>
+template <int Columns, CtaGroup Ctas = kAlone>
 EXT_DEVICE void free_columns(u32 address) {
-  asm volatile("tcgen05.dealloc.cta_group::1.sync.aligned.b32 %0, %1;" ::"r"(address), "n"(Columns)
+  asm volatile("tcgen05.dealloc.cta_group::%2.sync.aligned.b32 %0, %1;" ::"r"(address),
+               "n"(Columns), "n"(int(Ctas))
                : "memory");
+}
+
+// As tma_load into this CTA, but the barrier may be the peer's.
+EXT_DEVICE void tma_load_for_pair(u32 target, const TensorMap& map, u32 barrier, int x, int y,
+                                  int z) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.cta_group::2.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%3, %4, %5, 0}], [%2];" ::"r"(target),
+      "l"(&map), "r"(barrier), "r"(x), "r"(y), "r"(z)
+      : "memory");
 }
 
 // clang-format off
@@ -69,6 +85,12 @@ EXT_DEVICE void store_row(u32 address, const u32* words) {
   }
 }
 
+// 32 columns of 16 lanes, from an Operand of 64 values a row.
+EXT_DEVICE void store_operand_vector(u32 address, const u32* words) {
+  asm volatile("tcgen05.st.sync.aligned.16x128b.x8.b32 [%16], {" EXT_SLOTS_32 "};"
+               :: EXT_WORDS_16("r"), "r"(address) : "memory");
+}
+
 enum Extreme { kLeast, kLargest };
 
 #define EXT_LOAD_REDUCE(HOW)                                                                  \
@@ -90,44 +112,51 @@ EXT_DEVICE void load_row_and_extreme(float* words, float& extreme, u32 address) 
 EXT_DEVICE void await_loads() { asm volatile("tcgen05.wait::ld.sync.aligned;" ::: "memory"); }
 EXT_DEVICE void await_stores() { asm volatile("tcgen05.wait::st.sync.aligned;" ::: "memory"); }
 
-// One thread issues what follows, and it runs in that thread's order.
+// One thread issues what follows, a pair's leader for both, and it runs in that thread's order.
 
-#define EXT_MMA(KIND, LEFT, CONSTRAINT)                                                     \
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %4, 0;"                                      \
-               "  tcgen05.mma.cta_group::1.kind::" KIND " [%0], " LEFT ", %2, %3, p; }"     \
-               :: "r"(acc), CONSTRAINT(a), "l"(b), "r"(descriptor), "r"(u32(accumulates)) \
+#define EXT_MMA(KIND, LEFT, CONSTRAINT)                                                   \
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %4, 0;"                                    \
+               "  tcgen05.mma.cta_group::%5.kind::" KIND " [%0], " LEFT ", %2, %3, p; }"  \
+               :: "r"(acc), CONSTRAINT(a), "l"(b), "r"(descriptor), "r"(u32(accumulates)), \
+                  "n"(int(Ctas))                                                          \
                : "memory")
 
 // `a` and `b` are descriptors of shared memory.
-template <Kind Of>
+template <Kind Of, CtaGroup Ctas = kAlone>
 EXT_DEVICE void mma_ss(u32 acc, u64 a, u64 b, u32 descriptor, bool accumulates) {
-  if constexpr (Of == kHalves) EXT_MMA("f16", "%1", "l");
-  if constexpr (Of == kBytes) EXT_MMA("f8f6f4", "%1", "l");
-  if constexpr (Of == kIntegers) EXT_MMA("i8", "%1", "l");
+  if constexpr (Of == kF16) EXT_MMA("f16", "%1", "l");
+  if constexpr (Of == kF8) EXT_MMA("f8f6f4", "%1", "l");
+  if constexpr (Of == kI8) EXT_MMA("i8", "%1", "l");
 }
 
 // `a` is eight columns of TMEM.
 template <Kind Of>
 EXT_DEVICE void mma_ts(u32 acc, u32 a, u64 b, u32 descriptor, bool accumulates) {
-  static_assert(Of != kIntegers);
-  if constexpr (Of == kHalves) EXT_MMA("f16", "[%1]", "r");
-  if constexpr (Of == kBytes) EXT_MMA("f8f6f4", "[%1]", "r");
+  static_assert(Of != kI8);
+  constexpr CtaGroup Ctas = kAlone;
+  if constexpr (Of == kF16) EXT_MMA("f16", "[%1]", "r");
+  if constexpr (Of == kF8) EXT_MMA("f8f6f4", "[%1]", "r");
+}
+
+#define EXT_SCALED_MMA(KIND)                                                                     \
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %6, 0;"                                           \
+               "  tcgen05.mma.cta_group::2.kind::" KIND " [%0], %1, %2, %3, [%4], [%5], p; }"    \
+               :: "r"(acc), "l"(a), "l"(b), "r"(descriptor), "r"(a_scales), "r"(b_scales),       \
+                  "r"(u32(accumulates))                                                          \
+               : "memory")
+
+// For a pair. Packed operands are both e2m1, with two blocks in their 32 bytes.
+template <bool IsPacked>
+EXT_DEVICE void mma_block_scaled(u32 acc, u64 a, u64 b, u32 descriptor, u32 a_scales, u32 b_scales,
+                                 bool accumulates) {
+  if constexpr (IsPacked) EXT_SCALED_MMA("mxf4.block_scale.scale_vec::2X");
+  if constexpr (!IsPacked) EXT_SCALED_MMA("mxf8f6f4.block_scale");
 }
 // clang-format on
 
-EXT_DEVICE void mma_block_scaled(u32 acc, u64 a, u64 b, u32 descriptor, u32 a_scales, u32 b_scales,
-                                 bool accumulates) {
-  asm volatile(
-      "{ .reg .pred p; setp.ne.b32 p, %6, 0;"
-      "  tcgen05.mma.cta_group::1.kind::mxf8f6f4.block_scale"
-      "  [%0], %1, %2, %3, [%4], [%5], p; }" ::"r"(acc),
-      "l"(a), "l"(b), "r"(descriptor), "r"(a_scales), "r"(b_scales), "r"(u32(accumulates))
-      : "memory");
-}
-
-// From a tile of the 128 x 4 swizzle to four columns, as mma_block_scaled reads them.
-EXT_DEVICE void copy_scales(u32 address, const void* tile) {
-  asm volatile("tcgen05.cp.cta_group::1.32x128b.warpx4 [%0], %1;" ::"r"(address),
+// In each CTA, from a tile of the 128 x 4 swizzle to four columns, as mma_block_scaled reads them.
+EXT_DEVICE void copy_scales_in_pair(u32 address, const void* tile) {
+  asm volatile("tcgen05.cp.cta_group::2.32x128b.warpx4 [%0], %1;" ::"r"(address),
                "l"(scale_tile(shared_address(tile)))
                : "memory");
 }
@@ -137,6 +166,15 @@ EXT_DEVICE void tcgen05_commit(Barrier& barrier) {
   asm volatile("tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 [%0];" ::"r"(
                    barrier.address())
                : "memory");
+}
+
+// The same, at that barrier in both CTAs.
+EXT_DEVICE void commit_to_pair(Barrier& barrier) {
+  asm volatile(
+      "tcgen05.commit.cta_group::2.mbarrier::arrive::one.shared::cluster.multicast::cluster.b64"
+      " [%0], %1;" ::"r"(barrier.address()),
+      "h"(u16(3))
+      : "memory");
 }
 
 }  // namespace ext::sm100

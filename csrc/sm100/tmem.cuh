@@ -42,6 +42,18 @@ EXT_DEVICE void start_loading(Fragment<Columns, Value>& fragment, u32 address, i
   }
 }
 
+template <int Columns>
+EXT_DEVICE void load(Fragment<Columns>& fragment, u32 address, int half = 0) {
+  start_loading(fragment, address, half);
+  await_loads();
+  fence_operand(fragment.values);
+}
+
+// Starts to store 16 lanes as the A operand of an MMA. The registers are already in its order.
+EXT_DEVICE void start_storing(const Operand<64>& operand, u32 address) {
+  store_operand_vector(address, operand.words[0]);
+}
+
 // Both halves.
 template <int Columns, class Value>
 EXT_DEVICE void load(Fragment<Columns, Value> (&fragments)[2], u32 address) {
@@ -81,6 +93,17 @@ EXT_DEVICE float load_and_reduce(Layout& row, u32 address) {
 #pragma unroll
   for (int i = 1; i < kChunks; ++i) largest = max_or_nan(largest, kSign * extremes[i]);
   return kSign * largest;
+}
+
+// The descriptors of a Tile whose rows are those of M or N, and of one whose rows are K's.
+template <int Rows, int Columns>
+EXT_DEVICE u64 k_major(const Tile<Rows, Columns>& tile) {
+  return with_contiguous_k(tile.address(0, 0));
+}
+
+template <int Rows, int Columns>
+EXT_DEVICE u64 mn_major(const Tile<Rows, Columns>& tile) {
+  return with_contiguous_n(tile.address(0, 0), tile.kAtoms > 1 ? tile.kAtomBytes : 0);
 }
 
 // For a whole warp, whose loads and stores have been awaited.

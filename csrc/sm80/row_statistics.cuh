@@ -14,7 +14,23 @@
 
 namespace ext::sm80 {
 
-template <class Config>
+// Gives each warp the scores of 16 rows, once every thread has awaited its copies.
+class WarpScores {
+ public:
+  struct Shared {};
+
+  EXT_DEVICE explicit WarpScores(Shared&) {}
+
+  static EXT_DEVICE int warp_row() { return threadIdx.x / 32 * 16; }
+
+  template <class Element, class Scores, class Queries, class Keys>
+  EXT_DEVICE void multiply(Scores (&scores)[1], const Queries& q, const Keys& k) {
+    __syncthreads();
+    multiply_rows<Element>(scores, q, warp_row(), k);
+  }
+};
+
+template <class Config, class Multiplier = WarpScores>
 struct RowStatistics {
   using Element = typename Config::Element;
 
@@ -35,6 +51,7 @@ struct RowStatistics {
     Tile<kRows, Config::kQkDim> q;
     Tile<kColumns, Config::kQkDim> k;
     StagedMods<Config, kColumns> mods;
+    typename Multiplier::Shared multiplier;
   };
   static_assert(sizeof(Shared) <= Config::kSharedBytes, "the launch has too little shared memory");
 
@@ -52,22 +69,23 @@ struct RowStatistics {
       has_any |= has_far_row(tile);
     if (!__syncthreads_or(has_any)) return;
     if (threadIdx.x == 0) *p.in.far_flag = BackwardStep::kFar;
+    Multiplier multiplier(dynamic_shared<Shared>().multiplier);
 #pragma unroll 1
     for (u32 tile = blockIdx.x; tile < p.scheduler.tiles; tile += gridDim.x) {
       // The order takes a head's last tile first.
       const u32 within = tile % p.scheduler.q_tiles;
       if (__syncthreads_or(has_far_row(tile)))
-        compute(p, tile + p.scheduler.q_tiles - 1 - 2 * within);
+        compute(p, multiplier, tile + p.scheduler.q_tiles - 1 - 2 * within);
     }
   }
 
-  static EXT_DEVICE void compute(const Params& p, u32 index) {
+  static EXT_DEVICE void compute(const Params& p, Multiplier& multiplier, u32 index) {
     Shared& shared = dynamic_shared<Shared>();
     const BackwardInputs<Config>& in = p.in;
     BackwardBlockIterator<kRows, kColumns, /*KvStationary=*/false> iterator(in.sizes, in.extras,
                                                                             p.scheduler, index);
     const BackwardStep& step = iterator.step;
-    const int warp_row = threadIdx.x / 32 * 16, row = warp_row + Scores::first_row();
+    const int row = Multiplier::warp_row() + Scores::first_row();
     ScoreGradients<Config, kColumns> mods;
     mods.start_head(in, step, row);
     OnlineSoftmax<Element> softmax(in.log2_scale);
@@ -78,9 +96,8 @@ struct RowStatistics {
       commit_copies();
       if (threadIdx.x < 32) shared.mods.fill(in.mod_args, step);
       await_copies<0>();
-      __syncthreads();
       Scores scores[1] = {};
-      multiply_rows<Element>(scores, shared.q, warp_row, shared.k);
+      multiplier.template multiply<Element>(scores, shared.q, shared.k);
       const u64 masked_out = mods.find_masked_out(in, step, shared.mods, row);
       mods.modify({in, step, shared.mods, nullptr, row, masked_out}, scores[0]);
       softmax.rescale(scores[0]);

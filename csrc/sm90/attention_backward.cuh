@@ -1,13 +1,5 @@
 // One pass of attention's backward on Hopper. attention/backward_passes.py combines the passes.
-//
-// 128 rows stay resident while blocks of columns stream past (backward_block_iterator.cuh). Each
-// side has a "qk" tile and a "v" tile: K and V for keys, Q and dO for queries. The Config picks the
-// gradients:
-//
-// Always       S  = resident qk x streamed qk^T
-// kQkGradient  dP = resident v x streamed v^T;  dK, or else dQ, += dS x streamed qk
-// kVGradient   dV += P x streamed v
-// kFusedDq     dQ += dS^T x resident qk, added to an fp32 accumulator in global memory
+// attention_backward_producer.cuh says what a pass computes.
 //
 // Roles
 //   scheduler  warp 0              claims tiles, reads the sparsity map, computes the mods' columns
@@ -28,50 +20,35 @@
 // dQ(n), and between its own dQ(n) and the other's store of dS(n + 2). Barrier 3 ends a tile.
 #pragma once
 
-#include "attention/dq_accumulator.cuh"
-#include "sm90/pipeline.cuh"
-#include "sm90/tile.cuh"
+#include "sm90/attention_backward_producer.cuh"
 
 namespace ext::sm90 {
 
 template <class Config>
 struct AttentionBackward {
   using Element = typename Config::Element;
+  using Producer = BackwardProducer<Config>;
+  using Params = typename Producer::Params;
 
-  static constexpr int kRows = 128;
-  static constexpr int kColumns = Config::kColumns;
-  static constexpr int kQkDim = (Config::kQkDim + 15) / 16 * 16;
-  static constexpr int kVDim = (Config::kVDim + 15) / 16 * 16;
-  static constexpr int kSteps = 4;
-  static constexpr bool kKvStationary = Config::kKvStationary, kQkGradient = Config::kQkGradient;
-  static constexpr bool kVGradient = Config::kVGradient, kFusedDq = Config::kFusedDq;
-  static_assert(kKvStationary || !(kVGradient || kFusedDq),
-                "those accumulators need resident keys");
+  static constexpr int kRows = Producer::kRows, kColumns = Config::kColumns;
+  static constexpr int kQkDim = Producer::kQkDim, kVDim = Producer::kVDim;
+  static constexpr int kSteps = Producer::kSteps;
+  static constexpr bool kQkGradient = Config::kQkGradient, kVGradient = Config::kVGradient;
+  static constexpr bool kFusedDq = Config::kFusedDq;
   static_assert(!kFusedDq || (kQkGradient && kColumns % 64 == 0), "dS^T is an operand of 64 rows");
 
   // The consumers divide dQ by queries if there are enough, and otherwise by dims.
   static constexpr int kDqAccDim = (kQkDim + 63) / 64 * 64;
   static constexpr int kOwnDims = kColumns == 128 ? kDqAccDim : kDqAccDim / 2;
 
-  using QkRows = Tile<kRows, kQkDim>;
-  using VRows = Tile<kRows, kVDim>;
-  using QkColumns = Tile<kColumns, kQkDim>;
-  using VColumns = Tile<kColumns, kVDim>;
+  using QkRows = typename Producer::QkRows;
+  using VRows = typename Producer::VRows;
   using ScoreTile = Tile<kRows, kColumns>;
-
-  struct Params {
-    TensorMap qk_rows, v_rows, qk_columns, v_columns;
-    RowOutput d_qk, d_v;
-    float4* dq_acc;
-    TileScheduler scheduler;
-    typename Config::Blocks blocks;
-    BackwardInputs<Config> in;
-  };
 
   struct Shared {
     QkRows qk_rows[Config::kRowStages];
-    QkColumns qk_columns[Config::kStages];
-    VColumns v_columns[Config::kVStages];
+    typename Producer::QkColumns qk_columns[Config::kStages];
+    typename Producer::VColumns v_columns[Config::kVStages];
     Buffers<VRows, kQkGradient * Config::kRowStages> v_rows;
     Buffers<ScoreTile, 2 * kFusedDq> d_scores;
     Buffers<float4[kOwnDims * 4], 8 * kFusedDq> outgoing;
@@ -98,83 +75,11 @@ struct AttentionBackward {
     __syncthreads();
     if (warp < 4) {
       setmaxnreg_dec<Config::kProducerRegisters>();
-      if (warp == 0) schedule(params, shared);
-      if (warp == 1 && elect_one()) load(params, shared);
+      if (warp == 0) Producer::schedule(params, shared);
+      if (warp == 1 && elect_one()) Producer::load(params, shared);
     } else {
       setmaxnreg_inc<Config::kConsumerRegisters>();
       Consumer(params, shared, warp >= 8).run();
-    }
-  }
-
-  static EXT_DEVICE void schedule(const Params& params, Shared& shared) {
-    const AttentionSizes& sizes = params.in.sizes;
-    const u32 far = *params.in.far_flag;
-    u32 n = 0;
-    const auto publish = [&](const BackwardStep& step) {
-      if ((step.flags & Step::kFirst) && elect_one()) {
-        const int head = kKvStationary ? step.kv_head : step.head;
-        QkRows::prefetch(params.qk_rows, step.row_start, head, step.batch);
-        if (kQkGradient) VRows::prefetch(params.v_rows, step.row_start, head, step.batch);
-      }
-      shared.step_pipeline.wait_empty(n);
-      if (elect_one()) shared.steps[n % kSteps] = step;
-      shared.staged[n % kSteps].fill(params.in.mod_args, step);
-      shared.step_pipeline.full(n++).arrive_as_warp();
-    };
-    for (u32 index = blockIdx.x; index < params.scheduler.tiles;
-         index = params.scheduler.claim_next()) {
-      BackwardBlockIterator<kRows, kColumns, kKvStationary> iterator(sizes, params.in.extras,
-                                                                     params.scheduler, index);
-      bool more = iterator.advance(sizes, params.blocks);
-      u32 first = Step::kFirst;
-      do {
-        BackwardStep step = iterator.step;
-        more = more && iterator.advance(sizes, params.blocks);
-        step.flags |= far | first | (more ? 0 : Step::kLast);
-        publish(step);
-        first = 0;
-      } while (more);
-    }
-    shared.step_pipeline.wait_empty(n);
-    if (elect_one()) shared.steps[n % kSteps].flags = Step::kEnd;
-    shared.step_pipeline.full(n).arrive_as_warp();
-  }
-
-  static EXT_DEVICE void load(const Params& params, Shared& shared) {
-    for (u32 n = 0, tiles = 0;; ++n) {
-      shared.step_pipeline.wait_full(n);
-      const BackwardStep step = shared.steps[n % kSteps];
-      const int column = step.column_start, column_head = kKvStationary ? step.head : step.kv_head;
-      const int qk = shared.qk_pipeline.stage(n);
-      shared.qk_pipeline.wait_empty(n);
-      // The consumers look ahead to the end as to any step.
-      if (step.flags & Step::kEnd) return shared.qk_pipeline.full(n).arrive();
-      if (kKvStationary) {
-        fence_async_proxy();  // after the consumers' ordinary loads of the stats
-        const int q = step.flags & BackwardStep::kEmpty ? 0 : column;
-        shared.qk_pipeline.full(n).expect(sizeof(shared.stats[0]));
-        bulk_load(shared.stats[qk], params.in.stats + params.in.query_index(step, q),
-                  sizeof(shared.stats[0]), shared.qk_pipeline.full(n));
-      }
-      // Keys beyond the valid ones are multiplied by zero for dQ, so they must be finite.
-      shared.zero_fill.template load<Config::kLengths && !kKvStationary>(
-          shared.qk_columns[qk], params.qk_columns, shared.qk_pipeline.full(n), column, column_head,
-          step.batch, step.limits.length);
-      shared.v_pipeline.wait_empty(n);
-      shared.v_columns[shared.v_pipeline.stage(n)].load(params.v_columns, shared.v_pipeline.full(n),
-                                                        column, column_head, step.batch);
-      if (!(step.flags & Step::kFirst)) continue;
-      const int stage = shared.row_pipeline.stage(tiles),
-                head = kKvStationary ? step.kv_head : step.head;
-      Barrier& full = shared.row_pipeline.full(tiles);
-      shared.row_pipeline.wait_empty(tiles++);
-      if constexpr (kQkGradient) {
-        shared.v_rows[stage].template load</*Arrives=*/false>(params.v_rows, full, step.row_start,
-                                                              head, step.batch);
-      }
-      shared.zero_fill.template load<Config::kLengths && kFusedDq>(
-          shared.qk_rows[stage], params.qk_rows, full, step.row_start, head, step.batch,
-          step.limits.length);
     }
   }
 

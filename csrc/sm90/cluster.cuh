@@ -42,6 +42,22 @@ EXT_DEVICE void arrive_in_both_ctas(Barrier& barrier, bool condition) {
       : "memory");
 }
 
+// These two take a barrier's address from in_cta.
+EXT_DEVICE void arrive_remotely_as_warp(u32 barrier, bool condition) {
+  __syncwarp();
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%0]; }" ::
+          "r"(barrier),
+      "r"(u32(condition && threadIdx.x % 32 == 0))
+      : "memory");
+}
+
+EXT_DEVICE void arrive_remotely_expecting(u32 barrier, u32 bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%0], %1;" ::"r"(barrier),
+               "r"(bytes)
+               : "memory");
+}
+
 // As tma_load, to the same place and barrier in both blocks of a pair.
 EXT_DEVICE void tma_load_multicast(u32 target, const TensorMap& map, Barrier& done, int x, int y,
                                    int z, int w, CachePolicy policy) {

@@ -1,6 +1,7 @@
 """Gradients of q, k, v and captured tensors."""
 
 import contextlib
+import dataclasses
 import re
 
 import pytest
@@ -97,9 +98,10 @@ def test_the_larger_tiles_of_an_a100(dim):
         check(random_qkv("cpu", 200, 270, dim, batch=1, kv_heads=1), is_causal=True)
 
 
-def test_blackwell_runs_the_sm80_kernels_for_other_dims():
-    """With its packed arithmetic. It is only ever simulated."""
+def test_the_sm80_kernels_with_blackwells_packed_arithmetic():
+    """They stand in after a failed self-check."""
     with simulate("sm100") as simulation:
+        simulation.gpu = dataclasses.replace(simulation.gpu, forces_sm80=True)
         check(random_qkv("cpu", 200, 270, 96, batch=1), is_causal=True)
     assert simulation.launches[0].name == "ext_flex_attn_sm80"
     assert "add.rn.f32x2" in simulation.launches[0].ptx
@@ -339,7 +341,7 @@ def test_rows_that_a_finite_fill_hides_entirely(device, fill, sinks, mode):
         )
 
 
-@pytest.mark.parametrize("architecture", ["sm80", "sm90"])
+@pytest.mark.parametrize("architecture", ["sm80", "sm90", "sm100"])
 def test_a_costly_mods_parameter_by_head_takes_no_atomic_for_each_score(architecture):
     def counted(name, ptx):
         """Each atomic addition then adds one."""

@@ -21,6 +21,8 @@ void floats(const char* name) {
          "float_mma_descriptor<%s>(%d, false)", name, N);
   expect(UMMA::make_instr_desc<Type, Type, float, 128, N, kK, kN>().desc_,
          "float_mma_descriptor<%s>(%d, true)", name, N);
+  expect(UMMA::make_instr_desc<Type, Type, float, 128, N, kN, kN>().desc_,
+         "float_mma_descriptor<%s>(%d, true, true)", name, N);
 }
 
 template <class Left, class Right, int... Ns>
@@ -42,10 +44,31 @@ void scaled(const char* names) {
   }
 }
 
+template <int N>
+void paired() {
+  expect(UMMA::make_instr_desc<bfloat16_t, bfloat16_t, float, 256, N, kK, kK>().desc_,
+         "for_pair(float_mma_descriptor<bf16>(%d, false))", N);
+  expect(UMMA::make_instr_desc<half_t, half_t, float, 256, N, kN, kK>().desc_,
+         "for_pair(float_mma_descriptor<f16>(%d, false, true))", N);
+  for (uint32_t block : {0, 2}) {
+    const uint32_t address = block << 30;
+    expect(UMMA::make_runtime_instr_desc_block_scaled<float_e2m1_unpacksmem_t, float_e4m3_t, float,
+                                                      float_ue8m0_t, 256, N, kK, kK>(address,
+                                                                                     address) >>
+               32,
+           "for_pair(scaled_mma_descriptor<mx::E2M1, mx::E4M3>(%d, %u))", N, block);
+    expect(
+        UMMA::make_runtime_instr_desc_block_scaled<float_e2m1_t, float_e2m1_t, float, float_ue8m0_t,
+                                                   256, N, kK, kK>(address, address) >>
+            32,
+        "for_pair(packed_mma_descriptor(%d, %u))", N, block);
+  }
+}
+
 // On the host, every address counts as zero.
 template <UMMA::Major Major, class Type, class Layout>
 uint64_t matrix(Layout layout) {
-  alignas(1024) static Type tile[128 * 128];
+  alignas(1024) static Type tile[256 * 128];
   const auto tensor = make_tensor(make_smem_ptr(tile), layout);
   const auto step = make_shape(size<0>(layout), Int<32 / sizeof(Type)>());
   return UMMA::make_umma_desc<Major>(local_tile(tensor, step, make_coord(0, 0))).desc_;
@@ -53,6 +76,7 @@ uint64_t matrix(Layout layout) {
 
 int main() {
   floats<bfloat16_t, 64>("bf16"), floats<bfloat16_t, 128>("bf16");
+  floats<bfloat16_t, 192>("bf16"), floats<bfloat16_t, 256>("bf16");
   floats<half_t, 64>("f16"), floats<half_t, 128>("f16"), floats<float_e4m3_t, 128>("e4m3");
   integers<int8_t, int8_t, 16, 32, 64, 128, 256>("i8, i8"),
       integers<int8_t, uint8_t, 128>("i8, u8");
@@ -60,6 +84,7 @@ int main() {
   scaled<float_e4m3_t, float_e4m3_t, 128>("mx::E4M3, mx::E4M3");
   scaled<float_e4m3_t, float_e5m2_t, 256>("mx::E4M3, mx::E5M2");
   scaled<float_e5m2_t, float_e2m1_unpacksmem_t, 256>("mx::E5M2, mx::E2M1");
+  paired<16>(), paired<208>(), paired<256>();
 
   const auto square = Shape<_128, _128>();
   expect(matrix<kK, half_t>(tile_to_shape(UMMA::Layout_K_SW128_Atom<half_t>(), square)), "%s",
@@ -69,6 +94,9 @@ int main() {
   expect(matrix<kN, half_t>(
              tile_to_shape(UMMA::Layout_MN_SW128_Atom<half_t>(), square, Step<_2, _1>())),
          "%s", "with_contiguous_n(0, 16384)");
+  expect(matrix<kN, half_t>(tile_to_shape(UMMA::Layout_MN_SW128_Atom<half_t>(), Shape<_256, _64>(),
+                                          Step<_2, _1>())),
+         "%s", "with_contiguous_n(0, 8192)");
   expect(matrix<kN, int8_t>(
              tile_to_shape(UMMA::Layout_MN_SW128_Atom<int8_t>(), square, Step<_2, _1>())),
          "%s", "with_contiguous_n(0, 0)");

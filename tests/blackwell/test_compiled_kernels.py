@@ -1,4 +1,4 @@
-"""Assembles Blackwell's configurations, and reads the softmax's machine code."""
+"""Assembles Blackwell's configurations, and reads attention's machine code."""
 
 import collections
 import re
@@ -6,13 +6,16 @@ import re
 import pytest
 import torch
 
+from benchmarks import blackwell_model
 from tests import kernels, sass
 from tests.attention import catalogue
-from tests.attention.planning import empty_call, planned
+from tests.attention.planning import empty_call, planned, planned_backward
+from tests.attention.test_backward import LEARNED
 from tests.attention.test_compiled_kernels import BLOCK_SOURCES, OPTIONS
 from tests.gemm.grouped import test_compiled_kernels as mx
 from tests.gemm.integer import test_compiled_kernels as integer
-from tests.planning import B200, B300
+from tests.planning import B200, B300, meta, plan_of
+from torchext.gemm.grouped_args import QuantizedGemmArgs, RaggedOuterArgs
 from torchext.runtime import compiler
 
 both = pytest.mark.parametrize("gpu", [B200, B300], ids=["sm100", "sm103"])
@@ -21,20 +24,26 @@ FP8 = torch.float8_e4m3fn
 
 def assembled(plan, gpu):
     """ptxas has checked the registers, and a static_assert the columns of tensor memory."""
-    launch = plan.launches[-1]
-    assert launch.source.name.endswith("_sm100") and launch.grid.shared_bytes <= gpu.shared_bytes
-    assert launch.source.target == f"sm_10{gpu.capability[1]}a"
-    compiled = kernels.compiled(launch.source)
-    assert not re.search(r"C75\d\d|warning|[1-9]\d* bytes spill", compiled.log), compiled.log
-    # setmaxnreg would wait for ever for registers that the launch does not have.
-    if "setmaxnreg" in compiled.ptx:
-        assert f"Used {65536 // launch.grid.threads // 8 * 8} registers" in compiled.log
-    return compiled
+    launches = [each for each in plan.launches if re.search(r"_sm\d+$", each.source.name)]
+    assert launches
+    for launch in launches:
+        assert (
+            launch.source.name.endswith("_sm100") and launch.grid.shared_bytes <= gpu.shared_bytes
+        )
+        assert launch.source.target == f"sm_10{gpu.capability[1]}a"
+        compiled = kernels.compiled(launch.source)
+        assert not re.search(r"C75\d\d|warning|[1-9]\d* bytes spill", compiled.log), compiled.log
+        # setmaxnreg would wait for ever for registers that the launch does not have.
+        if "setmaxnreg" in compiled.ptx:
+            assert f"Used {65536 // launch.grid.threads // 8 * 8} registers" in compiled.log
+
+
+DIMS = [(64, 64), (128, 128), (64, 128), (128, 64), (192, 128), (256, 256), (64, 256), (80, 48)]
 
 
 @both
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, FP8], ids=str)
-@pytest.mark.parametrize("dims", [(64, 64), (128, 128), (64, 128), (128, 64)], ids=str)
+@pytest.mark.parametrize("dims", DIMS, ids=str)
 def test_attentions_types_and_dims(gpu, dtype, dims):
     assembled(planned(empty_call(dim=dims[0], v_dim=dims[1], dtype=dtype), gpu), gpu)
 
@@ -43,7 +52,41 @@ def test_attentions_types_and_dims(gpu, dtype, dims):
 @pytest.mark.parametrize("source", BLOCK_SOURCES)
 def test_attentions_blocks_and_options(gpu, source):
     options = {name: value for each in OPTIONS.values() for name, value in each.items()}
-    assembled(planned(empty_call(**BLOCK_SOURCES[source]).replace(**options), gpu), gpu)
+    call = empty_call(**BLOCK_SOURCES[source]).replace(**options)
+    assembled(planned(call, gpu), gpu)
+    assembled(planned_backward(call, gpu), gpu)
+
+
+@both
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize("dims", [*DIMS, (7, 33)], ids=str)
+def test_the_backwards_dims(gpu, dims, deterministic):
+    call = empty_call(dim=dims[0], v_dim=dims[1])
+    assembled(planned_backward(call, gpu, deterministic=deterministic), gpu)
+
+
+@both
+@pytest.mark.parametrize("dims", [(192, 128), (256, 256)], ids=str)
+def test_wide_heads_leave_room_for_the_mods_columns(gpu, dims):
+    mods = catalogue.make("score", "row_and_column_scales", "cpu")
+    mods |= catalogue.make("mask", "documents", "cpu")
+    call = empty_call(dim=dims[0], v_dim=dims[1], **mods)
+    assembled(planned(call, gpu), gpu)
+    assembled(planned_backward(call, gpu), gpu)
+
+
+@both
+@pytest.mark.parametrize(("kind", "name"), catalogue.BACKWARD_NAMES)
+def test_the_backwards_mods(gpu, kind, name):
+    assembled(planned_backward(empty_call(**catalogue.make(kind, name, "cpu")), gpu), gpu)
+
+
+@both
+@pytest.mark.parametrize("name", LEARNED)
+def test_the_backwards_learned_tensors(gpu, name):
+    shapes, mod = LEARNED[name]
+    call = empty_call(score_mod=mod(*map(torch.randn, shapes)))
+    assembled(planned_backward(call, gpu, learned=range(len(shapes))), gpu)
 
 
 @both
@@ -62,26 +105,50 @@ def test_integers(name, rows):
 
 @both
 @pytest.mark.parametrize("mean", [4, 512])
-@pytest.mark.parametrize("format", ["mxfp8", "mxfp4"])
-def test_mx(gpu, format, mean):
-    assembled(mx.planned(gpu, mean, "mxfp8", format), gpu)
+@pytest.mark.parametrize("kinds", [*blackwell_model.GEMM_KINDS, ("mxfp4", "mxfp8")], ids=str)
+def test_m_grouped_gemms(gpu, kinds, mean):
+    assembled(mx.planned(gpu, mean, *kinds), gpu)
+
+
+@both
+@pytest.mark.parametrize("in_mxfp8", [False, True])
+def test_k_grouped_gemms(gpu, in_mxfp8):
+    x, offs = meta(torch.bfloat16, 999, 1024), meta(torch.int32, 8)
+    if in_mxfp8:
+        assembled(plan_of("mx_quantized_product", QuantizedGemmArgs(x.T, x, offs), gpu), gpu)
+    else:
+        assembled(plan_of("ragged_outer", RaggedOuterArgs(x.T, x, offs), gpu), gpu)
+
+
+def machine_code(plan):
+    source = blackwell_model.tensor_core_launch(plan).source
+    return sass.disassemble(kernels.compiled(source).cubin)
 
 
 def softmax_path(gpu, **mods):
-    """The shortest way from the load of a block's scores to handing on its weights."""
-    code = sass.disassemble(
-        kernels.compiled(planned(empty_call(**mods), gpu).launches[-1].source).cubin
-    )
-    starts = [i for i, each in enumerate(code) if re.match(r"LDTM.*x32", each.opcode)]
-    last_store = max(i for i, each in enumerate(code) if re.match(r"STTM.*x16", each.opcode))
-    end = next(i for i in range(last_store, len(code)) if code[i].opcode.startswith("SYNCS.ARRIVE"))
-    paths = (sass.shortest_path(code, start, end) for start in starts)
-    whole = [path for path in paths if sum(each.opcode.startswith("LDTM") for each in path) == 4]
-    return min(whole, key=len)
+    return blackwell_model.softmax_path(machine_code(planned(empty_call(**mods), gpu)))
+
+
+@pytest.mark.one_in(1)
+def test_the_softmax_hands_p_on_early():
+    cost = blackwell_model.forward_cost(machine_code(planned(empty_call(), B200)))
+    assert 8 * 72 <= cost.early_hand_over <= 860 and cost.last_hand_over <= 1150
+    assert cost.hardware_exponentials == 104
+
+
+@both
+def test_the_backwards_use_of_shared_memory(gpu):
+    cost = blackwell_model.backward_cost(machine_code(planned_backward(empty_call(), gpu)))
+    assert cost.tiles == 3328 and cost.statistics <= 512 and cost.instructions_per_score < 8
 
 
 def counted(path):
     return collections.Counter(each.opcode.split(".")[0] for each in path)
+
+
+def count_maxima(path):
+    """Leaves out the polynomial's clamps, which keep NaN."""
+    return sum(each.opcode.startswith("FMNMX") and "NAN" not in each.opcode for each in path)
 
 
 def longest_chain(path, prefix):
@@ -102,23 +169,23 @@ def longest_chain(path, prefix):
 def test_the_maximum_comes_with_the_load_on_sm103(mods):
     with_it, without = (softmax_path(gpu, **mods) for gpu in (B300, B200))
     assert [sum("STAT" in each.opcode for each in path) for path in (with_it, without)] == [4, 0]
-    maxima = [counted(path)["FMNMX3"] + counted(path)["FMNMX"] for path in (with_it, without)]
-    assert maxima[0] <= 3 and maxima[1] == 64
+    assert count_maxima(with_it) <= 3 and count_maxima(without) == 64
 
 
 @both
 def test_no_value_passes_between_threads(gpu):
     counts = counted(softmax_path(gpu))
-    assert counts["MUFU"] == 128 and counts["STTM"] == 4
+    assert counts["MUFU"] == (104 if gpu is B200 else 128) and counts["STTM"] == 4
     assert not counts.keys() & {"SHFL", "STS", "LDS", "STSM", "LDSM", "MOVM", "STL", "LDL", "BAR"}
 
 
 def test_reductions_are_trees_of_wide_instructions():
-    """ptxas puts a few of the 60 additions after the path's end."""
-    counts = counted(path := softmax_path(B200))
-    assert counts["FMNMX3"] + counts["FMNMX"] == counts["FFMA2"] == 64
-    assert counts["FADD2"] >= 50 and counts["FADD"] <= 8
-    assert 4 <= longest_chain(path, "FMNMX") <= 6 and 3 <= longest_chain(path, "FADD2") <= 4
+    """ptxas puts a few of the 60 additions after the path's end. sm_103 has no polynomial."""
+    with_maxima, with_sums = softmax_path(B200), softmax_path(B300)
+    assert count_maxima(with_maxima) == 64 and 4 <= longest_chain(with_maxima, "FMNMX") <= 6
+    counts = counted(with_sums)
+    assert counts["FFMA2"] == 64 and counts["FADD2"] >= 50 and counts["FADD"] <= 8
+    assert 3 <= longest_chain(with_sums, "FADD2") <= 4
 
 
 # For counting only: the first makes the shuffles that P would need, coming from a Fragment.
@@ -132,7 +199,8 @@ WITHOUT = {
     "trees and pairs": (
         "common/ptx.cuh",
         "#if __CUDA_ARCH__ >= 1000",
-        "#define EXT_SERIAL_REDUCTIONS\n#if 0",
+        "#define EXT_SERIAL_REDUCTIONS\n"
+        "EXT_DEVICE float2 add(float2 a, float2 b) { return {a.x + b.x, a.y + b.y}; }\n#if 0",
     ),
 }
 

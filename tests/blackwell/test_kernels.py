@@ -7,11 +7,12 @@ import torchext
 from tests.attention.accuracy import assert_accurate, causal, random_qkv
 from tests.attention.planning import empty_call, planned
 from tests.attention.test_fp8 import FP8, assert_close
-from tests.gemm.grouped import accuracy as mx
 from tests.gemm.integer import accuracy as integers
 from tests.planning import B300
-from tests.sim import simulate
+from tests.sim import probes, simulate
 from tests.sim.driver import COMPLETIONS
+from torchext.runtime.compiler import KernelSource
+from torchext.runtime.params import Pointer
 
 ops = torch.ops.ext
 both = pytest.mark.parametrize("architecture", ["sm100", "sm103"])
@@ -41,6 +42,39 @@ def test_attention(architecture, completion, dtype, dim):
     (assert_close if dtype == FP8 else assert_accurate)(results, q, k, v, mask_mod=causal)
     launch = last_launch(simulation, "ext_flex_attn_sm100", "tcgen05.st")
     assert ("tcgen05.ld.red" in launch.ptx) == (architecture == "sm103")
+
+
+@both
+@pytest.mark.parametrize("key", [0, 1, 2, 89, 96, 127])
+def test_every_kind_of_exponential_keeps_nan_and_infinities(architecture, key):
+    """On sm_100, keys 0, 1 and 89 take the polynomial."""
+    q, k, v = random_qkv("cpu", 32, 128, 64, batch=1, heads=1)
+    bias = torch.zeros(32, 128)
+    bias[:4, key] = torch.tensor([torch.nan, -torch.inf, 1e30, -1e30])
+    mod = lambda s, b, h, q, kv: s + bias[q, kv]  # noqa: E731
+    with simulate(architecture):
+        out, lse = torchext.flex_attention(q, k, v, mod, return_lse=True)
+    assert out[0, 0, 0].isnan().all() and lse[0, 0, 0].isnan()
+    assert torch.equal(out[0, 0, 2], v[0, 0, key])
+    bias = bias[1:]
+    assert_accurate((out[:, :, 1:], lse[:, :, 1:]), q[:, :, 1:], k, v, score_mod=mod)
+
+
+def test_the_polynomials_error():
+    code = """
+        #include "sm100/exp2.cuh"
+        struct Params { const float2* x; float2* out; };
+        extern "C" __global__ void probe(Params p) {
+          for (int i = threadIdx.x; i < 8192; i += 128)
+            p.out[i] = ext::sm100::polynomial_exp2(p.x[i]);
+        }"""
+    x = torch.cat([torch.arange(-126.0, 128), torch.linspace(-125, 127, 16384 - 254)])
+    with simulate("sm100"):
+        found = probes.launch(
+            KernelSource("probe", code, "sm_100a"), [Pointer(0), Pointer(1)], x, x.shape
+        )
+    errors = (found / x.double().exp2() - 1).abs()
+    assert not errors[:254].any() and errors.max() < 3e-6
 
 
 _SLOPES = torch.tensor([2.0, -3.0])
@@ -95,44 +129,6 @@ def test_each_half_of_a_tile_obeys_its_own_blocks(architecture):
     with simulate(architecture):
         results = torchext.flex_attention(q, k, v, block_mask=mask, return_lse=True)
     assert_accurate(results, q, k, v, mask_mod=lambda b, h, q, kv: q // 128 == kv // 128)
-
-
-@both
-@every_completion
-@pytest.mark.parametrize("format", ["mxfp8", "mxfp4"])
-@pytest.mark.one_in(3)
-def test_gpt_osss_depth(architecture, completion, format):
-    layer = mx.random_layer("cpu", [130, 0, 1], 328, 2880, "mxfp8", format, tail=2, bias=True)
-    with simulate(architecture, completion=completion, sms=2) as simulation:
-        mx.assert_accurate(layer.run(), layer)
-    last_launch(
-        simulation, "ext_mx_gemm_sm100", "block_scale", "tcgen05.cp", "cp.async.bulk.shared"
-    )
-    assert len(simulation.launches) == 1
-
-
-@pytest.mark.parametrize(
-    ("k", "name"), [(64, "sm80"), (128, "sm100"), (160, "sm80"), (192, "sm100")]
-)
-def test_mxfp4_rows_of_any_length_and_alignment(k, name):
-    layer = mx.random_layer("cpu", [9, 3], 40, k, "mxfp8_e5m2", "mxfp4")
-    moved = torch.cat([layer.w.data.new_zeros(16), layer.w.data.flatten()])[16:].view_as(
-        layer.w.data
-    )
-    with simulate("sm100") as simulation:
-        for data in (layer.w.data, moved):
-            mx.assert_accurate(layer._replace(w=layer.w._replace(data=data)).run(), layer)
-    last_launch(simulation, f"ext_mx_gemm_{name}")
-
-
-@pytest.mark.parametrize("n", [264, 266])
-def test_swiglu(n):
-    layer = mx.random_layer("cpu", [140, 3], n, 128, "mxfp8", "mxfp4", tail=1, bias=True)
-    expected = layer.run(swiglu=[1.7, 2, 1], out_dtype=torch.float32)
-    with simulate("sm100"):
-        torch.testing.assert_close(
-            layer.run(swiglu=[1.7, 2, 1]).float(), expected, rtol=2**-8, atol=1e-4
-        )
 
 
 @every_completion

@@ -1,4 +1,4 @@
-"""The self-check before a family's first use, and what the backend does on an untimed GPU."""
+"""The self-check before a family's first use."""
 
 import contextlib
 import dataclasses
@@ -9,14 +9,12 @@ from unittest import mock
 
 import pytest
 import torch
-import torch.nn.functional as F
 
 from tests import kernels
 from tests.attention.accuracy import assert_accurate, random_qkv
 from tests.attention.test_fp8 import FP8, assert_close
 from tests.gemm.grouped import accuracy as mx
 from tests.gemm.integer.accuracy import random_layer
-from tests.inductor.test_integer_swaps import ops_of, rewritten
 from tests.sim import simulate
 from torchext import self_check as child_program
 from torchext.runtime import cache, self_check
@@ -159,7 +157,10 @@ def test_the_check_runs_blackwells_kernels_and_notices_a_wrong_mma(family):
     assert {launch.name[-5:] for launch in simulation.launches if "_sm" in launch.name} == {"sm100"}
     sources = "".join(launch.source.code for launch in simulation.launches)
     wanted = {
-        "attention": ["kDropout = true", "kLengths = true", "ext_classify_blocks"],
+        "attention": ["kDropout = true", "kLengths = true", "ext_classify_blocks", "kHalves = 1"],
+        "attention_backward": ["kFusedDq = true", "kKvStationary = false", "kDropout = true"],
+        "grouped": ["kKGrouped = true", "kBIsTransposed = false", "kGated = true"],
+        "mx": ["kKGrouped = true", "kPadsGroups = true", "Right = mx::E2M1"],
         "integer": ["kColumns = 256", "kColumns = 128", "kColumns = 16"],
     }
     assert [each for each in wanted.get(family, []) if each not in sources] == []
@@ -172,27 +173,6 @@ def test_the_check_runs_blackwells_kernels_and_notices_a_wrong_mma(family):
 
 
 def test_the_command_exists():
-    assert "attention,integer,mx" in subprocess.check_output(
+    assert "attention,attention_backward,grouped,integer,mx" in subprocess.check_output(
         [*self_check.COMMAND, "--help"], text=True
     )
-
-
-@pytest.mark.parametrize("architecture", ["sm80", "sm90", "sm100"])
-@pytest.mark.parametrize("force", [False, True])
-def test_the_backend_keeps_pytorchs_kernels_where_ours_are_untimed(architecture, force):
-    def model(q, a):
-        return F.scaled_dot_product_attention(q, q, q), torch._int_mm(a, a.T)
-
-    inputs = torch.randn(1, 1, 256, 64).bfloat16(), torch.ones(64, 64, dtype=torch.int8)
-    with simulate(architecture):
-        found = ops_of(rewritten(model, *inputs, options={"ext.strict": True, "ext.force": force}))
-    assert {"flex_attn", "i8_dot"} & set(found) == (
-        {"flex_attn", "i8_dot"} if force or architecture == "sm90" else set()
-    )
-
-
-def test_an_int_mm_that_pytorch_refuses_is_swapped_on_any_gpu():
-    a, b = torch.ones(16, 64, dtype=torch.int8), torch.ones(64, 64, dtype=torch.int8)
-    with simulate("sm80"):
-        module = rewritten(lambda a, b: torch._int_mm(a, b), a, b, options={"ext.strict": True})
-    assert ops_of(module) == ["i8_dot"]

@@ -236,13 +236,47 @@ def masked_dropout_on_blackwell():
     )
 
 
+def wide_forward_on_blackwell():
+    calls = _call(128, 700, 256, length=650), _call(1300, 130, 256, length=100)
+    return _forward(_rising(calls[0]), calls[1])
+
+
+def _backward_on_blackwell(dim, **options):
+    """One call streams many blocks past each tile, and the other has many tiles."""
+    lengths = (650, 60), (60, 800)
+    return _backward(*(_call(q, kv, dim, length=kv - 20, **options) for q, kv in lengths))
+
+
+def backward_on_blackwell():
+    return _backward_on_blackwell(128)
+
+
+def narrow_backward_on_blackwell():
+    """dQ has its own columns, and the mod's cost makes a step one phase."""
+    return _backward_on_blackwell(64, score_mod=lambda s, b, h, q, kv: s + s.sin() / 2)
+
+
+def wide_backward_on_blackwell():
+    return _backward_on_blackwell(256)
+
+
 def scaled_on_blackwell():
     calls = random_layer("cpu", 256, 128, 1536), random_layer("cpu", 768, 128, 128)
     return _listed(ops.i8_scaled_dot, *calls)
 
 
 def ragged_on_blackwell():
-    return _ragged([130, 9, 70], "mxfp8", "mxfp8")
+    return _ragged([256, 9, 250], "mxfp8", "mxfp8")
+
+
+def wgrad_on_blackwell():
+    """One call has long tiles, and the other many short ones."""
+
+    def call(sizes, width):
+        a, b = (torch.randn(sum(sizes), width).bfloat16() for _ in range(2))
+        return a.T, b, mx.offsets(sizes)
+
+    return _listed(ops.ragged_outer, call([600, 500], 136), call([9, 0, 3, 20, 5], 256))
 
 
 @dataclass
@@ -284,6 +318,23 @@ _FP8 = {
 _FUSED_DQ = {
     ("ordinary loads of the stats",): "with fused dQ the consumers fence after those loads anyway"
 }
+_ONE_K_BUFFER = {("q_pipeline.wait_empty(",): "with one buffer of K, Q is free as soon as K is"}
+_ONE_ROW_BUFFER = {
+    ("row_pipeline.wait_full(", "&& scores_first)"): "a tile's first S is then never issued early"
+}
+_ROWS_END_WITH_V = {("row_pipeline.wait_empty(",): "dP is their last use, and frees the one v"}
+_STATS = {("for the QueryStats",): "here they reach the warps through the MMA warp's own wait too"}
+_DQ_LAST = _FUSED_DQ | {
+    ("acc_pipeline.wait_full(tile)",): "the epilogue has awaited dQ, whose MMA is a tile's last",
+    ("fence_after_barrier();", "store_tile("): "it has fenced after that wait too",
+}
+_ONE_PHASE = {
+    ("wait::ld", "load(scores, "): "the load of dP has the same wait",
+    ("fence::before", "hand_over(shared.d_probs_pipeline"): "P's hand-over has just fenced",
+    ("fence::after", "accumulate(tmem + kQkAccColumn"): "dS came with P, before dV's fence",
+}
+_TMEM_BACKWARD = _MMA_WARP | _STATS
+_IN_STEP = {("tmem.free();",): "each block ends with a __syncthreads"}
 
 TARGETS = [
     Target("sm90", "ext_flex_attn_sm90", forward_with_double_buffered_p, _PING_PONG),
@@ -331,7 +382,48 @@ TARGETS = [
     Target("sm80", "ext_grouped_gemm_sm80", ragged_in_bf16, sms=1),
     Target("sm100", "ext_flex_attn_sm100", forward_on_blackwell, _MMA_WARP, sms=1),
     Target("sm103", "ext_flex_attn_sm100", masked_dropout_on_blackwell, _MMA_WARP, sms=1),
+    Target(
+        "sm100", "ext_flex_attn_sm100", wide_forward_on_blackwell, _MMA_WARP | _ONE_K_BUFFER, sms=1
+    ),
+    Target(
+        "sm100",
+        "ext_flex_attn_dqdkdv_sm100",
+        backward_on_blackwell,
+        _TMEM_BACKWARD | _DQ_LAST | _ONE_ROW_BUFFER,
+        sms=1,
+    ),
+    Target(
+        "sm103",
+        "ext_flex_attn_dqdkdv_sm100",
+        narrow_backward_on_blackwell,
+        _TMEM_BACKWARD | _DQ_LAST | _ONE_PHASE,
+        sms=1,
+    ),
+    Target(
+        "sm100",
+        "ext_flex_attn_dv_sm100",
+        wide_backward_on_blackwell,
+        _TMEM_BACKWARD | _ONE_ROW_BUFFER | _EQUAL_PIPELINES,
+        sms=1,
+    ),
+    Target(
+        "sm100",
+        "ext_flex_attn_dk_sm100",
+        wide_backward_on_blackwell,
+        _TMEM_BACKWARD | _ONE_ROW_BUFFER | _ROWS_END_WITH_V,
+        sms=1,
+    ),
+    Target(
+        "sm100",
+        "ext_flex_attn_dq_sm100",
+        wide_backward_on_blackwell,
+        _MMA_WARP | _ONE_ROW_BUFFER | _ROWS_END_WITH_V,
+        sms=1,
+    ),
+    Target("sm100", "ext_row_statistics_sm100", backward_with_huge_scores, _IN_STEP),
     Target("sm100", "ext_integer_gemm_sm100", scaled_on_blackwell, _MMA_WARP, sms=1),
     Target("sm100", "ext_integer_gemm_sm100", gemm_of_limbs, _MMA_WARP, sms=1),
-    Target("sm100", "ext_mx_gemm_sm100", ragged_on_blackwell, _MMA_WARP, sms=1),
+    Target("sm100", "ext_mx_gemm_sm100", ragged_on_blackwell, _CLUSTER_INIT, sms=2),
+    Target("sm100", "ext_grouped_gemm_sm100", ragged_in_bf16, _CLUSTER_INIT, sms=2),
+    Target("sm103", "ext_grouped_gemm_sm100", wgrad_on_blackwell, _CLUSTER_INIT, sms=2),
 ]

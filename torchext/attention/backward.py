@@ -14,7 +14,8 @@ from torchext.attention.kernels.backward_postprocess import BackwardPostprocess
 from torchext.attention.kernels.backward_preprocess import BackwardPreprocess
 from torchext.attention.kernels.backward_sm80 import BackwardSm80
 from torchext.attention.kernels.backward_sm90 import BackwardSm90
-from torchext.attention.kernels.row_statistics import RowStatistics
+from torchext.attention.kernels.backward_sm100 import BackwardSm100
+from torchext.attention.kernels.row_statistics import RowStatistics, RowStatisticsSm100
 from torchext.runtime import torch_private
 from torchext.runtime.copies import Copies, unless_dense
 from torchext.runtime.kernel import choose_kernel
@@ -22,7 +23,8 @@ from torchext.runtime.plan import Plan
 from torchext.runtime.runner import Outcome, Runner
 from torchext.runtime.tensor_meta import TensorMeta, allocate
 
-_KERNELS: list[type[BackwardKernel]] = [BackwardSm90, BackwardSm80]
+_KERNELS: list[type[BackwardKernel]] = [BackwardSm100, BackwardSm90, BackwardSm80]
+_STATISTICS_KERNELS: list[type[RowStatistics]] = [RowStatisticsSm100, RowStatistics]
 
 
 def _add_launches(
@@ -34,7 +36,8 @@ def _add_launches(
     passes = kernel.passes(problem, deterministic)
     if any(each.gradients.fuses_dq for each in passes):
         problem.dq_acc = problem.for_each_query(floats=problem.dq_acc_dim)
-    for each in (BackwardPreprocess(problem), RowStatistics(problem), *passes):
+    statistics = choose_kernel("flex_attn_backward", _STATISTICS_KERNELS, plan.gpu, problem)
+    for each in (BackwardPreprocess(problem), statistics(problem), *passes):
         plan.launch(each)
     if problem.dq_acc:
         plan.launch(BackwardPostprocess(problem))

@@ -3,9 +3,10 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from torchext.attention import reference
-from torchext.attention.args import FP8, BackwardArgs
+from torchext.attention.args import FP8, AttentionArgs, BackwardArgs
 from torchext.attention.traced import Mod, with_mods
 from torchext.runtime.kernel import Example
 from torchext.runtime.sizes import ceil_div
@@ -52,9 +53,31 @@ def mods_example(sms: int, **options: Any) -> Example:
 
 
 def backward_example(name: str, *, dim: int = 128, score_mod: Mod | None = None) -> Example:
-    q, d_out = torch.randn(2, 1, 2, 300, dim).bfloat16()
+    q = torch.randn(1, 2, 300, dim).bfloat16()
     k, v = torch.randn(2, 1, 1, 400, dim).bfloat16()
-    forward = with_mods({"q": q, "k": k, "v": v}, score_mod)
+    return _backward_of(f"{name}, dim {dim}", with_mods({"q": q, "k": k, "v": v}, score_mod))
+
+
+def persistent_backward_example(
+    name: str,
+    sms: int,
+    *,
+    dtype: torch.dtype = torch.bfloat16,
+    dim: int = 128,
+    score_mod: Mod | None = None,
+    mask_mod: Mod | None = None,
+    **options: Any,
+) -> Example:
+    """Has enough tiles of keys for each CTA to run several."""
+    kv_heads = ceil_div(TILES_PER_CTA * sms, BATCH * ceil_div(KV_LEN, 128))
+    q = torch.randn(BATCH, 2 * kv_heads, Q_LEN, dim).to(dtype)
+    k, v = torch.randn(2, BATCH, kv_heads, KV_LEN, dim).to(dtype)
+    forward = with_mods({"q": q, "k": k, "v": v, **options}, score_mod, mask_mod)
+    return _backward_of(f"{name}, {dtype}, dim {dim}", forward)
+
+
+def _backward_of(name: str, forward: AttentionArgs[Tensor]) -> Example:
     out, lse = reference.attend(forward, "lse")
+    d_out = torch.randn_like(out)
     args = BackwardArgs(d_out=d_out, d_lse=None, out=out, lse=lse, learned=[], **vars(forward))
-    return Example(f"{name}, dim {dim}", "flex_attn_backward", args, tolerance=0.02)
+    return Example(name, "flex_attn_backward", args, tolerance=0.02)

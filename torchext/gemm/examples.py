@@ -54,13 +54,14 @@ def ragged_example(
     x: str | torch.dtype = torch.bfloat16,
     w: str | torch.dtype = torch.bfloat16,
     columns: int = 264,
+    k_size: int = 192,
     **options: Any,
 ) -> Example:
     """Makes a `ragged_matmul` of operands of those formats or types. K ends in half a chunk."""
     offs = _offsets(sizes)
 
     def operand(kind: str | torch.dtype, rows: Sequence[int], offs: Tensor | None) -> Sequence[Any]:
-        values = torch.randn(*rows, 192)
+        values = torch.randn(*rows, k_size)
         if isinstance(kind, str):
             return quantize(QuantizeArgs(values, kind, swizzle=True, offs=offs))
         return values.to(kind), None
@@ -71,22 +72,45 @@ def ragged_example(
     return Example(name, "ragged_matmul", args, FAST if args.fast else ROUNDED)
 
 
-def grouped_examples() -> Iterator[Example]:
-    yield ragged_example("M-grouped")
+def sizes_for_pairs(sms: int) -> list[int]:
+    """Returns groups that give each pair of CTAs several tiles, if a group has two across."""
+    return [300, 0, *[7] * ceil_div(TILES_PER_CTA * sms, 4)]
+
+
+def mx_wgrad_example() -> Example:
+    """The groups' swizzled scales follow one another."""
+    sizes = 160, 0, 32
+
+    def operand(rows: int) -> tuple[Tensor, Tensor]:
+        parts = (torch.randn(rows, size) for size in sizes if size)
+        data, scales = zip(
+            *(quantize(QuantizeArgs(x, "mxfp8", swizzle=True)) for x in parts), strict=True
+        )
+        return torch.cat(data, dim=1), torch.cat([each.flatten() for each in scales])
+
+    (a, a_scale), (b, b_scale) = operand(136), operand(264)
+    args = RaggedOuterArgs(a, b.T, _offsets(sizes), a_scale, b_scale)
+    return Example("K-grouped MXFP8", "ragged_outer", args, ROUNDED)
+
+
+def grouped_examples(sizes: Sequence[int] = (140, 0, 30)) -> Iterator[Example]:
+    yield ragged_example("M-grouped", sizes)
     yield ragged_example(
         "SwiGLU", x=torch.float16, w=torch.float16, bias=torch.randn(3, 264), swiglu=[1.7, 7.0, 1.0]
     )
-    a, b = torch.randn(170, 136).bfloat16().T, torch.randn(170, 264).bfloat16()
-    yield Example(
-        "K-grouped", "ragged_outer", RaggedOuterArgs(a, b, _offsets([140, 0, 30])), ROUNDED
-    )
+    a, b = (torch.randn(sum(sizes), width).bfloat16() for width in (136, 264))
+    yield Example("K-grouped", "ragged_outer", RaggedOuterArgs(a.T, b, _offsets(sizes)), ROUNDED)
+    gradient = ragged_example("N-major weights")
+    assert isinstance(gradient.args, RaggedMatmulArgs)
+    yield gradient._replace(args=gradient.args.replace(w=gradient.args.w.contiguous()))
 
 
 def upcast_examples() -> Iterator[Example]:
     """Yields calls with MX weights that no block-scaled tensor core takes."""
     yield ragged_example("bf16 x mxfp4", w="mxfp4")
     yield ragged_example("few tokens", sizes=(3, 0, 9), w="mxfp8", bias=torch.randn(3, 264))
-    yield ragged_example("mxfp4 x mxfp8", sizes=(250, 150), x="mxfp4", w="mxfp8")
+    yield ragged_example("mxfp4 x mxfp8", sizes=(250, 100), x="mxfp4", w="mxfp8", k_size=160)
+    yield ragged_example("many tokens", sizes=(250, 150), x=torch.float16, w="mxfp8")
 
 
 def training_example(is_k_grouped: bool) -> Example:

@@ -5,13 +5,19 @@ from torch import Tensor
 
 from torchext.gemm.grouped_args import RaggedOuterArgs, ragged_outer_results
 from torchext.gemm.kernels.grouped import Epilogue, GroupedProblem
+from torchext.gemm.kernels.mx_sm100 import BlockScaledProblem, MxGemmSm100, MxOperand
 from torchext.gemm.m_grouped import GROUPED_KERNELS
 from torchext.quant import swizzle
 from torchext.quant.args import DequantizeArgs
 from torchext.quant.formats import format_of
 from torchext.quant.op import MX_DEQUANTIZE
-from torchext.runtime.copies import Copies, unless_aligned_columns, unless_aligned_rows
-from torchext.runtime.kernel import choose_kernel
+from torchext.runtime.copies import (
+    Copies,
+    unless_aligned_columns,
+    unless_aligned_rows,
+    unless_dense,
+)
+from torchext.runtime.kernel import choose_kernel, first_kernel
 from torchext.runtime.op import OPS
 from torchext.runtime.plan import Plan
 from torchext.runtime.runner import Outcome
@@ -38,12 +44,34 @@ def dequantized(args: RaggedOuterArgs[Tensor]) -> RaggedOuterArgs[Tensor]:
     return args.replace(a=a, b=b, a_scale=None, b_scale=None)
 
 
+def _plan_mx_gemm(plan: Plan, args: RaggedOuterArgs[TensorMeta], out: TensorMeta) -> Outcome:
+    a, b, a_scale, b_scale = args.a, args.b, args.a_scale, args.b_scale
+    problem = (
+        a_scale
+        and b_scale
+        and BlockScaledProblem(
+            _OP,
+            a=MxOperand(a, format_of(_OP, a, a_scale), a_scale),
+            b=MxOperand(b.transposed(), format_of(_OP, b, b_scale), b_scale),
+            offs=args.offs,
+            epilogue=Epilogue(out),
+        )
+    )
+    if not (problem and first_kernel([MxGemmSm100], plan.gpu, problem)):
+        return lambda args: OPS[_OP].run(dequantized(args))
+    data = {"a": unless_aligned_rows(a), "b": unless_aligned_columns(b)}
+    if copies := Copies(**data, a_scale=unless_dense(a_scale), b_scale=unless_dense(b_scale)):
+        return copies
+    plan.launch(MxGemmSm100(plan.gpu, problem))
+    return [out]
+
+
 def plan_gemm(plan: Plan, args: RaggedOuterArgs[TensorMeta]) -> Outcome:
     (result,) = ragged_outer_results(args)
     if 0 in result.shape or args.b.shape[0] == 0:
         return [plan.buffer(result, zeroed=True)]
     if args.a_scale or args.b_scale:
-        return lambda args: OPS[_OP].run(dequantized(args))
+        return _plan_mx_gemm(plan, args, out=plan.buffer(result))
     if copies := Copies(a=unless_aligned_columns(args.a), b=unless_aligned_rows(args.b)):
         return copies
     problem = GroupedProblem(_OP, args.a, args.b, args.offs, Epilogue(plan.buffer(result)))

@@ -9,15 +9,17 @@ from torchext.gemm.grouped_args import RaggedMatmulArgs, ragged_matmul_results
 from torchext.gemm.kernels.grouped import Epilogue, GroupedGemm, GroupedProblem, RowwiseScales
 from torchext.gemm.kernels.grouped_sm80 import GroupedGemmSm80
 from torchext.gemm.kernels.grouped_sm90 import GroupedGemmSm90, RowwiseGemmSm90
+from torchext.gemm.kernels.grouped_sm100 import GroupedGemmSm100
 from torchext.gemm.kernels.mx import MANY_TOKENS, MxGemm, MxProblem
 from torchext.gemm.kernels.mx_requantize import Requantize
 from torchext.gemm.kernels.mx_sm80 import MxGemmSm80
 from torchext.gemm.kernels.mx_sm90 import MxFastGemmSm90, MxGemmSm90
-from torchext.gemm.kernels.mx_sm100 import MxGemmSm100
+from torchext.gemm.kernels.mx_sm100 import BlockScaledProblem, MxGemmSm100, MxOperand
 from torchext.gemm.kernels.split_hi_lo import SplitHiLo
 from torchext.quant.formats import MXFP8
 from torchext.quant.groups import EVERY_GROUP, GroupFilter
 from torchext.quant.kernels.mx_dequantize import Dequantize
+from torchext.quant.kernels.rows import ScaleRows, row_stride
 from torchext.quant.swizzle import padded_rows
 from torchext.runtime.checks import check_sizes
 from torchext.runtime.copies import (
@@ -35,7 +37,7 @@ from torchext.runtime.sizes import round_up
 from torchext.runtime.tensor_meta import TensorMeta
 
 _OP = "ragged_matmul"
-GROUPED_KERNELS: list[type[GroupedGemm]] = [GroupedGemmSm90, GroupedGemmSm80]
+GROUPED_KERNELS: list[type[GroupedGemm]] = [GroupedGemmSm100, GroupedGemmSm90, GroupedGemmSm80]
 # These upcast MX weights in registers.
 _MX_KERNELS: list[type[MxGemm]] = [MxGemmSm90, MxGemmSm80]
 
@@ -54,13 +56,28 @@ def _multiply_zeros(args: RaggedMatmulArgs[Tensor]) -> Sequence[Tensor]:
     return OPS[_OP].run(plain)
 
 
-def _copies(args: RaggedMatmulArgs[TensorMeta], weight_alignment: int) -> Copies:
+def _copies(args: RaggedMatmulArgs[TensorMeta], scaled: BlockScaledProblem | None) -> Copies:
+    x = unless_aligned_rows(args.x, scaled.alignment(scaled.a) if scaled else 16)
     if args.w_scale:
-        w = unless_aligned_columns(args.w, weight_alignment)
+        w = unless_aligned_columns(args.w, scaled.alignment(scaled.b) if scaled else 16)
     else:
         w = unless_aligned_either_way(args.w)
-    x_scale, w_scale = unless_dense(args.x_scale), unless_dense(args.w_scale)
-    return Copies(x=unless_aligned_rows(args.x), w=w, x_scale=x_scale, w_scale=w_scale)
+    return Copies(x=x, w=w, x_scale=unless_dense(args.x_scale), w_scale=unless_dense(args.w_scale))
+
+
+def _block_scaled(problem: MxProblem) -> BlockScaledProblem | None:
+    """Returns the problem for block-scaled tensor cores, if the GPU has some that take it."""
+    args = problem.args
+    if not (args.x_format and args.x_scale and args.w_format and args.w_scale):
+        return None
+    scaled = BlockScaledProblem(
+        _OP,
+        a=MxOperand(args.x, args.x_format, args.x_scale, k_tiles=args.x_scale_tiles()),
+        b=MxOperand(problem.weights, args.w_format, args.w_scale, k_tiles=args.w_scale_tiles()),
+        offs=args.offs,
+        epilogue=problem.epilogue,
+    )
+    return scaled if first_kernel([MxGemmSm100], problem.gpu, scaled) else None
 
 
 def _add_fast_gemms(plan: Plan, problem: MxProblem) -> GroupFilter:
@@ -125,6 +142,30 @@ def _add_mx_weights_gemm(plan: Plan, problem: MxProblem) -> None:
     plan.launch(kernel(problem, tile, tokens=tokens, epilogue=problem.epilogue, filter=groups))
 
 
+def _dequantizes_weights_first(problem: MxProblem) -> bool:
+    """Whether that is worth it, to reach tcgen05. fp16 could not hold every weight."""
+    return (
+        problem.gpu.generation in GroupedGemmSm100.gpus
+        and problem.has_many_tokens
+        and problem.args.compute_dtype == torch.bfloat16
+        and row_stride(problem.weights) is not None
+    )
+
+
+def _add_dequantize_weights(plan: Plan, problem: MxProblem) -> TensorMeta:
+    args, format = problem.args, problem.weight_format
+    weights = plan.workspace([problem.experts, problem.columns, args.k_size], torch.bfloat16)
+    rows = ScaleRows(
+        _OP,
+        plain_shape=(problem.experts, problem.columns, args.k_size // format.block_size),
+        scales=args.w_scale,
+        is_swizzled=True,
+        given_tiles=args.w_scale_tiles(),
+    )
+    plan.launch(Dequantize(plan.gpu, rows, data=problem.weights, format=format, out=weights))
+    return weights.transposed()
+
+
 def plan_gemm(plan: Plan, args: RaggedMatmulArgs[TensorMeta]) -> Outcome:
     (out,) = map(plan.buffer, ragged_matmul_results(args))
     if 0 in out.shape:
@@ -133,15 +174,16 @@ def plan_gemm(plan: Plan, args: RaggedMatmulArgs[TensorMeta]) -> Outcome:
         return _multiply_zeros
     problem = MxProblem(plan.gpu, args, Epilogue(out, bias=args.bias, swiglu=args.swiglu))
     check_sizes(_OP, {"E times N": problem.experts * padded_rows(problem.columns)})
-    block_scaled = first_kernel([MxGemmSm100], plan.gpu, problem)
-    if copies := _copies(args, block_scaled.weight_alignment(problem) if block_scaled else 16):
+    block_scaled = _block_scaled(problem)
+    if copies := _copies(args, block_scaled):
         return copies
     if block_scaled:
-        plan.launch(block_scaled(problem))
-    elif args.w_scale:
+        plan.launch(MxGemmSm100(plan.gpu, block_scaled))
+    elif args.w_scale and not _dequantizes_weights_first(problem):
         _add_mx_weights_gemm(plan, problem)
     else:
         x = _add_dequantize(plan, problem, EVERY_GROUP, reorders=False) if args.x_scale else args.x
-        plain = GroupedProblem(_OP, x, args.w, args.offs, problem.epilogue)
+        w = _add_dequantize_weights(plan, problem) if args.w_scale else args.w
+        plain = GroupedProblem(_OP, x, w, args.offs, problem.epilogue)
         plan.launch(choose_kernel(_OP, GROUPED_KERNELS, plan.gpu, plain)(plan.gpu, plain))
     return [out]

@@ -12,8 +12,11 @@ from torchext.gemm.grouped_args import (
 )
 from torchext.gemm.kernels.grouped import Epilogue, GroupedProblem, RowwiseScales
 from torchext.gemm.kernels.grouped_sm90 import GroupedGemmSm90, RowwiseGemmSm90
+from torchext.gemm.kernels.mx_sm100 import BlockScaledProblem, MxGemmSm100, MxOperand
+from torchext.gemm.kernels.quantize_group_columns import QuantizeGroupColumns
 from torchext.gemm.kernels.quantize_rowwise import add_rowwise_quantize
 from torchext.quant.args import QuantizeArgs, RoundColumnsArgs
+from torchext.quant.formats import MXFP8
 from torchext.quant.op import MX_QUANTIZE, MX_ROUND_COLUMNS
 from torchext.quant.swizzle import padded_rows
 from torchext.runtime.checks import check_sizes
@@ -54,11 +57,28 @@ def _copies(args: QuantizedGemmArgs[TensorMeta]) -> Copies:
     return Copies(a=unless_aligned_rows(args.a), b=unless_aligned_either_way(args.b))
 
 
+def _add_block_scaled_wgrad(
+    plan: Plan, args: QuantizedGemmArgs[TensorMeta], out: TensorMeta
+) -> None:
+    def quantized(x: TensorMeta) -> MxOperand:
+        data, scales = QuantizeGroupColumns.add_to(plan, _OP, x, args.offs)
+        return MxOperand(data, MXFP8, scales)
+
+    a, b = quantized(args.a.transposed()), quantized(args.b)
+    problem = BlockScaledProblem(_OP, a, b, args.offs, Epilogue(out), unpadded_k=args.a.shape[1])
+    plan.launch(MxGemmSm100(plan.gpu, problem))
+
+
 def plan_gemm(plan: Plan, args: QuantizedGemmArgs[TensorMeta]) -> Outcome:
-    """Plans the fast route, with one scale for each row, wherever it pays."""
+    """Plans Blackwell's weight gradient, and Hopper's fast route wherever that pays."""
     (out,) = map(plan.buffer, quantized_gemm_results(args))
     a, b, offs, is_k_grouped = args.a, args.b, args.offs, args.is_k_grouped
     groups, (m, k), n = offs.shape[0], a.shape, b.shape[-1]
+    if is_k_grouped and plan.gpu.generation in MxGemmSm100.gpus and 0 not in (m, k, n):
+        if copies := _copies(args):
+            return copies
+        _add_block_scaled_wgrad(plan, args, out)
+        return [out]
     if not args.fast or plan.gpu.generation not in RowwiseGemmSm90.gpus or 0 in (m, k, n):
         return with_block_scales
     if (k if is_k_grouped else m) < _MIN_ROWWISE_ROWS * groups:

@@ -18,7 +18,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeAlias
 
 from torchext.runtime import _launcher
-from torchext.runtime.sizes import Size, Tape, round_up
+from torchext.runtime.sizes import Size, Tape, minimum, round_up
 from torchext.runtime.tensor_meta import TensorMeta
 
 
@@ -53,7 +53,7 @@ PADDED_NIBBLES = 0  # an element size: each 16 take 16 bytes in shared memory
 
 @dataclass(frozen=True, kw_only=True)
 class TensorMap:
-    """A TMA descriptor with swizzled rows of 64 or 128 bytes. Dimensions run innermost first."""
+    """A TMA descriptor. Rows of 64 or 128 bytes are swizzled. Dimensions run innermost first."""
 
     base: Pointer
     element_bytes: int
@@ -67,7 +67,8 @@ class TensorMap:
         is_nibbles = self.element_bytes == PADDED_NIBBLES
         row = self.sizes[0] // 2 if is_nibbles else self.sizes[0] * self.element_bytes
         outer = zip(self.sizes[1:], self.byte_strides, strict=True)
-        return row + sum((size - 1) * stride for size, stride in outer) < 128 * 1024
+        span = row + sum((size - 1) * stride for size, stride in outer)
+        return span + minimum(self.base.offset, 0) < 128 * 1024  # it may start before its tensor
 
 
 Leaf: TypeAlias = int | float | I64 | U32 | FloatArgument | Pointer | TensorMeta | TensorMap | None

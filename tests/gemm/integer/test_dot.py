@@ -158,7 +158,7 @@ def test_unused_limbs_are_skipped(architecture):
     def instructions(operand):
         with simulate(architecture) as simulation:
             assert_int_dot_is_exact(operand, operand.T)
-        return simulation.launches[-1].instructions
+        return simulation.launches[-1].counts.instructions
 
     full = random_integers("cpu", torch.int64, 9, 4096)
     assert instructions(full >> 56) < instructions(full) / 15

@@ -18,7 +18,6 @@ from torchext.attention.kernels.backward import (
     accumulator_budget,
 )
 from torchext.attention.problem import row_bytes, row_tensor
-from torchext.runtime.device import NOT_HOPPER
 from torchext.runtime.kernel import Config, Example
 from torchext.runtime.params import Struct
 from torchext.runtime.tensor_meta import TensorMeta
@@ -57,7 +56,7 @@ class BackwardSm80(BackwardKernel):
     name = "ext_flex_attn_backward_sm80"
     summary = "Attention's backward, in one to three passes"
     header, struct = "sm80/attention_backward.cuh", "sm80::AttentionBackward"
-    gpus = NOT_HOPPER
+    gpus = ("sm80",)
     is_persistent = False
     divisions = (ONE_PASS, SEPARATE_DV, SEPARATE_DQ, ALL_SEPARATE)
 

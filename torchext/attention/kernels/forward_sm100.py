@@ -1,8 +1,8 @@
-"""Attention's forward on Blackwell. A tile is always 256 queries by 128 keys."""
+"""Attention's forward on Blackwell. A tile is one or two halves of 128 queries, by 128 keys."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -23,37 +23,58 @@ from torchext.runtime.device import BLACKWELL
 from torchext.runtime.kernel import Config, Example, Grid
 
 
+class _Buffers(NamedTuple):
+    halves: int
+    q: int
+    k: int
+    v: int
+
+
+_BEST_FIRST = [
+    _Buffers(halves=2, q=4, k=4, v=4),
+    _Buffers(halves=2, q=2, k=3, v=3),
+    _Buffers(halves=2, q=2, k=2, v=2),
+    _Buffers(halves=2, q=2, k=2, v=1),
+    _Buffers(halves=1, q=2, k=2, v=2),
+    _Buffers(halves=1, q=1, k=2, v=2),
+    _Buffers(halves=1, q=1, k=2, v=1),
+    _Buffers(halves=1, q=1, k=1, v=2),
+    _Buffers(halves=1, q=1, k=1, v=1),
+]
+
+
+def _shared_bytes(problem: ForwardProblem, buffers: _Buffers) -> int:
+    element_bytes = problem.args.q.dtype.itemsize
+    qk_row, v_row = (row_bytes(dim, element_bytes) for dim in (problem.qk_dim, problem.v_dim))
+    column_bytes = sum(mod.column_bytes for mod in problem.forward_mods(streams=True))
+    per_key = (buffers.q + buffers.k) * qk_row + buffers.v * v_row + STEP_SLOTS * column_bytes
+    return 128 * per_key + 3 * BOOKKEEPING_BYTES
+
+
+def _choose_buffers(problem: ForwardProblem) -> _Buffers:
+    for buffers in _BEST_FIRST:
+        fits_tmem = buffers.halves * problem.v_dim <= 256
+        if fits_tmem and _shared_bytes(problem, buffers) <= problem.gpu.shared_bytes:
+            return buffers
+    raise NotImplementedError(f"ext::flex_attn: {problem.gpu.name} has too little shared memory")
+
+
 @dataclass
 class ForwardSm100(TiledForward):
     name = "ext_flex_attn_sm100"
-    summary = "Attention's forward, in bf16, fp16 or FP8, with dims of 64 or 128"
+    summary = "Attention's forward in bf16, fp16 or FP8"
     header, struct = "sm100/attention_forward.cuh", "sm100::AttentionForward"
     gpus = BLACKWELL
     self_check = "attention"
 
-    stages: int
-    q_stages: int
-    shared_bytes: int
-
-    @classmethod
-    def limitation(cls, problem: ForwardProblem) -> str | None:
-        return None if {problem.qk_dim, problem.v_dim} <= {64, 128} else "takes dims of 64 and 128"
+    buffers: _Buffers
 
     @classmethod
     def add_to(cls, problem: ForwardProblem) -> None:
         source = block_sources.by_position(problem)
         blocks = source._replace(params={"source": source.params, "q_len": problem.q_len})
-        element_bytes = problem.args.q.dtype.itemsize
-        qk_row, v_row = (row_bytes(dim, element_bytes) for dim in (problem.qk_dim, problem.v_dim))
-        column_bytes = sum(mod.column_bytes for mod in problem.forward_mods(streams=True))
-        for stages, q_stages in ((4, 4), (3, 2), (2, 2)):  # the deepest pipeline that fits
-            tiles = 128 * (q_stages * qk_row + stages * (qk_row + v_row))
-            size = tiles + STEP_SLOTS * 128 * column_bytes + 3 * BOOKKEEPING_BYTES
-            if size <= problem.gpu.shared_bytes:
-                break
-        problem.plan.launch(
-            cls(problem, blocks, tile_rows=256, stages=stages, q_stages=q_stages, shared_bytes=size)
-        )
+        buffers = _choose_buffers(problem)
+        problem.plan.launch(cls(problem, blocks, tile_rows=128 * buffers.halves, buffers=buffers))
 
     def _rises(self) -> Program | None:
         return self.problem.score and monotony.rises(self.problem.score, self.problem.scale)
@@ -67,8 +88,10 @@ class ForwardSm100(TiledForward):
         return super().config() | {
             "Rises": "::Rises",
             "kMonotone": self.problem.score is None or self._rises() is not None,
-            "kStages": self.stages,
-            "kQStages": self.q_stages,
+            "kHalves": self.buffers.halves,
+            "kQStages": self.buffers.q,
+            "kKStages": self.buffers.k,
+            "kVStages": self.buffers.v,
             "kCostlyScores": score.cost > 7 or score.kept_registers > 8,
         }
 
@@ -77,7 +100,9 @@ class ForwardSm100(TiledForward):
         return {n: problem.tensor_map(getattr(problem.args, n), box_rows=128) for n in "qkv"}
 
     def grid(self) -> Grid:
-        return Grid(ctas=self.ctas(), threads=512, shared_bytes=self.shared_bytes)
+        return Grid(
+            ctas=self.ctas(), threads=512, shared_bytes=_shared_bytes(self.problem, self.buffers)
+        )
 
     @staticmethod
     def examples(sms: int) -> Iterator[Example]:
@@ -88,3 +113,4 @@ class ForwardSm100(TiledForward):
             "lengths", sms, dtype=torch.float16, dim=64, scale=-0.1, kv_lengths=lengths
         )
         yield mods_example(sms)
+        yield forward_example("one half", sms, dim=200, causal=True)

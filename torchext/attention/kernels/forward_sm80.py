@@ -11,7 +11,6 @@ from torchext.attention.examples import forward_example, mods_example
 from torchext.attention.kernels.forward import ForwardProblem, TiledForward
 from torchext.attention.mods.functor import Functor
 from torchext.attention.problem import row_bytes, row_tensor
-from torchext.runtime.device import NOT_HOPPER
 from torchext.runtime.kernel import Config, Example, Grid
 from torchext.runtime.sizes import round_up
 
@@ -40,7 +39,7 @@ class ForwardSm80(TiledForward):
     name = "ext_flex_attn_sm80"
     summary = "Attention's forward in bf16 or fp16"
     header, struct = "sm80/attention_forward.cuh", "sm80::AttentionForward"
-    gpus = NOT_HOPPER
+    gpus = ("sm80",)
     is_persistent = False
 
     tiling: _Tiling

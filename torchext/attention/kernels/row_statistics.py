@@ -2,16 +2,18 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import ClassVar
 
 from torchext.attention.backward_passes import DQ
 from torchext.attention.examples import backward_example
 from torchext.attention.kernels.backward import BackwardProblem
 from torchext.attention.problem import row_bytes, row_tensor
+from torchext.runtime.device import BLACKWELL, HOPPER
 from torchext.runtime.kernel import Config, Example, Grid, Kernel
 from torchext.runtime.params import Struct
 from torchext.runtime.sizes import minimum
 
-_ROWS, _COLUMNS, _CTAS_PER_SM = 64, 32, 2
+_COLUMNS = 32
 
 
 @dataclass
@@ -19,6 +21,9 @@ class RowStatistics(Kernel):
     name = "ext_row_statistics"
     summary = "Recomputes the maximum and the sum of rows with huge scores"
     header, struct = "sm80/row_statistics.cuh", "sm80::RowStatistics"
+    gpus: ClassVar[tuple[str, ...]] = ("sm80", *HOPPER)
+    tile_rows: ClassVar[int] = 64
+    ctas_per_sm: ClassVar[int] = 2
 
     problem: BackwardProblem
 
@@ -27,7 +32,7 @@ class RowStatistics(Kernel):
 
     def config(self) -> Config:
         unused: Config = {"kVDim": 0, "kDropout": False, "kReadsAhead": False}
-        return self.problem.pass_config(DQ, _ROWS, _COLUMNS) | unused
+        return self.problem.pass_config(DQ, self.tile_rows, _COLUMNS) | unused
 
     def params(self) -> Struct:
         problem = self.problem
@@ -36,8 +41,8 @@ class RowStatistics(Kernel):
             "k": row_tensor(problem.args.k),
             "scheduler": {
                 "counter": None,
-                "tiles": problem.padded_queries // _ROWS,
-                "q_tiles": problem.padded_q_len // _ROWS,
+                "tiles": problem.padded_queries // self.tile_rows,
+                "q_tiles": problem.padded_q_len // self.tile_rows,
                 "section_heads": 1,
                 "last_section_heads": 1,
             },
@@ -49,12 +54,22 @@ class RowStatistics(Kernel):
         problem = self.problem
         staged = _COLUMNS * sum(mod.column_bytes for mod in problem.mods(DQ))
         return Grid(
-            ctas=minimum(problem.padded_queries // _ROWS, _CTAS_PER_SM * problem.gpu.sms),
-            threads=2 * _ROWS,
-            shared_bytes=(_ROWS + _COLUMNS) * row_bytes(problem.qk_dim) + staged + 256,
-            ctas_per_sm=_CTAS_PER_SM,
+            ctas=minimum(
+                problem.padded_queries // self.tile_rows, self.ctas_per_sm * problem.gpu.sms
+            ),
+            threads=2 * self.tile_rows,
+            shared_bytes=(self.tile_rows + _COLUMNS) * row_bytes(problem.qk_dim) + staged + 512,
+            ctas_per_sm=self.ctas_per_sm,
         )
 
     @staticmethod
     def examples(sms: int) -> Iterator[Example]:
         yield backward_example("huge scores", dim=64, score_mod=lambda s, b, h, q, kv: s - 2e4)
+
+
+class RowStatisticsSm100(RowStatistics):
+    name = "ext_row_statistics_sm100"
+    header, struct = "sm100/row_statistics.cuh", "sm100::RowStatistics"
+    gpus = BLACKWELL
+    self_check = "attention_backward"
+    tile_rows, ctas_per_sm = 128, 1

@@ -3,7 +3,7 @@
 import abc
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 import torch
 
@@ -12,7 +12,7 @@ from torchext.quant.swizzle import padded_rows
 from torchext.runtime.checks import check_sizes
 from torchext.runtime.device import Gpu
 from torchext.runtime.kernel import CPP_TYPES, Config, Grid, Kernel
-from torchext.runtime.params import I64, WORK_COUNTER, Struct, Value
+from torchext.runtime.params import I64, WORK_COUNTER, Pointer, Struct, TensorMap, Value
 from torchext.runtime.plan import Plan
 from torchext.runtime.sizes import ceil_div, minimum
 from torchext.runtime.tensor_meta import TensorMeta
@@ -124,6 +124,7 @@ class GroupedProblem(NamedTuple):
 
 @dataclass
 class GroupedGemm(Kernel):
+    tile_rows: ClassVar[int] = 128
     tile_columns: ClassVar[int]
     threads: ClassVar[int]
     shared_bytes: ClassVar[int]
@@ -145,7 +146,7 @@ class GroupedGemm(Kernel):
             op=problem.op,
             offs=problem.offs,
             rows=k if self.is_k_grouped else m,
-            tile_rows=128,
+            tile_rows=self.tile_rows,
             column_tiles=ceil_div(b.shape[-1], self.tile_columns),
             is_dynamic=self.is_dynamic,
             filter=problem.filter,
@@ -153,8 +154,24 @@ class GroupedGemm(Kernel):
         )
 
     @abc.abstractmethod
-    def source(self, operand: TensorMeta) -> Value:
+    def source(self, name: Literal["a", "b"], operand: TensorMeta) -> Value:
         """Describes a stack of matrices with contiguous rows."""
+
+    def tensor_map(self, operand: TensorMeta, box_rows: int) -> TensorMap:
+        """Describes it to TMA, which sm90/grouped_gemm.cuh makes cut off a group of K."""
+        element_bytes, (matrices, rows, columns) = operand.dtype.itemsize, operand.shape
+        matrix_stride, row_stride, _ = (element_bytes * stride for stride in operand.strides)
+        base = Pointer.to(operand)
+        if self.a_is_transposed:
+            matrices, matrix_stride = rows + 1, row_stride
+            base = Pointer(base.slot, base.offset - rows * row_stride)
+        return TensorMap(
+            base=base,
+            element_bytes=2,
+            sizes=(columns * element_bytes // 2, rows, matrices, 1),
+            byte_strides=(row_stride, matrix_stride, 0),
+            box=(64, box_rows, 1, 1),
+        )
 
     def config(self) -> Config:
         epilogue = self.problem.epilogue
@@ -170,8 +187,8 @@ class GroupedGemm(Kernel):
         a, b = self.problem.a, self.problem.b
         sizes: Struct = {"columns": b.shape[-1], "k_size": a.shape[1]}
         return {
-            "a": self.source((a.transposed() if self.a_is_transposed else a).batched()),
-            "b": self.source((b if self.b_is_transposed else b.transposed()).batched()),
+            "a": self.source("a", (a.transposed() if self.a_is_transposed else a).batched()),
+            "b": self.source("b", (b if self.b_is_transposed else b.transposed()).batched()),
             "problem": {
                 "schedule": self.schedule.params(),
                 **sizes,

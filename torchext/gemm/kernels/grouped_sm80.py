@@ -1,10 +1,10 @@
 """The grouped GEMM of 16-bit operands on `mma.sync`."""
 
 from collections.abc import Iterator
+from typing import Literal
 
 from torchext.gemm.examples import grouped_examples
 from torchext.gemm.kernels.grouped import GroupedGemm
-from torchext.runtime.device import NOT_HOPPER
 from torchext.runtime.kernel import Example
 from torchext.runtime.params import I64, Value
 from torchext.runtime.tensor_meta import TensorMeta
@@ -14,10 +14,10 @@ class GroupedGemmSm80(GroupedGemm):
     name = "ext_grouped_gemm_sm80"
     summary = "M-grouped and K-grouped GEMM in bf16 or fp16"
     header, struct = "sm80/grouped_gemm.cuh", "sm80::GroupedGemm"
-    gpus = NOT_HOPPER
+    gpus = ("sm80",)
     tile_columns, threads, shared_bytes, is_dynamic = 128, 128, 96 * 1024, False
 
-    def source(self, operand: TensorMeta) -> Value:
+    def source(self, name: Literal["a", "b"], operand: TensorMeta) -> Value:
         group_stride, row_stride, _ = map(I64, operand.strides)
         return {"data": operand, "group_stride": group_stride, "row_stride": row_stride}
 

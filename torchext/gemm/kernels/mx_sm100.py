@@ -3,120 +3,171 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from torchext.gemm.examples import TILES_PER_CTA, ragged_example
-from torchext.gemm.kernels.grouped import Schedule
-from torchext.gemm.kernels.mx import MxProblem
-from torchext.quant.swizzle import TILE_BYTES
-from torchext.runtime.device import BLACKWELL
+from torchext.gemm import examples
+from torchext.gemm.kernels import pairs
+from torchext.gemm.kernels.grouped import Epilogue, Schedule
+from torchext.quant.formats import QuantFormat
+from torchext.quant.swizzle import TILE_BYTES, TILE_ROWS
+from torchext.runtime.checks import check_sizes
+from torchext.runtime.device import BLACKWELL, Gpu
 from torchext.runtime.kernel import Config, Example, Grid, Kernel
 from torchext.runtime.params import PADDED_NIBBLES, Pointer, Struct, TensorMap
-from torchext.runtime.sizes import ceil_div, minimum
+from torchext.runtime.sizes import ceil_div, maximum, minimum, round_up
 from torchext.runtime.tensor_meta import TensorMeta
 
-_NIBBLE_ALIGNMENT = 32  # bytes, of the rows of MXFP4 weights
+
+class MxOperand(NamedTuple):
+    data: TensorMeta  # [lines, K], or a stack of those
+    format: QuantFormat
+    scales: TensorMeta
+    k_tiles: int = 0  # of the scales, unless the groups divide K
 
 
-def _scale_params(scales: TensorMeta | None, k_tiles: int) -> Struct:
-    assert scales
-    m_tiles = math.prod(scales.shape) // (k_tiles * TILE_BYTES)
-    return {"data": scales, "n_tiles": k_tiles, "m_tiles": m_tiles}
+class BlockScaledProblem(NamedTuple):
+    """a x b transposed. The groups divide K if b is one matrix."""
+
+    op: str
+    a: MxOperand
+    b: MxOperand
+    offs: TensorMeta
+    epilogue: Epilogue
+    unpadded_k: int | None = None  # if the operands start each group of K on a multiple of 128
+
+    @property
+    def is_k_grouped(self) -> bool:
+        return self.b.data.ndim == 2
+
+    @property
+    def k_size(self) -> int:
+        return self.a.data.shape[1] * self.a.format.per_byte
+
+    @property
+    def is_packed(self) -> bool:
+        return self.a.format.per_byte == self.b.format.per_byte == 2
+
+    def is_padded(self, operand: MxOperand) -> bool:
+        """Whether TMA gives each of its nibbles a byte."""
+        return operand.format.per_byte == 2 and not self.is_packed
+
+    def alignment(self, operand: MxOperand) -> int:
+        """Returns the bytes that its rows have to start on."""
+        return 32 if self.is_padded(operand) else 16
 
 
 @dataclass
 class MxGemmSm100(Kernel):
     name = "ext_mx_gemm_sm100"
-    summary = "M-grouped block-scaled GEMM of 8-bit MX tokens and MX weights"
+    summary = "M-grouped and K-grouped block-scaled GEMM of MX operands"
     header, struct = "sm100/mx_gemm.cuh", "sm100::MxGemm"
     gpus = BLACKWELL
     self_check = "mx"
 
-    problem: MxProblem
+    gpu: Gpu
+    problem: BlockScaledProblem
 
     def __post_init__(self) -> None:
+        problem, a, b = self.problem, self.problem.a, self.problem.b
+        self.left, self.right = (a, b) if problem.is_k_grouped else (b, a)
+        self.columns, rows = b.data.shape[-2], a.data.shape[0]
+        k_size = problem.k_size if problem.unpadded_k is None else problem.unpadded_k
         self.schedule = Schedule(
-            op="ragged_matmul",
-            offs=self.problem.args.offs,
-            rows=self.problem.rows,
-            tile_rows=128,
-            column_tiles=ceil_div(self.problem.columns, 256),
-            is_dynamic=True,
-            keeps_order=True,
+            op=problem.op,
+            offs=problem.offs,
+            rows=k_size if problem.is_k_grouped else rows,
+            tile_rows=pairs.TILE,
+            column_tiles=ceil_div(self.columns, pairs.TILE),
+            is_dynamic=False,
+            wgrad_rows=rows if problem.is_k_grouped else None,
         )
 
     @classmethod
-    def limitation(cls, problem: MxProblem) -> str | None:
-        x_format, w_format, k_size = (
-            problem.args.x_format,
-            problem.args.w_format,
-            problem.args.k_size,
-        )
-        if not (x_format and w_format and x_format.per_byte == 1):
-            return "needs 8-bit MX tokens and MX weights"
-        # The last 128 nibbles of a row have to be aligned too.
-        if w_format.per_byte == 2 and (k_size < 128 or k_size % (2 * _NIBBLE_ALIGNMENT)):
-            return "needs 4-bit weights to have a K of at least 128, and a multiple of 64"
+    def limitation(cls, problem: BlockScaledProblem) -> str | None:
+        if problem.a.format.per_byte == problem.b.format.per_byte == 1:
+            return None
+        if problem.is_k_grouped:
+            return "needs 8-bit operands if the groups divide K"
+        # An MMA takes 64 packed nibbles. The last 128 padded ones of a row have to be aligned too.
+        if problem.k_size % 64 or (problem.k_size < 128 and not problem.is_packed):
+            return "needs a K of whole 64s for 4-bit operands, and of 128 or more for only one"
         return None
 
-    @staticmethod
-    def weight_alignment(problem: MxProblem) -> int:
-        return _NIBBLE_ALIGNMENT if problem.weight_format.per_byte == 2 else 16
-
     def config(self) -> Config:
-        problem, x_format = self.problem, self.problem.args.x_format
-        assert x_format
+        problem = self.problem
         return problem.epilogue.config() | {
-            "Tokens": x_format.element,
-            "Weights": problem.weight_format.element,
+            "Left": self.left.format.element,
+            "Right": self.right.format.element,
             "kRowwise": False,
-            "kKGrouped": False,
-            "kAligned": problem.epilogue.out.shape[1] % 8 == 0,
+            "kKGrouped": problem.is_k_grouped,
+            "kPadsGroups": problem.unpadded_k is not None,
+            "kBIsTransposed": False,
+            "kAligned": problem.is_k_grouped and self.columns % 8 == 0,
+            "kStages": pairs.STAGES,
         }
 
-    def _weight_map(self, element_bytes: int, k_size: int, byte_offset: int = 0) -> TensorMap:
-        problem, weights = self.problem, self.problem.weights
-        return TensorMap(
-            base=Pointer.to(weights)._replace(offset=byte_offset),
-            element_bytes=element_bytes,
-            sizes=(k_size, problem.columns, problem.experts, 1),
-            byte_strides=(weights.strides[1], weights.strides[0], 0),
-            box=(128, 128, 1, 1),
-        )
+    def _operand_params(self, operand: MxOperand, box_rows: int) -> Struct:
+        data, k_size = operand.data.batched(), self.problem.k_size
+        (matrices, lines, row_bytes), strides = data.shape, data.broadcast_strides
+
+        def data_map(element_bytes: int, row_size: int, byte_offset: int = 0) -> TensorMap:
+            return TensorMap(
+                base=Pointer.to(data)._replace(offset=byte_offset),
+                element_bytes=element_bytes,
+                sizes=(row_size, lines, matrices, 1),
+                byte_strides=(strides[1], strides[0], 0),
+                box=(128, box_rows, 1, 1),
+            )
+
+        if self.problem.is_padded(operand):
+            whole = data_map(PADDED_NIBBLES, row_size=k_size // 128 * 128)
+            last = data_map(PADDED_NIBBLES, row_size=128, byte_offset=(k_size - 128) // 2)
+        else:
+            whole = last = data_map(element_bytes=1, row_size=row_bytes)
+        scale_bytes = math.prod(operand.scales.shape)  # too few, even under a tile, give NaN
+        scale_tiles = scale_bytes // TILE_BYTES
+        check_sizes(self.problem.op, {"the number of scale tiles": scale_tiles})
+        return {
+            "data": whole,
+            "last_data": last,
+            "scales": TensorMap(
+                base=Pointer.to(operand.scales),
+                element_bytes=2,
+                sizes=(minimum(scale_bytes, TILE_BYTES) // 2, maximum(scale_tiles, 1), 1, 1),
+                byte_strides=(TILE_BYTES, 0, 0),
+                box=(TILE_BYTES // 2, 1, 1, 1),
+            ),
+            "scale_tiles": scale_tiles,
+            "line_tiles": ceil_div(lines, TILE_ROWS),
+            "k_tiles": operand.k_tiles,
+        }
 
     def params(self) -> Struct:
-        problem, args, k_size = self.problem, self.problem.args, self.problem.args.k_size
-        if problem.weight_format.per_byte == 1:
-            weights = last_weights = self._weight_map(element_bytes=1, k_size=k_size)
-        else:
-            weights = self._weight_map(PADDED_NIBBLES, k_size=k_size // 128 * 128)
-            last_weights = self._weight_map(PADDED_NIBBLES, 128, byte_offset=(k_size - 128) // 2)
         return {
-            "tokens": TensorMap(
-                base=Pointer.to(args.x),
-                element_bytes=1,
-                sizes=(k_size, problem.rows, 1, 1),
-                byte_strides=(args.x.broadcast_strides[0], 0, 0),
-                box=(128, 32, 1, 1),
-            ),
-            "weights": weights,
-            "last_weights": last_weights,
-            "token_scales": _scale_params(args.x_scale, args.x_scale_tiles()),
-            "weight_scales": _scale_params(args.w_scale, args.w_scale_tiles()),
+            "left": self._operand_params(self.left, box_rows=128),
+            "right": self._operand_params(self.right, box_rows=pairs.TOKEN_BOX),
             "problem": {
                 "schedule": self.schedule.params(),
-                "columns": problem.columns,
-                "k_size": k_size,
-                **problem.epilogue.params(),
+                "columns": self.columns,
+                "k_size": self.problem.k_size,
+                **self.problem.epilogue.params(),
             },
         }
 
     def grid(self) -> Grid:
-        ctas = minimum(self.schedule.max_tiles, self.problem.gpu.sms)
-        return Grid(ctas=ctas, threads=192, shared_bytes=199 * 1024)
+        scale_bytes = 3 * TILE_BYTES * (2 if self.problem.is_packed else 1)
+        stage_bytes = round_up(2 * pairs.OPERAND_BYTES + scale_bytes, 1024)
+        return pairs.pair_grid(self.gpu, self.schedule, stage_bytes)
 
     @staticmethod
     def examples(sms: int) -> Iterator[Example]:
-        """An expert has up to three tiles."""
-        sizes = [200, 0, *[1] * ceil_div(TILES_PER_CTA * sms, 3)]
-        for format in ("mxfp8", "mxfp4"):
-            yield ragged_example(format, sizes, x="mxfp8", w=format, columns=384)
+        sizes = examples.sizes_for_pairs(sms)
+        for x, w in (
+            ("mxfp8", "mxfp8"),
+            ("mxfp8", "mxfp4"),
+            ("mxfp4", "mxfp8"),
+            ("mxfp4", "mxfp4"),
+        ):
+            yield examples.ragged_example(f"{x} x {w}", sizes, x=x, w=w, columns=392)
+        yield examples.mx_wgrad_example()
+        yield examples.training_example(is_k_grouped=True)._replace(tolerance=examples.ROUNDED)

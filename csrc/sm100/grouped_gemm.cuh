@@ -1,0 +1,57 @@
+// Grouped GEMMs of 16-bit operands on Blackwell (paired_gemm.cuh). In a K-grouped one, TMA cuts the
+// operands off at a group's end, as sm90/grouped_gemm.cuh explains.
+#pragma once
+
+#include "sm100/paired_gemm.cuh"
+
+namespace ext::sm100 {
+
+template <class Config>
+struct GroupedGemm {
+  using Tile = PairTile<Config>;
+  using Scheduler = PairScheduler<Config, /*TokenStep=*/16>;
+  static constexpr bool kKGrouped = Config::kKGrouped, kLeftIsMnMajor = Config::kBIsTransposed;
+  static constexpr int kStageK = 64, kOddAcc = 256;
+
+  struct Params {
+    TensorMap a, b;
+    GroupedProblem<Config> problem;
+  };
+
+  struct Stage {
+    PairOperand<kLeftIsMnMajor, kLeftIsMnMajor ? 64 : 128> left;
+    PairOperand<kKGrouped, kKGrouped ? 64 : 32> right;
+  };
+
+  static EXT_DEVICE void run(const Params& params) {
+    PairedGemm<Config, GroupedGemm>::take_roles(params);
+  }
+
+  static EXT_DEVICE bool is_loadable(const Tile&) { return true; }
+  static EXT_DEVICE bool is_known(const Params&, const Tile&, int, int) { return true; }
+
+  static EXT_DEVICE u32 load(const Params& params, Stage& stage, const Tile& tile, int step,
+                             u32 full) {
+    const int k =
+        kStageK * step + (kKGrouped ? params.problem.schedule.groups.rows - tile.k_size : 0);
+    const int cut = kKGrouped ? tile.group.end : 0;
+    return 128 *
+           (stage.left.load(kKGrouped ? params.a : params.b, full, tile.own_left(), k,
+                            kKGrouped ? cut : tile.group.index) +
+            stage.right.load(kKGrouped ? params.b : params.a, full, tile.own_right(), k, cut));
+  }
+
+  static EXT_DEVICE void multiply(const Params&, const Stage& stage, const Tile& tile, int step,
+                                  u32, u32 acc) {
+    const u32 descriptor = for_pair(float_mma_descriptor<typename Config::Element>(
+        tile.mma_n(), /*has_contiguous_n=*/kKGrouped, /*has_contiguous_m=*/kLeftIsMnMajor));
+#pragma unroll
+    for (int mma = 0; mma < 4; ++mma) {
+      if (kStageK * step + 16 * mma >= tile.k_size) break;
+      mma_ss<kF16, kPair>(acc, stage.left.descriptor(mma), stage.right.descriptor(mma), descriptor,
+                          step || mma);
+    }
+  }
+};
+
+}  // namespace ext::sm100

@@ -1,0 +1,121 @@
+// The scheduler and the producer of a backward pass, on Hopper and on Blackwell.
+//
+// 128 rows stay resident while blocks of columns stream past (backward_block_iterator.cuh). Each
+// side has a "qk" tile and a "v" tile: K and V for keys, Q and dO for queries. The Config picks the
+// gradients:
+//
+// Always       S  = resident qk x streamed qk^T
+// kQkGradient  dP = resident v x streamed v^T;  dK, or else dQ, += dS x streamed qk
+// kVGradient   dV += P x streamed v
+// kFusedDq     dQ += dS^T x resident qk, added to an fp32 accumulator in global memory
+//
+// A kernel's Shared has those tiles, the steps with their mods' columns and QueryStats, and the
+// pipelines step, row, qk and v.
+#pragma once
+
+#include "attention/dq_accumulator.cuh"
+#include "sm90/pipeline.cuh"
+#include "sm90/tile.cuh"
+
+namespace ext::sm90 {
+
+template <class Config>
+struct BackwardProducer {
+  static constexpr int kRows = 128, kColumns = Config::kColumns, kSteps = 4;
+  static constexpr int kQkDim = (Config::kQkDim + 15) / 16 * 16;
+  static constexpr int kVDim = (Config::kVDim + 15) / 16 * 16;
+  static constexpr bool kKvStationary = Config::kKvStationary, kQkGradient = Config::kQkGradient;
+  static constexpr bool kFusedDq = Config::kFusedDq;
+  static_assert(kKvStationary || !(Config::kVGradient || kFusedDq),
+                "those accumulators need resident keys");
+
+  using QkRows = Tile<kRows, kQkDim>;
+  using VRows = Tile<kRows, kVDim>;
+  using QkColumns = Tile<kColumns, kQkDim>;
+  using VColumns = Tile<kColumns, kVDim>;
+
+  struct Params {
+    TensorMap qk_rows, v_rows, qk_columns, v_columns;
+    RowOutput d_qk, d_v;
+    float4* dq_acc;
+    TileScheduler scheduler;
+    typename Config::Blocks blocks;
+    BackwardInputs<Config> in;
+  };
+
+  template <class Shared>
+  static EXT_DEVICE void schedule(const Params& params, Shared& shared) {
+    const AttentionSizes& sizes = params.in.sizes;
+    const u32 far = *params.in.far_flag;
+    u32 n = 0;
+    const auto publish = [&](const BackwardStep& step) {
+      if ((step.flags & Step::kFirst) && elect_one()) {
+        const int head = kKvStationary ? step.kv_head : step.head;
+        QkRows::prefetch(params.qk_rows, step.row_start, head, step.batch);
+        if (kQkGradient) VRows::prefetch(params.v_rows, step.row_start, head, step.batch);
+      }
+      shared.step_pipeline.wait_empty(n);
+      if (elect_one()) shared.steps[n % kSteps] = step;
+      shared.staged[n % kSteps].fill(params.in.mod_args, step);
+      shared.step_pipeline.full(n++).arrive_as_warp();
+    };
+    for (u32 index = blockIdx.x; index < params.scheduler.tiles;
+         index = params.scheduler.claim_next()) {
+      BackwardBlockIterator<kRows, kColumns, kKvStationary> iterator(sizes, params.in.extras,
+                                                                     params.scheduler, index);
+      bool more = iterator.advance(sizes, params.blocks);
+      u32 first = Step::kFirst;
+      do {
+        BackwardStep step = iterator.step;
+        more = more && iterator.advance(sizes, params.blocks);
+        step.flags |= far | first | (more ? 0 : Step::kLast);
+        publish(step);
+        first = 0;
+      } while (more);
+    }
+    shared.step_pipeline.wait_empty(n);
+    if (elect_one()) shared.steps[n % kSteps].flags = Step::kEnd;
+    shared.step_pipeline.full(n).arrive_as_warp();
+  }
+
+  template <class Shared>
+  static EXT_DEVICE void load(const Params& params, Shared& shared) {
+    for (u32 n = 0, tiles = 0;; ++n) {
+      shared.step_pipeline.wait_full(n);
+      const BackwardStep step = shared.steps[n % kSteps];
+      const int column = step.column_start, column_head = kKvStationary ? step.head : step.kv_head;
+      const int qk = shared.qk_pipeline.stage(n);
+      shared.qk_pipeline.wait_empty(n);
+      // Hopper's consumers look ahead to the end as to any step.
+      if (step.flags & Step::kEnd) return shared.qk_pipeline.full(n).arrive();
+      if (kKvStationary) {
+        fence_async_proxy();  // after the consumers' ordinary loads of the stats
+        const int q = step.flags & BackwardStep::kEmpty ? 0 : column;
+        shared.qk_pipeline.full(n).expect(sizeof(shared.stats[0]));
+        bulk_load(shared.stats[qk], params.in.stats + params.in.query_index(step, q),
+                  sizeof(shared.stats[0]), shared.qk_pipeline.full(n));
+      }
+      // Keys beyond the valid ones are multiplied by zero for dQ, so they must be finite.
+      shared.zero_fill.template load<Config::kLengths && !kKvStationary>(
+          shared.qk_columns[qk], params.qk_columns, shared.qk_pipeline.full(n), column, column_head,
+          step.batch, step.limits.length);
+      shared.v_pipeline.wait_empty(n);
+      shared.v_columns[shared.v_pipeline.stage(n)].load(params.v_columns, shared.v_pipeline.full(n),
+                                                        column, column_head, step.batch);
+      if (!(step.flags & Step::kFirst)) continue;
+      const int stage = shared.row_pipeline.stage(tiles),
+                head = kKvStationary ? step.kv_head : step.head;
+      Barrier& full = shared.row_pipeline.full(tiles);
+      shared.row_pipeline.wait_empty(tiles++);
+      if constexpr (kQkGradient) {
+        shared.v_rows[stage].template load</*Arrives=*/false>(params.v_rows, full, step.row_start,
+                                                              head, step.batch);
+      }
+      shared.zero_fill.template load<Config::kLengths && kFusedDq>(
+          shared.qk_rows[stage], params.qk_rows, full, step.row_start, head, step.batch,
+          step.limits.length);
+    }
+  }
+};
+
+}  // namespace ext::sm90

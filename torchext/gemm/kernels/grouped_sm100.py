@@ -1,0 +1,36 @@
+"""The grouped GEMM of 16-bit operands on Blackwell."""
+
+from collections.abc import Iterator
+from typing import Literal
+
+from torchext.gemm.examples import grouped_examples, sizes_for_pairs
+from torchext.gemm.kernels import pairs
+from torchext.gemm.kernels.grouped import GroupedGemm
+from torchext.runtime.device import BLACKWELL
+from torchext.runtime.kernel import Config, Example, Grid
+from torchext.runtime.params import Value
+from torchext.runtime.tensor_meta import TensorMeta
+
+
+class GroupedGemmSm100(GroupedGemm):
+    name = "ext_grouped_gemm_sm100"
+    summary = "M-grouped and K-grouped GEMM in bf16 or fp16"
+    header, struct = "sm100/grouped_gemm.cuh", "sm100::GroupedGemm"
+    gpus = BLACKWELL
+    self_check = "grouped"
+    tile_rows, tile_columns, is_dynamic = pairs.TILE, pairs.TILE, False
+
+    def source(self, name: Literal["a", "b"], operand: TensorMeta) -> Value:
+        if self.a_is_transposed or (name == "b" and self.b_is_transposed):
+            return self.tensor_map(operand, box_rows=64)
+        return self.tensor_map(operand, box_rows=pairs.TOKEN_BOX if name == "a" else 128)
+
+    def config(self) -> Config:
+        return super().config() | {"kStages": pairs.STAGES}
+
+    def grid(self) -> Grid:
+        return pairs.pair_grid(self.gpu, self.schedule, stage_bytes=2 * pairs.OPERAND_BYTES)
+
+    @staticmethod
+    def examples(sms: int) -> Iterator[Example]:
+        return grouped_examples(sizes_for_pairs(sms))
