@@ -26,14 +26,21 @@ def _show_cache(clear: bool) -> int:
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m torchext")
     commands = parser.add_subparsers(dest="command", required=True)
-    checking = commands.add_parser("check", help="print the versions and the GPU, and test each op")
-    checking.add_argument(
-        "--gpu", type=int, help="its index; by default the first, if there is one"
-    )
+    for name, summary in (
+        ("check", "print the versions and the GPU, and test each op"),
+        ("tune", "time each kernel beside PyTorch's, so that the backend swaps what wins"),
+    ):
+        commands.add_parser(name, help=summary).add_argument(
+            "--gpu", type=int, help="its index; by default the first, if there is one"
+        )
     caching = commands.add_parser("cache", help="show the cache of compiled kernels")
     caching.add_argument("--clear", action="store_true", help="remove its entries")
     given = parser.parse_args(arguments)
     try:
+        if given.command == "tune":
+            from torchext.cli import tune  # which loads Triton and PyTorch's compiler
+
+            return tune.run(given.gpu)
         return check.run(given.gpu) if given.command == "check" else _show_cache(given.clear)
     except ValueError as error:
         parser.error(str(error))

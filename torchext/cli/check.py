@@ -55,12 +55,17 @@ def _passes(example: Example, device: torch.device) -> bool:
     return passed
 
 
-def run(index: int | None) -> int:
-    """Checks that GPU, or the first, and returns the exit code."""
+def chosen_device(index: int | None) -> torch.device:
+    """Returns that GPU, or the first, or the CPU if there is none."""
     count = torch.cuda.device_count()
     if index is not None and not 0 <= index < count:
         raise ValueError(f"--gpu is {index}, but PyTorch sees {count} GPUs")
-    device = torch.device("cuda", index or 0) if count else torch.device("cpu")
+    return torch.device("cuda", index or 0) if count else torch.device("cpu")
+
+
+def run(index: int | None) -> int:
+    """Checks that GPU, or the first, and returns the exit code."""
+    device = chosen_device(index)
     gpu = devices.gpu_of(device)
     facts = {"torchext": torchext.__version__, "Python": platform.python_version()}
     facts |= {"PyTorch": torch.__version__, "NVRTC": _nvrtc()}

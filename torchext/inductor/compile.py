@@ -4,12 +4,13 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch import fx
+from torch import Tensor, fx
 
 from torchext.inductor import decisions
 from torchext.inductor.attention import swap_attention
 from torchext.inductor.dynamo_graph import hint
 from torchext.inductor.settings import split_options
+from torchext.runtime import device as devices
 from torchext.runtime import torch_private
 
 _OUTLASTS_AN_ALLOCATION = 8 * 2**20  # bytes, which a GPU takes some microseconds to pass over
@@ -45,6 +46,11 @@ def _inductor_defaults(swaps: Sequence[decisions.Swap]) -> dict[str, bool]:
     return defaults
 
 
+def _gpus_of(inputs: Sequence[Any]) -> list[devices.Gpu]:
+    places = dict.fromkeys(each.device for each in inputs if isinstance(each, Tensor))
+    return [gpu for place in places if (gpu := devices.gpu_of(place))]
+
+
 class _Backend:
     __name__ = "ext"
 
@@ -63,7 +69,9 @@ class _Backend:
         config, autograd_config = torch_private.inductor_config, torch_private.aot_autograd_config
         settings, inductor_config = split_options(mode, options or {})
         users = inductor_config.get("post_grad_custom_pre_pass", config.post_grad_custom_pre_pass)
-        inductor_config["post_grad_custom_pre_pass"] = PostGradPass(settings, users)
+        inductor_config["post_grad_custom_pre_pass"] = PostGradPass(
+            settings, users, _gpus_of(example_inputs)
+        )
         # A cached graph skips the pass, and a backward is otherwise compiled when it first runs.
         uncached = {"enable_autograd_cache": False, "force_non_lazy_backward_lowering": True}
         is_heard = bool(decisions.listeners)

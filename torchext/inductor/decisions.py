@@ -3,19 +3,20 @@
 import contextlib
 import logging
 import warnings
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
 from torchext.attention.mods.tracing import source_line
+from torchext.inductor import tuning
 from torchext.inductor.settings import Settings
 from torchext.runtime import device as devices
 
 log = logging.getLogger("torchext")
-EVERY_GPU = range(100)
 _FORCE = 'options={"ext.force": True} swaps it anyway'
+_TUNE = "`python -m torchext tune` times both, and what wins is then swapped"
 
 
 class Declined(Exception):
@@ -29,8 +30,8 @@ class Declined(Exception):
 class FasterAsItIs(Declined):
     """Nothing is lost, so `ext.strict` does not raise."""
 
-    def __init__(self, reason: str) -> None:
-        super().__init__(reason, _FORCE)
+    def __init__(self, reason: str, remedy: str = _FORCE) -> None:
+        super().__init__(reason, remedy)
 
 
 @contextlib.contextmanager
@@ -80,13 +81,8 @@ def unless_abandoned() -> Iterator[None]:
         raise
 
 
-def require_gpu(
-    device: torch.device, settings: Settings, baselines: Container[int] = ()
-) -> devices.Gpu | None:
-    """Declines unless the device will do. Returns None for a CPU, where the reference will run.
-
-    `baselines` holds the major capabilities for which PyTorch has a fused kernel of its own.
-    """
+def require_gpu(device: torch.device, settings: Settings) -> devices.Gpu | None:
+    """Declines unless the device will do. Returns None for a CPU, where the reference will run."""
     gpu = devices.gpu_of(device)
     if gpu is None and (device.type != "cpu" or not settings.force):
         raise Declined(
@@ -95,9 +91,26 @@ def require_gpu(
         )
     if gpu and gpu.limitation:
         raise Declined(gpu.limitation)
-    if gpu and gpu.capability[0] in baselines and not (gpu.is_measured or settings.force):
-        raise FasterAsItIs(f"PyTorch has a kernel for it, and ours was never timed on {gpu.name}")
     return gpu
+
+
+def require_a_win(gpu: devices.Gpu | None, settings: Settings, workload: str | None) -> None:
+    """Declines a node that PyTorch has a fused kernel for, unless ours is known to be faster.
+
+    `workload` is None for a node that `tune` has no trial of.
+    """
+    if not gpu or settings.force:
+        return
+    speedup = tuning.read(gpu).get(workload or "")
+    if speedup is None and not gpu.is_measured:
+        reason = f"PyTorch has a kernel for it, and ours was never timed on {gpu.name}"
+        raise FasterAsItIs(reason, _TUNE if workload else _FORCE)
+    if speedup == tuning.NOT_COMPARED:
+        raise FasterAsItIs(f"`tune` could not compare ours with PyTorch's kernel for {workload}")
+    if speedup is not None and not tuning.wins(speedup):
+        raise FasterAsItIs(
+            f"`tune` found ours {speedup:.2f} times as fast as PyTorch's for {workload}"
+        )
 
 
 def _record(node: fx.Node, outcome: Swap | Declined) -> str:

@@ -1,29 +1,29 @@
 """Swaps grouped and MX-scaled GEMMs for `ext::ragged_matmul` and `ragged_outer`."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import fx
 
 from torchext.gemm.op import RAGGED_MATMUL, RAGGED_OUTER
+from torchext.inductor import workloads
 from torchext.inductor.aten_graph import RESHAPES, Replacement, aten, only_user, swap_to, value
 from torchext.inductor.decisions import (
     Declined,
     declining_what_ops_refuse,
     report_refusal,
     report_swap,
+    require_a_win,
     require_gpu,
 )
 from torchext.inductor.dynamo_graph import hint
 from torchext.inductor.settings import Settings
-from torchext.quant.formats import E8M0
+from torchext.quant.formats import E8M0, MXFP8
 from torchext.runtime import torch_private
 
 _E8M0D = ("_scaled_mm", "_scaled_mm_v2", "_scaled_grouped_mm", "_scaled_grouped_mm_v2")
 # PyTorch's ScalingType.BlockWise1x32 and SwizzleType.SWIZZLE_32_4_4.
 _BLOCKS_OF_32, _SWIZZLED = 3, 1
-# sm_12x has dense MX GEMMs too.
-_BASELINES = dict.fromkeys(("_scaled_mm", "_scaled_mm_v2"), (10, 11, 12))
 
 
 def _arguments(node: fx.Node) -> dict[str, Any]:
@@ -46,6 +46,15 @@ def _check_options(arguments: dict[str, Any]) -> None:
     for name in ("scale_result", "contraction_dim"):
         if arguments.get(name):
             raise Declined(f"it has a {name}")
+
+
+def _workload(kind: workloads.GemmNode, arguments: dict[str, Any]) -> str | None:
+    a, b = value(arguments["self"]), value(arguments["mat2"])
+    if a.dim() != 2 or not {a.dtype, b.dtype} <= {torch.bfloat16, torch.float16, MXFP8.dtype}:
+        return None
+    if b.dim() == 2 and arguments.get("offs") is not None:
+        return workloads.weight_gradient(kind)
+    return workloads.gemm(kind, rows=a.shape[0], groups=b.shape[0] if b.dim() == 3 else 1)
 
 
 def _swap(node: fx.Node, arguments: dict[str, Any]) -> None:
@@ -107,7 +116,10 @@ def swap_grouped_gemms(graph: fx.Graph, settings: Settings) -> None:
         try:
             if name not in _E8M0D or _has_mx_scales(arguments):
                 _check_options(arguments)
-                require_gpu(value(node).device, settings, _BASELINES.get(name, (10, 11)))
+                gpu = require_gpu(value(node).device, settings)
+                kind = cast(workloads.GemmNode, name.removesuffix("_v2"))
+                if gpu and workloads.has_baseline(kind, gpu.capability):
+                    require_a_win(gpu, settings, _workload(kind, arguments))
                 _swap(node, arguments)
         except Declined as reason:
             report_refusal(node, reason, settings)

@@ -8,6 +8,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from torchext.gemm.integer_args import BYTES, INTEGERS
 from torchext.gemm.op import I8_DOT, I8_SCALED_DOT, INT_DOT
+from torchext.inductor import workloads
 from torchext.inductor.aten_graph import (
     CONVERT,
     RESHAPES,
@@ -18,11 +19,11 @@ from torchext.inductor.aten_graph import (
     value,
 )
 from torchext.inductor.decisions import (
-    EVERY_GPU,
     Declined,
     FasterAsItIs,
     report_refusal,
     report_swap,
+    require_a_win,
     require_gpu,
 )
 from torchext.inductor.scaling import Scaling
@@ -103,7 +104,9 @@ def _has_baseline(node: fx.Node) -> bool:
 
 
 def _swap_product(node: fx.Node, settings: Settings) -> None:
-    require_gpu(value(node).device, settings, EVERY_GPU if _has_baseline(node) else ())
+    gpu = require_gpu(value(node).device, settings)
+    if _has_baseline(node):
+        require_a_win(gpu, settings, workloads.gemm("_int_mm", rows=value(node).shape[0]))
     if not all(isinstance(value(f), int | torch.SymInt) for f in node.kwargs.values()):
         raise Declined(f"alpha and beta must be integers, but it has {node.kwargs}")
     _swap(node, node, node.args[-2:], *node.args[:-2])

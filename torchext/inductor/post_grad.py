@@ -2,15 +2,18 @@
 
 import functools
 import hashlib
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from torch import fx
 
 import torchext
+from torchext.inductor import tuning
 from torchext.inductor.grouped import swap_grouped_gemms
 from torchext.inductor.integer import swap_integer_gemms
 from torchext.inductor.settings import Settings
+from torchext.runtime.device import Gpu
 from torchext.runtime.torch_private import custom_graph_pass
 
 # PyTorch 2.11 has no such kind of pass.
@@ -27,8 +30,9 @@ def _source_digest() -> str:
 class PostGradPass(_ToldOfInference or custom_graph_pass.CustomGraphPass):  # type: ignore[misc]
     """Runs the user's passes, which see the graph that they would without us, and then ours."""
 
-    def __init__(self, settings: Settings, users: Any) -> None:
+    def __init__(self, settings: Settings, users: Any, gpus: Iterable[Gpu] = ()) -> None:
         self.settings = settings
+        self.speedups = [tuning.read(gpu) for gpu in gpus]  # on which the swaps depend
         self.users = list(users) if isinstance(users, list | tuple) else [users] if users else []
 
     def __call__(self, graph: fx.Graph, **context: bool) -> None:
@@ -40,4 +44,8 @@ class PostGradPass(_ToldOfInference or custom_graph_pass.CustomGraphPass):  # ty
     def uuid(self) -> Any:
         """Keys Inductor's caches. None turns them off, as a user's pass without a uuid would."""
         theirs = [each.uuid() if hasattr(each, "uuid") else None for each in self.users]
-        return (_source_digest(), repr(self.settings), *theirs) if all(theirs) else None
+        return (
+            (_source_digest(), repr((self.settings, self.speedups)), *theirs)
+            if all(theirs)
+            else None
+        )

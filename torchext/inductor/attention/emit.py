@@ -71,19 +71,23 @@ def attend(
     return rewrite.call(operator.getitem, results, 0), results, swap
 
 
+def split_scores(rewrite: Rewrite, tensors: Sequence[Tensor], scores: masks.Scores) -> masks.Masked:
+    q, k, _ = tensors
+    try:
+        return masks.masked(rewrite, scores, (*q.shape[:3], k.shape[2]))
+    except UnsupportedModError as error:
+        raise Declined(str(error), "keep to the operations in docs/mods.md") from None
+
+
 def attend_to_scores(
     rewrite: Rewrite,
     tensors: Sequence[Tensor],
     scale: float | None,
-    scores: masks.Scores,
+    found: masks.Masked,
     dropout_p: float,
     sinks: Tensor | None = None,
 ) -> tuple[Tensor, Swap]:
     q, k, v = tensors
-    try:
-        found = masks.masked(rewrite, scores, (*q.shape[:3], k.shape[2]))
-    except UnsupportedModError as error:
-        raise Declined(str(error), "keep to the operations in docs/mods.md") from None
     seed = rewrite.call(dropout.new_seed, q.device) if dropout_p else None
     given = {"q": q, "k": k, "v": v, "scale": scale, "sinks": sinks, **found.blocks}
     given |= {"causal": found.causal, "bottom_right": found.bottom_right}

@@ -14,11 +14,12 @@ from torchext.attention.args import LIST_NAMES
 from torchext.attention.mods import tracing
 from torchext.attention.mods.proxies import Traced
 from torchext.attention.traced import Mod
+from torchext.inductor import workloads
 from torchext.inductor.attention import emit, masks, speed, terms
 from torchext.inductor.attention.elements import Elements
 from torchext.inductor.attention.operands import Operand, as_heads, without_copies
 from torchext.inductor.attention.terms import BATCH, HEAD, KV, SCORE, Q, make
-from torchext.inductor.decisions import EVERY_GPU, Declined, Swap, require_gpu
+from torchext.inductor.decisions import Declined, Swap, require_a_win, require_gpu
 from torchext.inductor.dynamo_graph import argument, example, fixed, is_same
 from torchext.inductor.rewrite import Rewrite
 from torchext.inductor.settings import Settings
@@ -70,15 +71,25 @@ def _sdpa_scores(rewrite: Rewrite) -> masks.Scores:
     return masks.Scores(make("add", SCORE.dtype, SCORE, terms.cast(term, SCORE.dtype)), visible)
 
 
-def _swap_sdpa(rewrite: Rewrite, nodes: Sequence[fx.Node], gpu: Gpu | None) -> Swap:
-    """Swaps an SDPA node. Given a GPU, it declines unless the op is faster there."""
+def _workload(node: workloads.AttentionNode, q: Tensor, v: Tensor, trains: bool) -> str:
+    return workloads.attention(node, q.shape[2], (q.shape[3], v.shape[3]), trains)
+
+
+def _swap_sdpa(
+    rewrite: Rewrite, nodes: Sequence[fx.Node], gpu: Gpu | None, settings: Settings
+) -> Swap:
     node, tensors = rewrite.node, _sdpa_operands(rewrite, nodes)
-    if gpu:
-        is_plain, trains = argument(node, 3, "attn_mask") is None, rewrite.result.requires_grad
+    is_plain, trains = argument(node, 3, "attn_mask") is None, rewrite.result.requires_grad
+    if gpu and not settings.force:
         speed.require_a_gain(gpu, tensors, trains, baseline="plain" if is_plain else "masked")
+    masked = emit.split_scores(rewrite, tensors, _sdpa_scores(rewrite))
+    # PyTorch reads a mask as a dense tensor and skips nothing, so skipping wins on any GPU.
+    if gpu and (is_plain or not masked.skips_blocks):
+        kind: workloads.AttentionNode = "SDPA" if is_plain else "SDPA with a bias"
+        require_a_win(gpu, settings, _workload(kind, tensors[0], tensors[2], trains))
     scale = None if (given := argument(node, 6, "scale")) is None else float(fixed(given))
     dropout_p = float(fixed(argument(node, 4, "dropout_p", default=0.0)))
-    out, swap = emit.attend_to_scores(rewrite, tensors, scale, _sdpa_scores(rewrite), dropout_p)
+    out, swap = emit.attend_to_scores(rewrite, tensors, scale, masked, dropout_p)
     for _ in range(4 - rewrite.result.ndim):
         out = rewrite.method("squeeze", out, 0)
     emit.replace(rewrite, node, out)
@@ -141,8 +152,13 @@ def swap(rewrite: Rewrite, settings: Settings) -> Swap:
             "call scaled_dot_product_attention directly",
         )
     nodes = [argument(node, at, name) for at, name in enumerate(("query", "key", "value"))]
-    gpu = require_gpu(rewrite.result.device, settings, EVERY_GPU)
+    gpu = require_gpu(rewrite.result.device, settings)
     emit.require_kernel(gpu, rewrite.result.dtype, *(example(nodes[at]).shape[-1] for at in (0, 2)))
-    if node.target is _FLEX:
-        return _swap_flex(rewrite)
-    return _swap_sdpa(rewrite, nodes, None if settings.force else gpu)
+    if node.target is not _FLEX:
+        return _swap_sdpa(rewrite, nodes, gpu, settings)
+    if gpu:
+        q, _, v = map(example, nodes)
+        require_a_win(
+            gpu, settings, _workload("flex_attention", q, v, rewrite.result.requires_grad)
+        )
+    return _swap_flex(rewrite)

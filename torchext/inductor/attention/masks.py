@@ -48,6 +48,10 @@ class Masked(NamedTuple):
     blocks: dict[str, Any]
     needs_nan: bool  # in the rows for which the op finds no key
 
+    @property
+    def skips_blocks(self) -> bool:
+        return self.causal or bool(self.blocks)
+
 
 class _Parted(NamedTuple):
     score: Term

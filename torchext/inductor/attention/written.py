@@ -197,7 +197,8 @@ def swap(rewrite: Rewrite, span: Span, settings: Settings) -> Swap:
     if gpu and not settings.force:
         speed.require_a_gain(gpu, tensors, rewrite.result.requires_grad, baseline="eager")
     given = masks.Scores(term, empty_rows_are_nan=True, has_sinks=has_sinks)
-    out, swapped = emit.attend_to_scores(rewrite, tensors, scale, given, dropout_p, sinks)
+    masked = emit.split_scores(rewrite, tensors, given)
+    out, swapped = emit.attend_to_scores(rewrite, tensors, scale, masked, dropout_p, sinks)
 
     # Give the result the shape and the order of the second matmul's.
     if not is_same(tuple(out.shape[:2]), tuple(shape)):
