@@ -12,7 +12,9 @@ from torchext.runtime import torch_private
 
 PACKAGE = Path(torchext.__file__).parent
 # Ours, a NamedTuple's, transformers', and the names of ATen's operators.
-NOT_PYTORCHS = re.compile(r"\._(replace|asdict|supports_\w+)$|^(self|cls|op|scaling|aten)\._\w+$")
+NOT_PYTORCHS = re.compile(
+    r"\._(replace|asdict|supports_\w+|attn_implementation)$|^(self|cls|op|scaling|aten)\._\w+$"
+)
 
 
 @pytest.mark.parametrize("name", torch_private.NAMES)

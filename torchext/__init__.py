@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from torchext.attention.api import flex_attention
 from torchext.attention.block_mask import create_block_mask
+from torchext.attention.varlen import varlen_attention
 from torchext.gemm.api import mx_grouped_mm
 from torchext.integrations import register_when_imported as _register_when_imported
 from torchext.moe.experts import MXExperts
@@ -20,6 +21,7 @@ __all__ = [
     "flex_attention",
     "mx_fold",
     "mx_grouped_mm",
+    "varlen_attention",
 ]
 
 

@@ -153,17 +153,19 @@ class TileMod {
   RowValues<Mod> kept_;
 };
 
-// Masks the keys beyond the last one, and beyond the causal diagonal.
-template <class Scores>
-EXT_DEVICE void mask_boundary(Scores& scores, KeyLimits limits, int q, int kv_start) {
+// Masks the keys beyond the last one, and those outside the diagonals.
+template <class Scores, class Config>
+EXT_DEVICE void mask_boundary(Scores& scores, Sequence<Config> sequence, int q, int kv_start) {
   const int kv = kv_start + Scores::first_column();
-  int visible[Scores::kRows];
+  int begin[Scores::kRows], end[Scores::kRows];
 #pragma unroll
   for (int row = 0; row < Scores::kRows; ++row) {
-    visible[row] = limits.end_for(q + Scores::row_offset(row)) - kv;
+    begin[row] = sequence.begin_for(q + Scores::row_offset(row)) - kv;
+    end[row] = sequence.end_for(q + Scores::row_offset(row)) - kv;
   }
   scores.for_each([&](float& score, int row, int i) {
-    if (Scores::column_offset(i) >= visible[row]) score = -infinity();
+    const int column = Scores::column_offset(i);
+    if (column >= end[row] || (Config::kWindow && column < begin[row])) score = -infinity();
   });
 }
 

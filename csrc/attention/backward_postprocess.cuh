@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/dq_accumulator.cuh"
+#include "attention/query_blocks.cuh"
 
 namespace ext {
 
@@ -13,14 +14,15 @@ struct BackwardPostprocess {
   struct Params {
     float4* dq_acc;
     RowOutput d_q;
-    int heads, q_len, padded_q_len;
+    typename Config::QueryBlocks blocks;
     float scale;
   };
 
   static EXT_DEVICE void run(const Params& p) {
-    const u32 blocks_per_head = p.padded_q_len / 64, flat_head = blockIdx.x / blocks_per_head;
+    const QueryBlock block = p.blocks.template of_cta<64>();
     const int first = threadIdx.x / 32 * 16;
-    const float4* source = dq_acc_at<kDim>(p.dq_acc, i64(blockIdx.x) * 64 + first, 0);
+    if (first >= block.padded_rows) return;
+    const float4* source = dq_acc_at<kDim>(p.dq_acc, block.first_padded + first, 0);
     Fragment<kDim> acc;
 #pragma unroll
     for (int i = 0; i < kDim / 2; ++i) {
@@ -30,9 +32,9 @@ struct BackwardPostprocess {
         *reinterpret_cast<float4*>(acc.values + i) = __ldcs(source + 8 * i + threadIdx.x % 32);
       }
     }
-    const int q = blockIdx.x % blocks_per_head * 64 + first + acc.first_row();
     store_rows<typename Config::Element, Config::kQkDim>(
-        p.d_q, flat_head / p.heads, flat_head % p.heads, q, p.q_len, acc, {p.scale, p.scale});
+        p.d_q, {block.batch, block.end}, block.head, block.first + first + acc.first_row(), acc,
+        {p.scale, p.scale});
   }
 };
 

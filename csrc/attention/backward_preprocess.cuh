@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/dq_accumulator.cuh"
+#include "attention/query_blocks.cuh"
 
 namespace ext {
 
@@ -17,18 +18,20 @@ struct BackwardPreprocess {
     float* row_maxima;
     u32* far_flag;
     float4* dq_acc;
-    int heads, q_len, padded_q_len, dim, dq_acc_dim;
+    float* deltas;  // like lse, for the sinks' gradient; may be null
+    typename Config::QueryBlocks blocks;
+    int dim, dq_acc_dim;
     float lse_scale;
   };
 
   static EXT_DEVICE void run(const Params& p) {
-    const u32 blocks_per_head = p.padded_q_len / 32, flat_head = blockIdx.x / blocks_per_head;
-    const int q = blockIdx.x % blocks_per_head * 32 + threadIdx.x / 8, part = threadIdx.x % 8;
-    const int batch = flat_head / p.heads, head = flat_head % p.heads;
+    const QueryBlock block = p.blocks.template of_cta<32>();
+    const int row = threadIdx.x / 8, part = threadIdx.x % 8, q = block.first + row;
+    if (block.padded_rows == 0) return;
+    const bool exists = q < block.end;
     const auto vector = [&](const RowInput& rows, int column) {
-      const u16* row = rows.row(batch, head, q);
-      return column < p.dim && q < p.q_len ? *reinterpret_cast<const uint4*>(row + column)
-                                           : uint4{};
+      const u16* source = rows.row(block.batch, block.head, q);
+      return column < p.dim && exists ? *reinterpret_cast<const uint4*>(source + column) : uint4{};
     };
     uint4 vectors[4][2];
 #pragma unroll
@@ -36,12 +39,11 @@ struct BackwardPreprocess {
       vectors[i][0] = vector(p.out, 64 * i + 8 * part),
       vectors[i][1] = vector(p.d_out, 64 * i + 8 * part);
     }
-    const i64 at = i64(flat_head) * p.q_len + q;
-    const float lse = q < p.q_len ? p.lse[at] : -infinity();
-    const float d_lse = q < p.q_len && p.d_lse ? p.d_lse[at] : 0.f;
-    for (int i = threadIdx.x; i < 8 * p.dq_acc_dim; i += 256) {
-      p.dq_acc[i64(blockIdx.x) * 8 * p.dq_acc_dim + i] = {};
-    }
+    const i64 at = (i64(block.batch) * p.blocks.heads + block.head) * p.blocks.q_len + q;
+    const float lse = exists ? p.lse[at] : -infinity();
+    const float d_lse = exists && p.d_lse ? p.d_lse[at] : 0.f;
+    float4* dq_acc = p.dq_acc + block.first_padded / 4 * p.dq_acc_dim;
+    for (int i = threadIdx.x; i < block.padded_rows / 4 * p.dq_acc_dim; i += 256) dq_acc[i] = {};
     float sum = 0.f;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -52,12 +54,13 @@ struct BackwardPreprocess {
     }
     sum = quad_sum(sum);
     sum += __shfl_xor_sync(kAllLanes, sum, 4);
-    if (part > 0) return;
+    if (part > 0 || row >= block.padded_rows) return;
     if (blockIdx.x == 0 && threadIdx.x == 0) *p.far_flag = 0;
-    p.row_maxima[i64(flat_head) * p.padded_q_len + q] = 0.f;
+    p.row_maxima[block.first_padded + row] = 0.f;
     const bool sees_nothing = lse == -infinity();
-    p.stats[i64(flat_head) * p.padded_q_len + q] =
+    p.stats[block.first_padded + row] =
         sees_nothing ? QueryStats{lse, 0.f} : QueryStats{-lse * p.lse_scale, d_lse - sum};
+    if (p.deltas && exists) p.deltas[at] = sees_nothing ? 0.f : sum - d_lse;
   }
 };
 

@@ -1,39 +1,10 @@
-// Which query tile a CTA takes next, and which blocks of keys that tile sees.
+// Which blocks of keys a tile of queries sees.
 // One whole warp runs this; its results are alike in all lanes.
 #pragma once
 
-#include "attention/inputs.cuh"
+#include "attention/tile_scheduler.cuh"
 
 namespace ext {
-
-struct QueryTile {
-  int batch, head, q_start;
-};
-
-// Tiles are numbered section by section, a section being a few heads. Within it the last query
-// tiles come first, since causal masks make them the longest. Narrow sections let the CTAs
-// that run together share keys in L2; a wide last one lets the launch end on small tiles.
-struct TileScheduler {
-  u32* counter;  // zero before and after the launch
-  u32 tiles, q_tiles, section_heads, last_section_heads;
-
-  template <int Rows>
-  EXT_DEVICE QueryTile locate(u32 index, u32 heads) const {
-    const u32 last_section = tiles - last_section_heads * q_tiles;
-    const u32 width = index < last_section ? section_heads : last_section_heads;
-    const u32 within = index < last_section ? index % (width * q_tiles) : index - last_section;
-    const u32 head = (index - within) / q_tiles + within % width;
-    return {int(head / heads), int(head % heads), int(q_tiles - 1 - within / width) * Rows};
-  }
-
-  // CTA i starts with tile i and calls this once after each tile. So the counter is
-  // incremented exactly `tiles` times, and wraps back to zero.
-  EXT_DEVICE u32 claim_next() const {
-    u32 claimed = 0;
-    if (threadIdx.x % 32 == 0) claimed = atomicInc(counter, tiles - 1);
-    return gridDim.x + __shfl_sync(kAllLanes, claimed, 0);
-  }
-};
 
 enum BlockState : u8 { kMaskedOut = 0, kPartial = 1, kFull = 2 };
 
@@ -44,11 +15,13 @@ struct KeyBlock {
 
 // A source of blocks offers open<Keys>(tile, kv_end): a row with `count` candidates, at(i) each.
 // Keys are taken last to first, so that scores that decay with distance find their maximum at once.
+// A row that has kEveryBlock counts down to key 0, so a window needs only its first candidates.
 
 template <BlockState Everywhere>
 struct AllBlocks {
   template <int Keys>
   struct Row {
+    static constexpr bool kEveryBlock = true;
     int count;
     EXT_DEVICE KeyBlock at(int i) const { return {(count - 1 - i) * Keys, Everywhere}; }
   };
@@ -66,6 +39,7 @@ struct SparsityMap {
 
   template <int Keys>
   struct Row {
+    static constexpr bool kEveryBlock = true;
     const BlockState* data;
     int count;
     EXT_DEVICE KeyBlock at(int i) const { return {(count - 1 - i) * Keys, data[count - 1 - i]}; }
@@ -122,6 +96,7 @@ struct BlockLists {
 
   template <int Keys>
   struct Row {
+    static constexpr bool kEveryBlock = false;
     const BlockLists& lists;
     int batch, head, row, partial_count, full_count, count;
 
@@ -148,19 +123,35 @@ struct BlockLists {
   }
 };
 
+// The keys that some query of a tile sees, from a whole block on.
+struct KeyRange {
+  int first_block, begin, end;
+};
+
+template <int Rows, int Keys, class Config>
+EXT_DEVICE KeyRange keys_seen_by(const AttentionSizes& sizes, const Sequence<Config>& sequence,
+                                 int q_start) {
+  const int last = min(q_start + Rows, sequence.query_end(sizes)) - 1;
+  const int first_block = u32(sequence.begin_for(q_start)) / Keys;
+  return {first_block, first_block * Keys, max(sequence.end_for(last), 0)};
+}
+
 // Yields the visible blocks of a row, examining 32 candidates at a time.
 template <class Row>
 class BlockIterator {
  public:
-  EXT_DEVICE BlockIterator(const Row& row, int kv_end) : row_(row), kv_end_(kv_end) {}
+  EXT_DEVICE BlockIterator(const Row& row, KeyRange keys) : row_(row), keys_(keys) {}
 
   // The state is kMaskedOut when none is left.
   EXT_DEVICE KeyBlock next() {
+    const int count = Row::kEveryBlock ? row_.count - keys_.first_block : row_.count;
     while (waiting_ == 0) {
-      if (examined_ >= row_.count) return {0, kMaskedOut};
+      if (examined_ >= count) return {0, kMaskedOut};
       const int i = examined_ + threadIdx.x % 32;
-      const KeyBlock block = i < row_.count ? row_.at(i) : KeyBlock{0, kMaskedOut};
-      waiting_ = __ballot_sync(kAllLanes, block.state != kMaskedOut && block.kv_start < kv_end_);
+      const KeyBlock block = i < count ? row_.at(i) : KeyBlock{0, kMaskedOut};
+      const bool is_in_window = Row::kEveryBlock || u32(block.kv_start) >= u32(keys_.begin);
+      waiting_ = __ballot_sync(
+          kAllLanes, block.state != kMaskedOut && block.kv_start < keys_.end && is_in_window);
       candidate_ = block.kv_start | block.state;  // kv_start is a multiple of 16
       examined_ += 32;
     }
@@ -171,55 +162,64 @@ class BlockIterator {
 
  private:
   const Row row_;
-  const int kv_end_;
+  const KeyRange keys_;
   int examined_ = 0, candidate_ = 0;
   u32 waiting_ = 0;
 };
 
-// One block of keys for one tile of queries: the unit of work of an attention kernel.
-struct alignas(16) Step {
+// The flags of a step, the unit of work of an attention kernel.
+struct Step {
   static constexpr u32 kFirst = 1;      // of its tile
   static constexpr u32 kLast = 2;       // of its tile
   static constexpr u32 kNeedsMask = 4;  // the mask_mod applies
-  static constexpr u32 kBoundary = 8;   // it crosses the causal diagonal or the last key
+  static constexpr u32 kBoundary = 8;   // it crosses a diagonal or the end of its sequence
   static constexpr u32 kEnd = 16;       // no work: this CTA has finished
+  // In the backward only:
+  static constexpr u32 kNewHead = 32;
+  static constexpr u32 kEmpty = 64;  // the only step of a tile that sees nothing
+  static constexpr u32 kFar = 128;   // some rows of the call have row_maxima
+};
 
+// One block of keys for one tile of queries.
+template <class Config>
+struct alignas(16) ForwardStep {
   u32 flags;
   int kv_start;
   QueryTile tile;
-  KeyLimits limits;
+  Sequence<Config> sequence;
 };
 
 // Calls publish(step) for every step of one tile. A tile that sees nothing gets one step beyond the
 // last key, so that its zeros are written like any other result.
-template <int Rows, int Keys, class Blocks, class Publish>
-EXT_DEVICE void schedule_tile(const AttentionSizes& sizes, KeyLimits limits, const Blocks& blocks,
-                              QueryTile tile, Publish publish) {
-  const int kv_end = max(limits.end_for(min(tile.q_start + Rows, sizes.q_len) - 1), 0);
-  const int seen_by_all = limits.end_for(tile.q_start);
-  BlockIterator iterator(blocks.template open<Rows, Keys>(tile, kv_end), kv_end);
+template <int Rows, int Keys, class Config, class Blocks, class Publish>
+EXT_DEVICE void schedule_tile(const AttentionSizes& sizes, const Sequence<Config>& sequence,
+                              const Blocks& blocks, QueryTile tile, Publish publish) {
+  const KeyRange keys = keys_seen_by<Rows, Keys>(sizes, sequence, tile.q_start);
+  BlockIterator iterator(blocks.template open<Rows, Keys>(tile, keys.end), keys);
   KeyBlock block = iterator.next();
-  if (block.state == kMaskedOut) block = {(sizes.keys.length + Keys - 1) / Keys * Keys, kFull};
+  if (block.state == kMaskedOut)
+    block = {(sequence.keys_and_padding(sizes, 0).end + Keys - 1) / Keys * Keys, kFull};
   for (u32 flags = Step::kFirst; block.state != kMaskedOut; flags = 0) {
     const KeyBlock following = iterator.next();
     if (following.state == kMaskedOut) flags |= Step::kLast;
     if (block.state == kPartial) flags |= Step::kNeedsMask;
-    if (block.kv_start + Keys > seen_by_all) flags |= Step::kBoundary;
-    publish(Step{flags, block.kv_start, tile, limits});
+    if (sequence.cuts(tile.q_start, Rows, block.kv_start, Keys)) flags |= Step::kBoundary;
+    publish(ForwardStep<Config>{flags, block.kv_start, tile, sequence});
     block = following;
   }
 }
 
 // The same for each tile that a persistent CTA claims, and then for the end.
-template <int Rows, int Keys, class Params, class Publish>
+template <int Rows, int Keys, class Config, class Params, class Publish>
 EXT_DEVICE void schedule_own_tiles(const Params& params, Publish publish) {
-  for (u32 index = blockIdx.x; index < params.scheduler.tiles;
-       index = params.scheduler.claim_next()) {
-    const QueryTile tile = params.scheduler.template locate<Rows>(index, params.sizes.heads);
-    schedule_tile<Rows, Keys>(params.sizes, params.extras.limits(params.sizes, tile.batch),
-                              params.blocks, tile, publish);
+  const auto& scheduler = params.scheduler;
+  for (u32 index = blockIdx.x; index < scheduler.count();
+       index = claim_tile(scheduler.counter, scheduler.count())) {
+    const auto [tile, sequence] =
+        scheduler.template locate<Rows, /*ByKeys=*/false>(index, params.sizes, params.extras);
+    schedule_tile<Rows, Keys>(params.sizes, sequence, params.blocks, tile, publish);
   }
-  publish(Step{Step::kEnd});
+  publish(ForwardStep<Config>{Step::kEnd});
 }
 
 }  // namespace ext

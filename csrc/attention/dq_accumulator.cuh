@@ -14,6 +14,13 @@ EXT_DEVICE float4* dq_acc_at(float4* acc, i64 query, int column) {
   return acc + query * (Dim / 4) + column * 4;
 }
 
+// Whether the 16 queries from q on have a place there. Beyond a packed sequence lies the next one.
+template <class Config>
+EXT_DEVICE bool has_dq_acc(const BackwardStep<Config>& step, int q) {
+  static_assert(kQueryPadding == 16);
+  return !Config::kPacked || q < step.sequence.length;
+}
+
 template <int Columns>
 EXT_DEVICE void add_to_dq_acc(float4* target, const Fragment<Columns>& acc) {
   const int lane = thread_index() % 32;
@@ -29,21 +36,25 @@ EXT_DEVICE void add_to_dq_acc(float4* target, const Fragment<Columns>& acc) {
 
 // These store the accumulators of a finished tile. `row` is the thread's first, within it.
 template <class Config, class Accumulator>
-EXT_DEVICE void store_value_gradient(const BackwardInputs<Config>& in, const BackwardStep& step,
-                                     int row, const RowOutput& d_v, Accumulator& acc) {
+EXT_DEVICE void store_value_gradient(const BackwardInputs<Config>& in,
+                                     const BackwardStep<Config>& step, int row,
+                                     const RowOutput& d_v, Accumulator& acc) {
   const float factor = Config::kDropout ? in.extras.keep_scale : 1.f;
-  store_rows<typename Config::Element, Config::kVDim>(d_v, step.batch, step.kv_head,
-                                                      step.row_start + row, in.sizes.keys.length,
-                                                      acc, {factor, factor});
+  store_rows<typename Config::Element, Config::kVDim>(
+      d_v, step.sequence.keys_and_padding(in.sizes, step.batch), step.kv_head, step.row_start + row,
+      acc, {factor, factor});
 }
 
 template <class Config, class Accumulator>
-EXT_DEVICE void store_qk_gradient(const BackwardInputs<Config>& in, const BackwardStep& step,
-                                  int row, const RowOutput& d_qk, Accumulator& acc) {
+EXT_DEVICE void store_qk_gradient(const BackwardInputs<Config>& in,
+                                  const BackwardStep<Config>& step, int row, const RowOutput& d_qk,
+                                  Accumulator& acc) {
   const int head = Config::kKvStationary ? step.kv_head : step.head;
-  const int length = Config::kKvStationary ? in.sizes.keys.length : in.sizes.q_len;
-  store_rows<typename Config::Element, Config::kQkDim>(d_qk, step.batch, head, step.row_start + row,
-                                                       length, acc, {in.scale, in.scale});
+  const StoredRows rows = Config::kKvStationary
+                              ? step.sequence.keys_and_padding(in.sizes, step.batch)
+                              : step.sequence.queries(in.sizes, step.batch);
+  store_rows<typename Config::Element, Config::kQkDim>(d_qk, rows, head, step.row_start + row, acc,
+                                                       {in.scale, in.scale});
 }
 
 }  // namespace ext

@@ -15,8 +15,8 @@ struct AttentionOutput {
 // accumulators.
 template <class Layout = Fragment<16>, class Config>
 EXT_DEVICE RowPair store_totals(const AttentionOutput& output, const AttentionSizes& sizes,
-                                const Extras<Config>& extras, QueryTile tile, int q,
-                                RowTotals totals) {
+                                const Extras<Config>& extras, QueryTile tile, StoredRows queries,
+                                int q, RowTotals totals) {
 #pragma unroll
   for (int row = 0; row < Layout::kRows; ++row) {
     extras.finish_row(sizes, tile.batch, tile.head, totals.inverse_sum.of[row], totals.lse.of[row],
@@ -24,8 +24,10 @@ EXT_DEVICE RowPair store_totals(const AttentionOutput& output, const AttentionSi
   }
   // Two lanes of a quad take a row each.
   const int row = thread_index() % Layout::kLanes, position = q + 8 * row;
-  const i64 at = (i64(tile.batch) * sizes.heads + tile.head) * sizes.q_len + position;
-  if (row < 2 && position < sizes.q_len) {
+  const i64 first = Config::kPacked ? i64(tile.head) * sizes.q_len + queries.batch
+                                    : (i64(tile.batch) * sizes.heads + tile.head) * sizes.q_len;
+  const i64 at = first + position;
+  if (row < 2 && position < queries.end) {
     if (output.lse) output.lse[at] = row ? totals.lse.of[1] : totals.lse.of[0];
     if (Config::kMaxScores)
       output.max_scores[at] = row ? totals.row_max.of[1] : totals.row_max.of[0];
@@ -36,14 +38,14 @@ EXT_DEVICE RowPair store_totals(const AttentionOutput& output, const AttentionSi
 // Stores the first Dim columns of the thread's two rows, each multiplied by its factor. They may
 // be a part of rows of RowDim columns.
 template <class Element, int Dim, int RowDim = Dim, int Columns>
-EXT_DEVICE void store_rows(const RowOutput& output, int batch, int head_index, int first_row,
-                           int length, Fragment<Columns>& acc, RowPair factors) {
+EXT_DEVICE void store_rows(const RowOutput& output, StoredRows rows, int head_index, int first_row,
+                           Fragment<Columns>& acc, RowPair factors) {
   const int quad_lane = thread_index() % 4;
-  u16* head = output.row(batch, head_index, 0);
+  u16* head = output.row(rows.batch, head_index, 0);
 #pragma unroll
   for (int row = 0; row < 2; ++row) {
     const int position = first_row + Fragment<Columns>::row_offset(row);
-    const bool exists = position < length;
+    const bool exists = position < rows.end;
     u16* target = head + position * output.row_stride;
 #pragma unroll
     for (int first = 0; first < Dim; first += 32) {

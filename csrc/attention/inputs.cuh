@@ -1,22 +1,11 @@
-// The sizes of an attention call, and its optional inputs: lengths, sinks, dropout and FP8 scales.
+// The optional inputs of an attention call: lengths, a window, sinks, dropout and FP8 scales.
 #pragma once
 
 #include "attention/mod_math.cuh"
+#include "attention/sequence.cuh"
 #include "attention/softmax.cuh"
 
 namespace ext {
-
-// A key is visible if kv < length and kv <= q + diagonal.
-struct KeyLimits {
-  int length, diagonal;
-
-  EXT_DEVICE int end_for(int q) const { return min(length, q + diagonal + 1); }
-};
-
-struct AttentionSizes {
-  int heads, heads_per_kv_head, q_len;
-  KeyLimits keys;  // without kv_lengths
-};
 
 // Keeps or drops a probability by a hash of its position, so every kernel and layout sees one mask.
 // attention/dropout.py is the same function.
@@ -62,7 +51,7 @@ struct PerHead {
   EXT_DEVICE float or_one(int batch, int head) const { return data ? at(batch, head) : 1.f; }
 };
 
-// The Config's kLengths, kSinks, kDropout and kScales say which of these are present.
+// The Config's kLengths, kWindow, kSinks, kDropout and kScales say which of these are present.
 template <class Config>
 struct Extras {
   PerHead<typename Config::Length> lengths;
@@ -71,12 +60,20 @@ struct Extras {
   const i64* seed;
   u32 drop_below;
   float keep_scale;  // 1 / (1 - p)
-  int bottom_right;  // the diagonal ends on the last valid key
+  int bottom_right;  // the diagonals move with the last valid key
+  int lower_diagonal;
 
-  EXT_DEVICE KeyLimits limits(const AttentionSizes& sizes, int batch) const {
-    if constexpr (!Config::kLengths) return sizes.keys;
-    const int length = min(max(i64(lengths.at(batch, 0)), 0ll), i64(sizes.keys.length));
-    return {length, bottom_right ? length - sizes.q_len : sizes.keys.diagonal};
+  // PackedScheduler adds what it knows of a packed one.
+  EXT_DEVICE Sequence<Config> sequence(const AttentionSizes& sizes, int batch) const {
+    Sequence<Config> sequence = {sizes.keys};
+    int shift = 0;
+    if constexpr (Config::kLengths) {
+      sequence.length = min(max(i64(lengths.at(batch, 0)), 0ll), i64(sizes.keys.length));
+      if (bottom_right) shift = sequence.length - sizes.keys.length;
+    }
+    sequence.diagonal += shift;
+    if constexpr (Config::kWindow) sequence.lower_diagonal = lower_diagonal + shift;
+    return sequence;
   }
 
   EXT_DEVICE Dropout dropout(const AttentionSizes& sizes, int batch, int head) const {

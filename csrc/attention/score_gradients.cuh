@@ -22,12 +22,14 @@ struct BackwardInputs {
   Extras<Config> extras;
   QueryStats* stats;  // [batch, heads, padded_q_len]
   float* row_maxima;  // likewise. Zero, but for far rows: see sm80/row_statistics.cuh
-  u32* far_flag;      // BackwardStep::kFar if there are any
+  u32* far_flag;      // Step::kFar if there are any
   int padded_q_len;
   float scale, log2_scale;
   typename Config::ModArgs mod_args;
 
-  EXT_DEVICE i64 query_index(const BackwardStep& step, int q) const {
+  EXT_DEVICE i64 query_index(const BackwardStep<Config>& step, int q) const {
+    if constexpr (Config::kPacked)
+      return i64(step.head) * padded_q_len + (step.sequence.padded_origin + q);
     return (i64(step.batch) * sizes.heads + step.head) * padded_q_len + q;
   }
 };
@@ -38,7 +40,7 @@ struct StagedMods {
   StagedColumns<typename Config::MaskMod, Columns> mask;
 
   // Run by one whole warp.
-  EXT_DEVICE void fill(const typename Config::ModArgs& args, const BackwardStep& step) {
+  EXT_DEVICE void fill(const typename Config::ModArgs& args, const BackwardStep<Config>& step) {
     score.fill(args, step.batch, step.head, step.column_start);
     if (step.flags & Step::kNeedsMask) mask.fill(args, step.batch, step.head, step.column_start);
   }
@@ -75,7 +77,7 @@ class ScoreGradients {
   }
 
   // `row` is the thread's first, within the tile.
-  EXT_DEVICE void start_head(const Inputs& in, const BackwardStep& step, int row) {
+  EXT_DEVICE void start_head(const Inputs& in, const BackwardStep<Config>& step, int row) {
     row += step.row_start;
     score_mod_.start(in.mod_args, step.batch, step.head, row);
     dropout_ = in.extras.dropout(in.sizes, step.batch, step.head);
@@ -86,8 +88,8 @@ class ScoreGradients {
   }
 
   // A bit for each score that is masked out.
-  EXT_DEVICE u64 find_masked_out(const Inputs& in, const BackwardStep& step, const Staged& staged,
-                                 int row) const {
+  EXT_DEVICE u64 find_masked_out(const Inputs& in, const BackwardStep<Config>& step,
+                                 const Staged& staged, int row) const {
     static_assert(Columns <= 128, "a thread's scores have a bit each");
     const Corner corner(step, row);
     u64 masked_out = 0;
@@ -110,9 +112,12 @@ class ScoreGradients {
 #pragma unroll
       for (int r = 0; r < 2; ++r) {
         const int at = corner.row + Scores::row_offset(r);
-        const bool exists = at < (kKvStationary ? step.limits.length : in.sizes.q_len);
-        const int first = kKvStationary ? at - step.limits.diagonal : 0;
-        const int end = !exists ? 0 : kKvStationary ? in.sizes.q_len : step.limits.end_for(at);
+        const Sequence<Config>& sequence = step.sequence;
+        const bool exists = at < (kKvStationary ? sequence.length : sequence.query_end(in.sizes));
+        const int first = kKvStationary ? at - sequence.diagonal : sequence.begin_for(at);
+        const int end = !exists         ? (kKvStationary ? sequence.query_begin() : 0)
+                        : kKvStationary ? sequence.end_seeing(in.sizes, at)
+                                        : sequence.end_for(at);
         const u32 visible =
             columns_before(end - corner.column) & ~columns_before(first - corner.column);
         masked_out |= u64(~visible & columns_before(Columns)) << bit(r, 0);
@@ -123,7 +128,7 @@ class ScoreGradients {
 
   struct Context {
     const Inputs& in;
-    const BackwardStep& step;
+    const BackwardStep<Config>& step;
     const Staged& staged;
     const QueryStats* column_stats;  // of the step's queries, if they are its columns
     int row;
@@ -132,8 +137,7 @@ class ScoreGradients {
 
   // Whether a step needs the slower form of `exponentiate` and `finish`.
   static EXT_DEVICE bool is_irregular(u32 flags) {
-    return flags &
-           (Step::kNeedsMask | Step::kBoundary | (ScoreMod::kActive ? BackwardStep::kFar : 0));
+    return flags & (Step::kNeedsMask | Step::kBoundary | (ScoreMod::kActive ? Step::kFar : 0));
   }
 
   // Turns the logits into the scores that the softmax saw.
@@ -152,7 +156,7 @@ class ScoreGradients {
   // Comes before `exponentiate` or `finish`. With a score_mod, those subtract the maxima
   // themselves.
   EXT_DEVICE void subtract_row_maxima(const Context& at, u32 flags, Scores& logits) const {
-    if (ScoreMod::kActive || !(flags & BackwardStep::kFar)) return;
+    if (ScoreMod::kActive || !(flags & Step::kFar)) return;
     const FarRows far = {true, true, first_row_max(at)};
     logits.for_each([&](float& x, int r, int i) { x = far.relative(x, r, i); });
   }
@@ -276,7 +280,7 @@ class ScoreGradients {
   struct Corner {
     int row, column, distance;
 
-    EXT_DEVICE Corner(const BackwardStep& step, int row_in_tile)
+    EXT_DEVICE Corner(const BackwardStep<Config>& step, int row_in_tile)
         : row(step.row_start + row_in_tile),
           column(step.column_start + Scores::first_column()),
           distance(opaque(kKvStationary ? row - column : column - row)) {}
@@ -315,12 +319,12 @@ class ScoreGradients {
     const int query =
         kKvStationary ? at.step.column_start + Scores::first_column() : at.step.row_start + at.row;
     // The one step of a tile that sees nothing lies beyond the queries.
-    return at.in.row_maxima +
-           at.in.query_index(at.step, at.step.flags & BackwardStep::kEmpty ? 0 : query);
+    const int within = at.step.flags & Step::kEmpty ? at.step.sequence.query_begin() : query;
+    return at.in.row_maxima + at.in.query_index(at.step, within);
   }
 
   static EXT_DEVICE FarRows far_rows(const Context& at) {
-    return {ScoreMod::kActive, bool(at.step.flags & BackwardStep::kFar), first_row_max(at)};
+    return {ScoreMod::kActive, bool(at.step.flags & Step::kFar), first_row_max(at)};
   }
 
   struct alignas(16) TwoQueries {

@@ -17,6 +17,11 @@ struct RowTensor {
   }
 };
 
+// The rows before `end` of one batch entry.
+struct StoredRows {
+  int batch, end;
+};
+
 using RowInput = RowTensor<const u16>;  // rows start at multiples of 16 bytes
 using RowOutput = RowTensor<u16>;
 

@@ -70,7 +70,7 @@ struct AttentionBackward {
     Buffers<Tile<kRows, kGradientChunk>, kFusedDq * Gradients::kChunks> d_scores;
     Buffers<OutgoingDq[2], 4 * kFusedDq> outgoing;
     alignas(16) QueryStats stats[Config::kStages][kColumns];
-    BackwardStep steps[kSteps];
+    BackwardStep<Config> steps[kSteps];
     typename Gradients::Staged staged[kSteps];
     Pipeline<kSteps> step_pipeline;
     Pipeline<Config::kRowStages> row_pipeline;
@@ -80,7 +80,7 @@ struct AttentionBackward {
     ZeroFill zero_fill;
     Tmem<512, 4> tmem;
 
-    EXT_DEVICE const BackwardStep& await_step(u32 n) {
+    EXT_DEVICE const BackwardStep<Config>& await_step(u32 n) {
       step_pipeline.wait_full(n);
       return steps[n % kSteps];
     }
@@ -89,6 +89,7 @@ struct AttentionBackward {
 
   static EXT_DEVICE void run(const Params& params) {
     Shared& shared = dynamic_shared<Shared>();
+    if (!params.scheduler.has_tile_for_cta()) return;
     const int warp = warp_index();
     if (warp == 13 && elect_one()) {
       shared.step_pipeline.init(4 + 8);
@@ -117,7 +118,7 @@ struct AttentionBackward {
   static EXT_DEVICE void find_gradients(const Params& params, Shared& shared) {
     Gradients gradients(params.in, shared.tmem.own_lanes());
     for (u32 n = 0;; ++n) {
-      const BackwardStep& step = shared.await_step(n);
+      const BackwardStep<Config>& step = shared.await_step(n);
       const u32 flags = __shfl_sync(kAllLanes, step.flags, 0);
       if (flags & Step::kEnd) return;
       if (Config::kKvStationary) shared.qk_pipeline.wait_full(n);  // for the QueryStats
@@ -239,7 +240,7 @@ struct AttentionBackward {
 
     EXT_DEVICE void run() {
       for (u32 n = 0, tile = 0;; ++n) {
-        const BackwardStep& step = shared.await_step(n);
+        const BackwardStep<Config>& step = shared.await_step(n);
         const u32 flags = __shfl_sync(kAllLanes, step.flags, 0);
         if (flags & Step::kEnd) break;
         if constexpr (kFusedDq) add_dq(n, step, flags);
@@ -251,14 +252,14 @@ struct AttentionBackward {
     }
 
     // All of it goes to registers first, since the next dP may be waiting for its columns.
-    EXT_DEVICE void add_dq(u32 n, const BackwardStep& step, u32 flags) {
+    EXT_DEVICE void add_dq(u32 n, const BackwardStep<Config>& step, u32 flags) {
       constexpr int kDims = Config::kOutgoingDims, kParts = kQkWidth / kDims;
       Fragment<kQkWidth> halves[2];
       shared.dq_pipeline.wait_full(n);
       fence_after_barrier();
       load(halves, shared.tmem.own_lanes() + kDqColumn);
       hand_over(shared.dq_pipeline.empty(n));
-      if (flags & BackwardStep::kEmpty) return;
+      if (flags & Step::kEmpty) return;
       const int warp = warp_index();
       const i64 query = params.in.query_index(step, step.column_start + 32 * warp);
 #pragma unroll
@@ -272,7 +273,7 @@ struct AttentionBackward {
         for (int i = 0; i < kDims / 8; ++i) outgoing[32 * i + thread_index() % 32] = values[i];
         fence_async_proxy();
         __syncwarp();
-        if (elect_one()) {
+        if (has_dq_acc(step, step.column_start + 32 * warp + 16 * half) && elect_one()) {
           bulk_add(dq_acc_at<kQkWidth>(params.dq_acc, query + 16 * half, dim), outgoing,
                    sizeof(outgoing));
         }
@@ -280,7 +281,7 @@ struct AttentionBackward {
       }
     }
 
-    EXT_DEVICE void store_tile(u32 tile, const BackwardStep& step) {
+    EXT_DEVICE void store_tile(u32 tile, const BackwardStep<Config>& step) {
       const u32 tmem = shared.tmem.own_lanes();
       shared.acc_pipeline.wait_full(tile);
       fence_after_barrier();

@@ -46,6 +46,7 @@ struct PairedBlocks {
   }
 
   struct Row {
+    static constexpr bool kEveryBlock = true;
     const PairedBlocks& blocks;
     QueryTile tile;
     int count;
@@ -91,7 +92,7 @@ struct AttentionForward {
     AttentionOutput output;
     AttentionSizes sizes;
     Extras<Config> extras;
-    TileScheduler scheduler;
+    typename Config::Scheduler scheduler;
     PairedBlocks<typename Config::Blocks, kHalves> blocks;
     float log2_scale;  // applied after the score_mod
     typename Config::ModArgs mod_args;
@@ -101,7 +102,7 @@ struct AttentionForward {
     QkTile q[kQStages], k[kKStages];
     VTile v[kVStages];
     float factors[kHalves][kHalf];
-    Step steps[kSteps][kHalves];
+    ForwardStep<Config> steps[kSteps][kHalves];
     ColumnVectors<ScoreMod, kKeys> score_columns[kSteps];
     ColumnVectors<MaskMod, kKeys> mask_columns[kSteps];
     Pipeline<kSteps> step_pipeline;
@@ -114,7 +115,7 @@ struct AttentionForward {
     ZeroFill zero_fill;
     Tmem<512, 4> tmem;
 
-    EXT_DEVICE const Step& await_step(u32 n, int half = 0) {
+    EXT_DEVICE const ForwardStep<Config>& await_step(u32 n, int half = 0) {
       step_pipeline.wait_full(n);
       return steps[n % kSteps][half];
     }
@@ -123,6 +124,7 @@ struct AttentionForward {
 
   static EXT_DEVICE void run(const Params& params) {
     Shared& shared = dynamic_shared<Shared>();
+    if (!params.scheduler.has_tile_for_cta()) return;
     const int warp = warp_index();
     if (warp == 13 && elect_one()) {
       prefetch_tensor_map(params.q);
@@ -153,49 +155,52 @@ struct AttentionForward {
 
   static EXT_DEVICE void schedule(const Params& params, Shared& shared) {
     u32 n = 0;
-    const auto publish = [&](const Step& step) {
+    const auto publish = [&](const ForwardStep<Config>& step) {
       const auto [batch, head, q_start] = step.tile;
       const u32 slot = shared.step_pipeline.stage(n), lane = threadIdx.x % 32;
-      const Step own = of_half(params, step, lane % kHalves);
+      const ForwardStep<Config> own = of_half(params, step, lane % kHalves);
+      const MappedRows queries = step.sequence.mapped_queries(params.sizes, batch);
       if ((step.flags & Step::kFirst) && lane < kHalves)
-        QkTile::prefetch(params.q, own.tile.q_start, head, batch);
+        QkTile::prefetch(params.q, own.tile.q_start + queries.row_shift, head, queries.batch);
       shared.step_pipeline.wait_empty(n);
       if (lane < kHalves) shared.steps[slot][lane] = own;
       if (!(step.flags & Step::kEnd)) shared.score_columns[slot].fill(params.mod_args, step);
       if (step.flags & Step::kNeedsMask) shared.mask_columns[slot].fill(params.mod_args, step);
       shared.step_pipeline.full(n++).arrive_as_warp();
     };
-    schedule_own_tiles<kRows, kKeys>(params, publish);
+    schedule_own_tiles<kRows, kKeys, Config>(params, publish);
   }
 
   // A half that does not see the block treats all of it as beyond the boundary.
-  static EXT_DEVICE Step of_half(const Params& params, Step step, int half) {
+  static EXT_DEVICE ForwardStep<Config> of_half(const Params& params, ForwardStep<Config> step,
+                                                int half) {
     const BlockState state = step.flags & Step::kNeedsMask
                                  ? params.blocks.of_half(step.tile, half, step.kv_start)
                                  : kFull;
     step.tile.q_start += kHalf * half;
-    if (state == kMaskedOut) step.limits.diagonal = -step.tile.q_start - kHalf;
+    if (state == kMaskedOut) step.sequence.diagonal = -step.tile.q_start - kHalf;
     step.flags &= ~(Step::kNeedsMask | Step::kBoundary);
     if (state == kPartial) step.flags |= Step::kNeedsMask;
-    if (step.kv_start + kKeys > step.limits.end_for(step.tile.q_start))
+    if (step.sequence.cuts(step.tile.q_start, kHalf, step.kv_start, kKeys))
       step.flags |= Step::kBoundary;
     return step;
   }
 
   // In the order of use, in which a single half's V follows the next K.
   static EXT_DEVICE void load(const Params& params, Shared& shared) {
-    Step previous;
+    ForwardStep<Config> previous;
     for (u32 n = 0, halves = 0;; ++n) {
-      const Step step = shared.await_step(n);
+      const ForwardStep<Config> step = shared.await_step(n);
       const bool has_work = !(step.flags & Step::kEnd);
       if (has_work) {
         shared.step_pipeline.empty(n).arrive();
         load_keys(params, shared, step, n);
+        const MappedRows queries = step.sequence.mapped_queries(params.sizes, step.tile.batch);
+        const int row = step.tile.q_start + queries.row_shift;
         for (int half = 0; half < kHalves && (step.flags & Step::kFirst); ++half, ++halves) {
           shared.q_pipeline.wait_empty(halves);
           shared.q[halves % kQStages].load(params.q, shared.q_pipeline.full(halves),
-                                           step.tile.q_start + kHalf * half, step.tile.head,
-                                           step.tile.batch);
+                                           row + kHalf * half, step.tile.head, queries.batch);
         }
       }
       if (kHalves == 1 && n > 0) load_values(params, shared, previous, n - 1);
@@ -205,20 +210,23 @@ struct AttentionForward {
     }
   }
 
-  static EXT_DEVICE void load_keys(const Params& params, Shared& shared, const Step& step, u32 n) {
+  static EXT_DEVICE void load_keys(const Params& params, Shared& shared,
+                                   const ForwardStep<Config>& step, u32 n) {
     const int kv_head = u32(step.tile.head) / params.sizes.heads_per_kv_head;
+    const MappedRows keys = step.sequence.mapped_keys(params.sizes, step.tile.batch);
     shared.k_pipeline.wait_empty(n);
-    shared.k[n % kKStages].load(params.k, shared.k_pipeline.full(n), step.kv_start, kv_head,
-                                step.tile.batch);
+    shared.k[n % kKStages].load(params.k, shared.k_pipeline.full(n), step.kv_start + keys.row_shift,
+                                kv_head, keys.batch);
   }
 
-  static EXT_DEVICE void load_values(const Params& params, Shared& shared, const Step& step,
-                                     u32 n) {
+  static EXT_DEVICE void load_values(const Params& params, Shared& shared,
+                                     const ForwardStep<Config>& step, u32 n) {
     const int kv_head = u32(step.tile.head) / params.sizes.heads_per_kv_head;
+    const MappedRows keys = step.sequence.mapped_keys(params.sizes, step.tile.batch);
     shared.v_pipeline.wait_empty(n);
-    shared.zero_fill.template load<Config::kLengths>(shared.v[n % kVStages], params.v,
-                                                     shared.v_pipeline.full(n), step.kv_start,
-                                                     kv_head, step.tile.batch, step.limits.length);
+    shared.zero_fill.template load<Config::kLengths>(
+        shared.v[n % kVStages], params.v, shared.v_pipeline.full(n), step.kv_start + keys.row_shift,
+        kv_head, keys.batch, step.sequence.length);
   }
 
   struct MmaWarp {
@@ -310,7 +318,7 @@ struct AttentionForward {
     Softmax softmax(params.mod_args, params.extras, params.log2_scale);
     const u32 tmem = shared.tmem.own_lanes();
     for (u32 n = 0, item = half;; ++n) {
-      const Step& step = shared.await_step(n, half);
+      const ForwardStep<Config>& step = shared.await_step(n, half);
       const u32 flags = __shfl_sync(kAllLanes, step.flags, 0), slot = n % kSteps;
       if (flags & Step::kEnd) return;
       if (flags & Step::kFirst) softmax.start_tile(params.sizes, step.tile);
@@ -329,6 +337,7 @@ struct AttentionForward {
       if (flags & Step::kLast) {
         const RowPair factors =
             store_totals<WholeRow<kKeys>>(params.output, params.sizes, params.extras, step.tile,
+                                          step.sequence.queries(params.sizes, step.tile.batch),
                                           softmax.query(), softmax.totals());
         shared.acc_pipeline.wait_empty(item);
         shared.factors[half][thread_index() % kHalf] = factors.of[0];
@@ -341,14 +350,14 @@ struct AttentionForward {
 
   static EXT_DEVICE void store(const Params& params, Shared& shared, int warp) {
     for (u32 n = 0, item = 0;; ++n) {
-      const Step& step = shared.await_step(n);
+      const ForwardStep<Config>& step = shared.await_step(n);
       const u32 flags = __shfl_sync(kAllLanes, step.flags, 0);
       if (flags & Step::kEnd) break;
 #pragma unroll 1
       for (int half = 0; half < kHalves && (flags & Step::kLast); ++half, ++item) {
         shared.acc_pipeline.wait_full(item);
         fence_after_barrier();
-        store_half(params, shared, step.tile, half, 32 * warp);
+        store_half(params, shared, step, half, 32 * warp);
         hand_over(shared.acc_pipeline.empty(item));
       }
       shared.step_pipeline.empty(n).arrive_as_warp();
@@ -356,23 +365,25 @@ struct AttentionForward {
     shared.tmem.free();
   }
 
-  static EXT_DEVICE void store_half(const Params& params, Shared& shared, QueryTile tile, int half,
-                                    int first_row) {
+  static EXT_DEVICE void store_half(const Params& params, Shared& shared,
+                                    const ForwardStep<Config>& step, int half, int first_row) {
+    const QueryTile tile = step.tile;
+    const StoredRows queries = step.sequence.queries(params.sizes, tile.batch);
     constexpr int kWholeParts = Config::kVDim / 32, kRest = Config::kVDim % 32;
 #pragma unroll 1
     for (int part = 0; part < 2 * kWholeParts; ++part)
-      store_part<32>(params, shared, tile, half, first_row + part % 2 * 16, part / 2 * 32);
+      store_part<32>(params, shared, tile, queries, half, first_row + part % 2 * 16, part / 2 * 32);
     if constexpr (kRest > 0) {
 #pragma unroll 1
       for (int row = 0; row < 32; row += 16)
-        store_part<kRest>(params, shared, tile, half, first_row + row, 32 * kWholeParts);
+        store_part<kRest>(params, shared, tile, queries, half, first_row + row, 32 * kWholeParts);
     }
   }
 
   // Sixteen rows.
   template <int Columns>
-  static EXT_DEVICE void store_part(const Params& params, Shared& shared, QueryTile tile, int half,
-                                    int first_row, int column) {
+  static EXT_DEVICE void store_part(const Params& params, Shared& shared, QueryTile tile,
+                                    StoredRows queries, int half, int first_row, int column) {
     Fragment<32> acc;
     start_loading(acc, shared.tmem.first() + (first_row << 16) + kAccColumn + 128 * half + column,
                   0);
@@ -382,9 +393,8 @@ struct AttentionForward {
     output.data += column;
     await_loads();
     fence_operand(acc.values);
-    store_rows<typename Config::Output, Columns, Config::kVDim>(output, tile.batch, tile.head,
-                                                                tile.q_start + kHalf * half + row,
-                                                                params.sizes.q_len, acc, factors);
+    store_rows<typename Config::Output, Columns, Config::kVDim>(
+        output, queries, tile.head, tile.q_start + kHalf * half + row, acc, factors);
   }
 };
 

@@ -26,7 +26,7 @@ class StepGradients {
   struct Staged {
     StagedMods<Config, kGradientChunk> chunks[kChunks];
 
-    EXT_DEVICE void fill(const typename Config::ModArgs& args, const BackwardStep& step) {
+    EXT_DEVICE void fill(const typename Config::ModArgs& args, const BackwardStep<Config>& step) {
 #pragma unroll 1
       for (int i = 0; i < kChunks; ++i) chunks[i].fill(args, at_chunk(step, i));
     }
@@ -38,7 +38,7 @@ class StepGradients {
   template <class Shared>
   EXT_DEVICE void take_step(Shared& shared, u32 n, u32 flags) {
     const Visit<Shared> visit = {*this, shared, n, flags, Arithmetic::is_irregular(flags)};
-    if (flags & BackwardStep::kNewHead) arithmetic_.start_head(in_, visit.step(), first_row());
+    if (flags & Step::kNewHead) arithmetic_.start_head(in_, visit.step(), first_row());
     if constexpr (Arithmetic::kHasTwoPhases && !Config::kCostlyScores) {
       visit.in_two_phases();
     } else {
@@ -54,7 +54,7 @@ class StepGradients {
     return warp % 4 * 32 + warp / 8 * 16 + Chunk::first_row();
   }
 
-  static EXT_DEVICE BackwardStep at_chunk(BackwardStep step, int chunk) {
+  static EXT_DEVICE BackwardStep<Config> at_chunk(BackwardStep<Config> step, int chunk) {
     step.column_start += kGradientChunk * chunk;
     return step;
   }
@@ -126,7 +126,7 @@ class StepGradients {
       if (Config::kQkGradient) hand_over_d_scores();
     }
 
-    EXT_DEVICE const BackwardStep& step() const {
+    EXT_DEVICE const BackwardStep<Config>& step() const {
       return shared.steps[shared.step_pipeline.stage(n)];
     }
 

@@ -20,8 +20,8 @@ template <class Mod, int Keys>
 struct ColumnVectors {
   StagedColumns<Mod, kChunkKeys> chunks[Keys / kChunkKeys];
 
-  template <class Args>
-  EXT_DEVICE void fill(const Args& args, const Step& step) {
+  template <class Args, class Config>
+  EXT_DEVICE void fill(const Args& args, const ForwardStep<Config>& step) {
 #pragma unroll 1
     for (int i = 0; i < Keys / kChunkKeys * Mod::kHasColumns; ++i) {
       chunks[i].fill(args, step.tile.batch, step.tile.head, step.kv_start + kChunkKeys * i);
@@ -65,14 +65,14 @@ class RowSoftmax {
     rises_ = rises.of_any_position(args_, 0) == 0;
   }
 
-  EXT_DEVICE void fetch(const Step& step) { score_mod_.fetch(args_, step.kv_start); }
+  EXT_DEVICE void fetch(const ForwardStep<Config>& step) { score_mod_.fetch(args_, step.kv_start); }
 
   // The probabilities replace the scores. Only if a maximum has grown enough does it call
   // await_acc, and rescale the accumulator.
   template <class AwaitAcc>
-  EXT_DEVICE void exponentiate(const Step& step, u32 flags, const ScoreColumns& score_columns,
-                               const MaskColumns& mask_columns, u32 address, u32 acc,
-                               AwaitAcc await_acc, Barrier& early_probs) {
+  EXT_DEVICE void exponentiate(const ForwardStep<Config>& step, u32 flags,
+                               const ScoreColumns& score_columns, const MaskColumns& mask_columns,
+                               u32 address, u32 acc, AwaitAcc await_acc, Barrier& early_probs) {
     const bool is_masked = MaskMod::kActive && (flags & Step::kNeedsMask);
     const bool is_modified = Config::kCostlyScores || is_masked;
     if (is_modified) modify_in_place(step, is_masked, score_columns, mask_columns, address);
@@ -83,7 +83,7 @@ class RowSoftmax {
       // A monotone mod takes the extreme logit to the largest score.
       if (Config::kMonotone) largest = score_mod_.of_any_position(args_, largest * logit_scale_);
     }
-    if (flags & Step::kBoundary) mask_boundary(scores, step.limits, q_, step.kv_start);
+    if (flags & Step::kBoundary) mask_boundary(scores, step.sequence, q_, step.kv_start);
     if (!kHasLoadReduce || !(Config::kMonotone || is_modified) || (flags & Step::kBoundary)) {
       largest = tree_max<Keys>([&](int i) { return scores.values[i]; });
     }
@@ -111,13 +111,14 @@ class RowSoftmax {
   }
 
  private:
-  EXT_DEVICE void modify(ChunkMod<ScoreMod>& mod, Chunk& chunk, int i, const Step& step,
-                         const ScoreColumns& columns) const {
+  EXT_DEVICE void modify(ChunkMod<ScoreMod>& mod, Chunk& chunk, int i,
+                         const ForwardStep<Config>& step, const ScoreColumns& columns) const {
     if (Config::kScales) chunk.scale_rows({logit_scale_});
     mod.apply(args_, columns.chunks[i], chunk, q_, step.kv_start + kChunkKeys * i);
   }
 
-  EXT_DEVICE void modify(Scores& scores, const Step& step, const ScoreColumns& columns) {
+  EXT_DEVICE void modify(Scores& scores, const ForwardStep<Config>& step,
+                         const ScoreColumns& columns) {
 #pragma unroll
     for (int i = 0; i < kChunks; ++i) {
       ChunkMod<ScoreMod> fetched = score_mod_;
@@ -126,7 +127,7 @@ class RowSoftmax {
     }
   }
 
-  EXT_DEVICE void modify_in_place(const Step& step, bool is_masked,
+  EXT_DEVICE void modify_in_place(const ForwardStep<Config>& step, bool is_masked,
                                   const ScoreColumns& score_columns,
                                   const MaskColumns& mask_columns, u32 address) {
     ChunkMod<MaskMod> mask;

@@ -45,7 +45,7 @@ struct AttentionBackward {
     RowInput qk_rows, v_rows, qk_columns, v_columns;
     RowOutput d_qk, d_v;
     float4* dq_acc;
-    TileScheduler scheduler;
+    typename Config::Scheduler scheduler;
     typename Config::Blocks blocks;
     BackwardInputs<Config> in;
   };
@@ -62,13 +62,14 @@ struct AttentionBackward {
     Stage stages[kStages];
     Buffers<VRows, kQkGradient> v_rows;
     Buffers<Tile<kRows, kColumns>, kFusedDq + kPaired> transposed;  // dS, then P
-    BackwardStep steps[kSteps];
-    BackwardBlockIterator<kRows, kColumns, kKvStationary> iterator;
+    BackwardStep<Config> steps[kSteps];
+    BackwardBlockIterator<Config, kRows, kColumns, kKvStationary> iterator;
   };
   static_assert(sizeof(Shared) <= Config::kSharedBytes, "the launch has too little shared memory");
 
   static EXT_DEVICE void run(const Params& p) {
     Shared& shared = dynamic_shared<Shared>();
+    if (!p.scheduler.has_tile_for_cta()) return;
     if (threadIdx.x < 32) {
       advance_iterator(p, shared, {p.in.sizes, p.in.extras, p.scheduler, blockIdx.x}, 0);
     }
@@ -106,7 +107,7 @@ struct AttentionBackward {
     }
 #pragma unroll
     for (int f = 0; f < kFragments; ++f) {
-      const BackwardStep& step = shared.steps[n % kSteps];
+      const BackwardStep<Config>& step = shared.steps[n % kSteps];
       if constexpr (kPaired) {
         if (half()) store_value_gradient(p.in, step, first_row(f), p.d_v, qk_acc[f]);
       } else if (kVGradient) {
@@ -120,7 +121,7 @@ struct AttentionBackward {
   static EXT_DEVICE int own_row() { return thread_index() / 32 / kHalves * 16 * kFragments; }
   static EXT_DEVICE int first_row(int f) { return own_row() + 16 * f + Scores::first_row(); }
 
-  static EXT_DEVICE BackwardStep half_of(BackwardStep step, int which) {
+  static EXT_DEVICE BackwardStep<Config> half_of(BackwardStep<Config> step, int which) {
     step.column_start += which * kOwnColumns;
     return step;
   }
@@ -130,7 +131,7 @@ struct AttentionBackward {
                                         Gradients (&gradients)[kFragments],
                                         Operand<kOwnColumns> (&probs)[kFragments],
                                         Operand<kOwnColumns> (&d_scores)[kFragments]) {
-    const BackwardStep step = half_of(shared.steps[n % kSteps], half());
+    const BackwardStep<Config> step = half_of(shared.steps[n % kSteps], half());
     const Stage& stage = shared.stages[n % kStages];
     const auto& mods = stage.mods[half()];
     const int column = half() * kOwnColumns;
@@ -138,7 +139,7 @@ struct AttentionBackward {
     u64 masked_out[kFragments] = {};
 #pragma unroll
     for (int f = 0; f < kFragments; ++f) {
-      if (step.flags & BackwardStep::kNewHead) gradients[f].start_head(p.in, step, first_row(f));
+      if (step.flags & Step::kNewHead) gradients[f].start_head(p.in, step, first_row(f));
       if (irregular) masked_out[f] = gradients[f].find_masked_out(p.in, step, mods, first_row(f));
     }
     Scores scores[kFragments] = {}, d_probs[kFragments] = {};
@@ -160,7 +161,7 @@ struct AttentionBackward {
   // Run by one whole warp.
   static EXT_DEVICE void advance_iterator(const Params& p, Shared& shared,
                                           decltype(Shared::iterator) iterator, u32 n) {
-    const u32 far = n == 0 ? *p.in.far_flag : iterator.step.flags & BackwardStep::kFar;
+    const u32 far = n == 0 ? *p.in.far_flag : iterator.step.flags & Step::kFar;
     iterator.step.flags =
         iterator.advance(p.in.sizes, p.blocks) ? iterator.step.flags | far : Step::kEnd;
     __syncwarp();
@@ -169,22 +170,24 @@ struct AttentionBackward {
   }
 
   static EXT_DEVICE void load_rows(const Params& p, Shared& shared) {
-    const BackwardStep& step = shared.steps[0];
+    const BackwardStep<Config>& step = shared.steps[0];
     const int head = kKvStationary ? step.kv_head : step.head;
-    const int end = kKvStationary ? step.limits.length : p.in.sizes.q_len;
-    shared.qk_rows.template load<kThreads>(p.qk_rows, step.batch, head, step.row_start, end);
+    const StoredRows rows = kKvStationary ? step.sequence.keys(step.batch)
+                                          : step.sequence.queries(p.in.sizes, step.batch);
+    shared.qk_rows.template load<kThreads>(p.qk_rows, rows, head, step.row_start);
     if constexpr (kQkGradient)
-      shared.v_rows[0].template load<kThreads>(p.v_rows, step.batch, head, step.row_start, end);
+      shared.v_rows[0].template load<kThreads>(p.v_rows, rows, head, step.row_start);
   }
 
   static EXT_DEVICE void load_columns(const Params& p, Shared& shared, u32 n) {
-    const BackwardStep step = shared.steps[n % kSteps];
+    const BackwardStep<Config> step = shared.steps[n % kSteps];
     if (step.flags & Step::kEnd) return;
     Stage& stage = shared.stages[n % kStages];
     const int head = kKvStationary ? step.head : step.kv_head;
-    const int end = kKvStationary ? p.in.sizes.q_len : step.limits.length;
-    stage.qk.template load<kThreads>(p.qk_columns, step.batch, head, step.column_start, end);
-    stage.v.template load<kThreads>(p.v_columns, step.batch, head, step.column_start, end);
+    const StoredRows rows = kKvStationary ? step.sequence.queries(p.in.sizes, step.batch)
+                                          : step.sequence.keys(step.batch);
+    stage.qk.template load<kThreads>(p.qk_columns, rows, head, step.column_start);
+    stage.v.template load<kThreads>(p.v_columns, rows, head, step.column_start);
     if (const int q = 2 * thread_index(); kKvStationary && q < kColumns) {
       copy_16_bytes(shared_address(stage.stats + q),
                     p.in.stats + p.in.query_index(step, step.column_start + q), 16);
@@ -194,7 +197,8 @@ struct AttentionBackward {
       stage.mods[half()].fill(p.in.mod_args, half_of(step, half()));
   }
 
-  static EXT_DEVICE void add_to_queries(const Params& p, Shared& shared, const BackwardStep& step) {
+  static EXT_DEVICE void add_to_queries(const Params& p, Shared& shared,
+                                        const BackwardStep<Config>& step) {
     const int warp = thread_index() / 32;
     const int own_query = warp % (kColumns / 32) * 32, own_dim = warp / (kColumns / 32) * kOwnDims;
     const auto& d_scores = shared.transposed[0];
@@ -206,8 +210,9 @@ struct AttentionBackward {
     accumulate<Element, kRows>(acc, transposed, shared.qk_rows, own_dim);
 #pragma unroll
     for (int f = 0; f < 2; ++f) {
-      const i64 query = p.in.query_index(step, step.column_start + own_query + 16 * f);
-      add_to_dq_acc(dq_acc_at<kDqAccDim>(p.dq_acc, query, own_dim), acc[f]);
+      const int q = step.column_start + own_query + 16 * f;
+      if (has_dq_acc(step, q))
+        add_to_dq_acc(dq_acc_at<kDqAccDim>(p.dq_acc, p.in.query_index(step, q), own_dim), acc[f]);
     }
   }
 };

@@ -99,11 +99,14 @@ struct AttentionDecode {
     EXT_DEVICE ChunkIterator(const Params& p, const PackedTile& tile)
         : p_(p),
           tile_(tile),
-          limits_(p.results.extras.limits(p.results.sizes, tile.batch)),
-          end_(max(limits_.end_for(tile.q_len - 1), 0)),
+          sequence_(p.results.extras.sequence(p.results.sizes, tile.batch)),
+          end_(max(sequence_.end_for(tile.q_len - 1), 0)),
           examined_(blockIdx.x / p.tiles * kWarps + threadIdx.x / 32) {
       count_ = (end_ + kKeys - 1) / kKeys;
-      if (!p.lists.partial.counts) return;
+      if (!p.lists.partial.counts) {
+        examined_ += u32(sequence_.begin_for(0)) / kKeys;
+        return;
+      }
       partial_count_ = p.lists.partial.count(tile.batch, tile.first_head, 0);
       count_ = (partial_count_ + p.lists.full.count(tile.batch, tile.first_head, 0)) *
                chunks_per_block();
@@ -123,14 +126,18 @@ struct AttentionDecode {
         Chunk chunk = {__shfl_sync(kAllLanes, candidate_.start, lane),
                        __shfl_sync(kAllLanes, candidate_.end, lane)};
         const bool masked = MaskMod::kActive && __shfl_sync(kAllLanes, candidate_.masked_out, lane);
-        if (!masked && chunk.start + kKeys <= min(chunk.end, limits_.end_for(0))) return chunk;
+        const bool is_in_window =
+            !Config::kWindow || chunk.start >= sequence_.begin_for(tile_.q_len - 1);
+        if (!masked && is_in_window && chunk.start + kKeys <= min(chunk.end, sequence_.end_for(0)))
+          return chunk;
 #pragma unroll(MaskMod::kRolled ? 1 : Scores::kPerRow)
         for (int i = 0; i < Scores::kPerRow; ++i) {
           const int kv = chunk.start + Scores::first_column() + Scores::column_offset(i);
 #pragma unroll
           for (int r = 0; r < 2; ++r) {
             const bool masked_out =
-                kv >= min(chunk.end, limits_.end_for(rows[r].q)) ||
+                kv >= min(chunk.end, sequence_.end_for(rows[r].q)) ||
+                (Config::kWindow && kv < sequence_.begin_for(rows[r].q)) ||
                 (masked && rows[r].mask_mod.apply(p_, 0.f, rows[r].q, kv) != 0.f);
             chunk.masked_out |= u32(masked_out) << (2 * i + r);
           }
@@ -160,7 +167,7 @@ struct AttentionDecode {
 
     const Params& p_;
     const PackedTile& tile_;
-    const KeyLimits limits_;
+    const Sequence<Config> sequence_;
     const int end_;
     int examined_, count_, partial_count_ = 0;
     u32 waiting_ = 0;
@@ -223,8 +230,8 @@ struct AttentionDecode {
   template <class Stage, class... Policy>
   static EXT_DEVICE void load(const Params& p, Stage& stage, int batch, int head, Chunk chunk,
                               Policy... policy) {
-    stage.k.template load<32>(p.k, batch, head, chunk.start, chunk.end, policy...);
-    stage.v.template load<32>(p.v, batch, head, chunk.start, chunk.end, policy...);
+    stage.k.template load<32>(p.k, {batch, chunk.end}, head, chunk.start, policy...);
+    stage.v.template load<32>(p.v, {batch, chunk.end}, head, chunk.start, policy...);
   }
 
   // Turns logits into probabilities. Returns the factors for the accumulators so far.

@@ -27,7 +27,7 @@ struct AttentionForward {
     AttentionOutput output;
     AttentionSizes sizes;
     Extras<Config> extras;
-    TileScheduler scheduler;
+    typename Config::Scheduler scheduler;
     typename Config::Blocks blocks;
     float log2_scale;  // applied after the score_mod
     typename Config::ModArgs mod_args;
@@ -52,24 +52,28 @@ struct AttentionForward {
 
   static EXT_DEVICE void run(const Params& p) {
     Shared& shared = dynamic_shared<Shared>();
-    const QueryTile tile = p.scheduler.template locate<kRows>(blockIdx.x, p.sizes.heads);
+    if (!p.scheduler.has_tile_for_cta()) return;
+    const auto located =
+        p.scheduler.template locate<kRows, /*ByKeys=*/false>(blockIdx.x, p.sizes, p.extras);
+    const QueryTile tile = located.tile;
+    const Sequence<Config> sequence = located.sequence;
     const int kv_head = u32(tile.head) / p.sizes.heads_per_kv_head;
-    const KeyLimits limits = p.extras.limits(p.sizes, tile.batch);
+    const StoredRows queries = sequence.queries(p.sizes, tile.batch);
     const auto own_row = [] { return thread_index() / 32 * 16 * kFragments; };
     const auto first_query = [&](int f) {
       return tile.q_start + own_row() + 16 * f + Accumulator::first_row();
     };
     const auto load_keys = [&](KeyBlock block) {
       if (block.state == kMaskedOut) return;
-      shared.k.template load<kThreads>(p.k, tile.batch, kv_head, block.kv_start, limits.length);
+      shared.k.template load<kThreads>(p.k, sequence.keys(tile.batch), kv_head, block.kv_start);
       commit_copies();
     };
 
-    const int kv_end = max(limits.end_for(min(tile.q_start + kRows, p.sizes.q_len) - 1), 0);
-    BlockIterator iterator(p.blocks.template open<kRows, kKeys>(tile, kv_end), kv_end);
+    const KeyRange keys = keys_seen_by<kRows, kKeys>(p.sizes, sequence, tile.q_start);
+    BlockIterator iterator(p.blocks.template open<kRows, kKeys>(tile, keys.end), keys);
     KeyBlock next = iterator.next();
     if (next.state != kMaskedOut) {
-      shared.q.template load<kThreads>(p.q, tile.batch, tile.head, tile.q_start, p.sizes.q_len);
+      shared.q.template load<kThreads>(p.q, queries, tile.head, tile.q_start);
     }
     load_keys(next);
     Accumulator acc[kFragments] = {};
@@ -87,7 +91,7 @@ struct AttentionForward {
       const bool masked = MaskMod::kActive && next.state == kPartial;
       await_copies<0>();
       __syncthreads();
-      shared.v.template load<kThreads>(p.v, tile.batch, kv_head, kv_start, limits.length);
+      shared.v.template load<kThreads>(p.v, sequence.keys(tile.batch), kv_head, kv_start);
       commit_copies();
       if (threadIdx.x < 32) shared.score_columns.fill(p.mod_args, tile.batch, tile.head, kv_start);
       if (threadIdx.x >= 96 && masked)
@@ -111,8 +115,8 @@ struct AttentionForward {
           mask.start(p.mod_args, tile, q);
           mask.apply(p.mod_args, shared.mask_columns, scores[f], q, kv_start);
         }
-        if (kv_start + kKeys > limits.end_for(tile.q_start))
-          mask_boundary(scores[f], limits, q, kv_start);
+        if (sequence.cuts(tile.q_start, kRows, kv_start, kKeys))
+          mask_boundary(scores[f], sequence, q, kv_start);
         needs_rescale |= Config::kMaxScores || rows[f].softmax.exceeds_threshold(scores[f]);
       }
       if (__any_sync(kAllLanes, needs_rescale)) {
@@ -133,9 +137,8 @@ struct AttentionForward {
     for (int f = 0; f < kFragments; ++f) {
       const int q = first_query(f);
       const RowPair factors =
-          store_totals(p.output, p.sizes, p.extras, tile, q, rows[f].softmax.totals());
-      store_rows<Element, Config::kVDim>(p.output.out, tile.batch, tile.head, q, p.sizes.q_len,
-                                         acc[f], factors);
+          store_totals(p.output, p.sizes, p.extras, tile, queries, q, rows[f].softmax.totals());
+      store_rows<Element, Config::kVDim>(p.output.out, queries, tile.head, q, acc[f], factors);
     }
   }
 };

@@ -39,10 +39,12 @@ struct RowStatistics {
   static constexpr float kLargestOffset = Element::kIsBfloat ? 8192.f : 1024.f;
 
   using Scores = Fragment<kColumns>;
+  using Iterator = BackwardBlockIterator<Config, kRows, kColumns, /*KvStationary=*/false>;
 
   struct Params {
     RowInput q, k;
-    TileScheduler scheduler;  // of padded queries, in sections of one head
+    typename Config::Scheduler
+        scheduler;  // if dense, of padded queries and in sections of one head
     typename Config::Blocks blocks;
     BackwardInputs<Config> in;
   };
@@ -59,40 +61,56 @@ struct RowStatistics {
     return fabsf(stats.offset) > kLargestOffset && stats.offset != -infinity();
   }
 
-  static EXT_DEVICE void run(const Params& p) {
-    const auto has_far_row = [&](u32 tile) {
+  // A dense call's tiles are taken in the order of their stats, which is the quickest to look at.
+  static EXT_DEVICE bool has_far_row(const Params& p, u32 tile) {
+    if constexpr (!Config::kPacked)
       return is_far(p.in.stats[i64(tile) * kRows + threadIdx.x % kRows]);
-    };
+    const BackwardStep<Config> step = Iterator(p.in.sizes, p.in.extras, p.scheduler, tile).step;
+    return is_far_query(p.in, step, step.row_start + threadIdx.x % kRows);
+  }
+
+  static EXT_DEVICE u32 scheduler_index(const Params& p, u32 tile) {
+    if constexpr (!Config::kPacked) {
+      const u32 tiles_per_head = p.scheduler.tiles_per_head;  // it takes their last one first
+      tile += tiles_per_head - 1 - 2 * (tile % tiles_per_head);
+    }
+    return tile;
+  }
+
+  static EXT_DEVICE bool is_far_query(const BackwardInputs<Config>& in,
+                                      const BackwardStep<Config>& step, int q) {
+    return (!Config::kPacked || q < step.sequence.length) &&
+           is_far(in.stats[in.query_index(step, q)]);
+  }
+
+  static EXT_DEVICE void run(const Params& p) {
+    const u32 tiles = p.scheduler.count();
     bool has_any = false;
 #pragma unroll 8
-    for (u32 tile = blockIdx.x; tile < p.scheduler.tiles; tile += gridDim.x)
-      has_any |= has_far_row(tile);
+    for (u32 tile = blockIdx.x; tile < tiles; tile += gridDim.x) has_any |= has_far_row(p, tile);
     if (!__syncthreads_or(has_any)) return;
-    if (threadIdx.x == 0) *p.in.far_flag = BackwardStep::kFar;
+    if (threadIdx.x == 0) *p.in.far_flag = Step::kFar;
     Multiplier multiplier(dynamic_shared<Shared>().multiplier);
 #pragma unroll 1
-    for (u32 tile = blockIdx.x; tile < p.scheduler.tiles; tile += gridDim.x) {
-      // The order takes a head's last tile first.
-      const u32 within = tile % p.scheduler.q_tiles;
-      if (__syncthreads_or(has_far_row(tile)))
-        compute(p, multiplier, tile + p.scheduler.q_tiles - 1 - 2 * within);
+    for (u32 tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
+      if (__syncthreads_or(has_far_row(p, tile))) compute(p, multiplier, scheduler_index(p, tile));
     }
   }
 
   static EXT_DEVICE void compute(const Params& p, Multiplier& multiplier, u32 index) {
     Shared& shared = dynamic_shared<Shared>();
     const BackwardInputs<Config>& in = p.in;
-    BackwardBlockIterator<kRows, kColumns, /*KvStationary=*/false> iterator(in.sizes, in.extras,
-                                                                            p.scheduler, index);
-    const BackwardStep& step = iterator.step;
+    Iterator iterator(in.sizes, in.extras, p.scheduler, index);
+    const BackwardStep<Config>& step = iterator.step;
     const int row = Multiplier::warp_row() + Scores::first_row();
     ScoreGradients<Config, kColumns> mods;
     mods.start_head(in, step, row);
     OnlineSoftmax<Element> softmax(in.log2_scale);
-    shared.q.template load<kThreads>(p.q, step.batch, step.head, step.row_start, in.sizes.q_len);
+    shared.q.template load<kThreads>(p.q, step.sequence.queries(in.sizes, step.batch), step.head,
+                                     step.row_start);
     while (iterator.advance(in.sizes, p.blocks)) {
-      shared.k.template load<kThreads>(p.k, step.batch, step.kv_head, step.column_start,
-                                       step.limits.length);
+      shared.k.template load<kThreads>(p.k, step.sequence.keys(step.batch), step.kv_head,
+                                       step.column_start);
       commit_copies();
       if (threadIdx.x < 32) shared.mods.fill(in.mod_args, step);
       await_copies<0>();
@@ -105,20 +123,20 @@ struct RowStatistics {
       softmax.accept(softmax.exponentiate_in_place(scores[0]));
       __syncthreads();
     }
-    if (step.flags & BackwardStep::kEmpty) {  // only a sink can make such a row far
+    if (step.flags & Step::kEmpty) {  // only a sink can make such a row far
       commit_copies();
       await_copies<0>();
     }
     const RowTotals totals = softmax.totals();
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const i64 query = in.query_index(step, step.row_start + row + Scores::row_offset(r));
-      if (threadIdx.x % 4 == 0 && is_far(in.stats[query]))
-        store(in, step, query, softmax.row_max(r), totals.sum.of[r]);
+      const int q = step.row_start + row + Scores::row_offset(r);
+      if (threadIdx.x % 4 == 0 && is_far_query(in, step, q))
+        store(in, step, in.query_index(step, q), softmax.row_max(r), totals.sum.of[r]);
     }
   }
 
-  static EXT_DEVICE void store(const BackwardInputs<Config>& in, const BackwardStep& step,
+  static EXT_DEVICE void store(const BackwardInputs<Config>& in, const BackwardStep<Config>& step,
                                i64 query, float row_max, float sum) {
     constexpr bool kHasMod = Config::ScoreMod::kActive;
     const bool sees_nothing = sum == 0.f;

@@ -22,15 +22,15 @@ struct alignas(128) Tile {
     load_vectors(target, vector, source + 8 * vector, exists);
   }
 
-  // Starts to copy the rows from `first` on. Those from `end` on become zeros.
+  // Starts to copy the rows from `first` on. Those from `rows.end` on become zeros.
   template <int Threads, class... Policy>
-  EXT_DEVICE void load(const RowInput& input, int batch, int head, int first, int end,
+  EXT_DEVICE void load(const RowInput& input, StoredRows rows, int head, int first,
                        Policy... policy) {
     static_assert(Rows % (Threads / 8) == 0, "every thread takes as many rows");
     const u32 thread = thread_index() % Threads, vector = thread % 8, row = thread / 8;
-    const u16* source = input.row(batch, head, first + row) + 8 * vector;
+    const u16* source = input.row(rows.batch, head, first + row) + 8 * vector;
     const u32 target = shared_address(bytes) + row * 128 + (vector ^ row % 8) * 16;
-    const int rows_left = end - first - row;
+    const int rows_left = rows.end - first - row;
 #pragma unroll
     for (int down = 0; down < Rows; down += Threads / 8) {
       load_vectors((target ^ down % 8 * 16) + down * 128, vector, source, down < rows_left,

@@ -175,16 +175,16 @@ class HalfConsumer : ForwardConsumer<Kernel, Config> {
   // For the tile that ended with the previous step: stores lse, and returns 1 / the row sums.
   EXT_DEVICE RowPair close_softmax() {
     const QueryTile tile = step(n_ - 1).tile;
-    return store_totals(params_.output, params_.sizes, params_.extras, tile, first_row(tile),
-                        softmax_.totals());
+    return store_totals(params_.output, params_.sizes, params_.extras, tile, this->queries(n_ - 1),
+                        first_row(tile), softmax_.totals());
   }
 
   EXT_DEVICE void store_tile(RowPair inverse_row_sums) {
     const QueryTile tile = step(n_ - 1).tile;  // releasing V frees this step's slot too
+    const StoredRows queries = this->queries(n_ - 1);
     await_pv();
-    store_rows<typename Config::Output, Config::kVDim>(params_.output.out, tile.batch, tile.head,
-                                                       first_row(tile), params_.sizes.q_len, acc_,
-                                                       inverse_row_sums);
+    store_rows<typename Config::Output, Config::kVDim>(params_.output.out, queries, tile.head,
+                                                       first_row(tile), acc_, inverse_row_sums);
   }
 
   Probs probs_, second_probs_;

@@ -53,7 +53,7 @@ struct AttentionBackward {
     Buffers<ScoreTile, 2 * kFusedDq> d_scores;
     Buffers<float4[kOwnDims * 4], 8 * kFusedDq> outgoing;
     alignas(16) QueryStats stats[Config::kStages][kColumns];
-    BackwardStep steps[kSteps];
+    BackwardStep<Config> steps[kSteps];
     StagedMods<Config, kColumns> staged[kSteps];
     Pipeline<kSteps> step_pipeline;
     Pipeline<Config::kRowStages> row_pipeline;
@@ -65,6 +65,7 @@ struct AttentionBackward {
 
   static EXT_DEVICE void run(const Params& params) {
     Shared& shared = dynamic_shared<Shared>();
+    if (!params.scheduler.has_tile_for_cta()) return;
     const int warp = warp_index();
     if (warp == 1 && elect_one()) {
       shared.step_pipeline.init(8), shared.row_pipeline.init(8);
@@ -109,7 +110,7 @@ struct AttentionBackward {
     using Scores = Fragment<kColumns>;
     using Gradients = ScoreGradients<Config, kColumns>;
 
-    EXT_DEVICE const BackwardStep& step() const { return shared_.steps[n_ % kSteps]; }
+    EXT_DEVICE const BackwardStep<Config>& step() const { return shared_.steps[n_ % kSteps]; }
     EXT_DEVICE int first_row() const {
       return 16 * (thread_index() / 32 - 4) + Scores::first_row();
     }
@@ -157,7 +158,7 @@ struct AttentionBackward {
                                    Operand<kColumns>& d_scores) {
       const auto& staged = shared_.staged[n_ % kSteps];
       const bool irregular = Gradients::is_irregular(flags);
-      if (flags & BackwardStep::kNewHead) gradients_.start_head(params_.in, step(), first_row());
+      if (flags & Step::kNewHead) gradients_.start_head(params_.in, step(), first_row());
       const u64 masked_out =
           irregular ? gradients_.find_masked_out(params_.in, step(), staged, first_row()) : 0;
       Scores scores, d_probs;
@@ -282,6 +283,7 @@ struct AttentionBackward {
 
     EXT_DEVICE float4* own_dq_acc() const {
       const int q = step().column_start + own_query() + 16 * (thread_index() / 32 % 4);
+      if (!has_dq_acc(step(), q)) return nullptr;
       return dq_acc_at<kDqAccDim>(params_.dq_acc, params_.in.query_index(step(), q), own_dim());
     }
 
@@ -302,7 +304,8 @@ struct AttentionBackward {
     EXT_DEVICE void send_dq() {
       if constexpr (kFusedDq) {
         const auto& staged = shared_.outgoing[thread_index() / 32 - 4];
-        if (elect_one()) bulk_add(last_target_, staged, sizeof(staged));
+        if ((!Config::kPacked || last_target_) && elect_one())
+          bulk_add(last_target_, staged, sizeof(staged));
         bulk_commit();
       }
     }
@@ -314,7 +317,7 @@ struct AttentionBackward {
       stage_dq</*MmaRunning=*/false>(acc);
       fence_async_proxy();
       __syncwarp();
-      if (!(step().flags & BackwardStep::kEmpty)) send_dq();
+      if (!(step().flags & Step::kEmpty)) send_dq();
     }
 
     const Params& params_;

@@ -38,35 +38,42 @@ struct BackwardProducer {
     TensorMap qk_rows, v_rows, qk_columns, v_columns;
     RowOutput d_qk, d_v;
     float4* dq_acc;
-    TileScheduler scheduler;
+    typename Config::Scheduler scheduler;
     typename Config::Blocks blocks;
     BackwardInputs<Config> in;
   };
+
+  template <bool OfKeys>
+  static EXT_DEVICE MappedRows mapped(const Params& params, const BackwardStep<Config>& step) {
+    return OfKeys ? step.sequence.mapped_keys(params.in.sizes, step.batch)
+                  : step.sequence.mapped_queries(params.in.sizes, step.batch);
+  }
 
   template <class Shared>
   static EXT_DEVICE void schedule(const Params& params, Shared& shared) {
     const AttentionSizes& sizes = params.in.sizes;
     const u32 far = *params.in.far_flag;
     u32 n = 0;
-    const auto publish = [&](const BackwardStep& step) {
+    const auto publish = [&](const BackwardStep<Config>& step) {
       if ((step.flags & Step::kFirst) && elect_one()) {
         const int head = kKvStationary ? step.kv_head : step.head;
-        QkRows::prefetch(params.qk_rows, step.row_start, head, step.batch);
-        if (kQkGradient) VRows::prefetch(params.v_rows, step.row_start, head, step.batch);
+        const auto [batch, row_shift] = mapped<kKvStationary>(params, step);
+        QkRows::prefetch(params.qk_rows, step.row_start + row_shift, head, batch);
+        if (kQkGradient) VRows::prefetch(params.v_rows, step.row_start + row_shift, head, batch);
       }
       shared.step_pipeline.wait_empty(n);
       if (elect_one()) shared.steps[n % kSteps] = step;
       shared.staged[n % kSteps].fill(params.in.mod_args, step);
       shared.step_pipeline.full(n++).arrive_as_warp();
     };
-    for (u32 index = blockIdx.x; index < params.scheduler.tiles;
-         index = params.scheduler.claim_next()) {
-      BackwardBlockIterator<kRows, kColumns, kKvStationary> iterator(sizes, params.in.extras,
-                                                                     params.scheduler, index);
+    for (u32 index = blockIdx.x; index < params.scheduler.count();
+         index = claim_tile(params.scheduler.counter, params.scheduler.count())) {
+      BackwardBlockIterator<Config, kRows, kColumns, kKvStationary> iterator(
+          sizes, params.in.extras, params.scheduler, index);
       bool more = iterator.advance(sizes, params.blocks);
       u32 first = Step::kFirst;
       do {
-        BackwardStep step = iterator.step;
+        BackwardStep<Config> step = iterator.step;
         more = more && iterator.advance(sizes, params.blocks);
         step.flags |= far | first | (more ? 0 : Step::kLast);
         publish(step);
@@ -82,15 +89,17 @@ struct BackwardProducer {
   static EXT_DEVICE void load(const Params& params, Shared& shared) {
     for (u32 n = 0, tiles = 0;; ++n) {
       shared.step_pipeline.wait_full(n);
-      const BackwardStep step = shared.steps[n % kSteps];
-      const int column = step.column_start, column_head = kKvStationary ? step.head : step.kv_head;
+      const BackwardStep<Config> step = shared.steps[n % kSteps];
+      const MappedRows columns = mapped<!kKvStationary>(params, step);
+      const int column = step.column_start + columns.row_shift;
+      const int column_head = kKvStationary ? step.head : step.kv_head;
       const int qk = shared.qk_pipeline.stage(n);
       shared.qk_pipeline.wait_empty(n);
       // Hopper's consumers look ahead to the end as to any step.
       if (step.flags & Step::kEnd) return shared.qk_pipeline.full(n).arrive();
       if (kKvStationary) {
         fence_async_proxy();  // after the consumers' ordinary loads of the stats
-        const int q = step.flags & BackwardStep::kEmpty ? 0 : column;
+        const int q = step.flags & Step::kEmpty ? step.sequence.query_begin() : step.column_start;
         shared.qk_pipeline.full(n).expect(sizeof(shared.stats[0]));
         bulk_load(shared.stats[qk], params.in.stats + params.in.query_index(step, q),
                   sizeof(shared.stats[0]), shared.qk_pipeline.full(n));
@@ -98,22 +107,23 @@ struct BackwardProducer {
       // Keys beyond the valid ones are multiplied by zero for dQ, so they must be finite.
       shared.zero_fill.template load<Config::kLengths && !kKvStationary>(
           shared.qk_columns[qk], params.qk_columns, shared.qk_pipeline.full(n), column, column_head,
-          step.batch, step.limits.length);
+          columns.batch, step.sequence.length);
       shared.v_pipeline.wait_empty(n);
       shared.v_columns[shared.v_pipeline.stage(n)].load(params.v_columns, shared.v_pipeline.full(n),
-                                                        column, column_head, step.batch);
+                                                        column, column_head, columns.batch);
       if (!(step.flags & Step::kFirst)) continue;
       const int stage = shared.row_pipeline.stage(tiles),
                 head = kKvStationary ? step.kv_head : step.head;
+      const MappedRows rows = mapped<kKvStationary>(params, step);
+      const int row = step.row_start + rows.row_shift;
       Barrier& full = shared.row_pipeline.full(tiles);
       shared.row_pipeline.wait_empty(tiles++);
       if constexpr (kQkGradient) {
-        shared.v_rows[stage].template load</*Arrives=*/false>(params.v_rows, full, step.row_start,
-                                                              head, step.batch);
+        shared.v_rows[stage].template load</*Arrives=*/false>(params.v_rows, full, row, head,
+                                                              rows.batch);
       }
       shared.zero_fill.template load<Config::kLengths && kFusedDq>(
-          shared.qk_rows[stage], params.qk_rows, full, step.row_start, head, step.batch,
-          step.limits.length);
+          shared.qk_rows[stage], params.qk_rows, full, row, head, rows.batch, step.sequence.length);
     }
   }
 };

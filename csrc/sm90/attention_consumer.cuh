@@ -38,7 +38,11 @@ class ForwardConsumer {
     if (!is_second_) ping_pong_wait();
   }
 
-  EXT_DEVICE const Step& step(u32 n) const { return shared_.steps[n % kSteps]; }
+  EXT_DEVICE const ForwardStep<Config>& step(u32 n) const { return shared_.steps[n % kSteps]; }
+
+  EXT_DEVICE StoredRows queries(u32 n) const {
+    return step(n).sequence.queries(params_.sizes, step(n).tile.batch);
+  }
 
   EXT_DEVICE void look_ahead(u32 n) {
     shared_.step_pipeline.wait_full(n);
@@ -108,7 +112,9 @@ class ForwardConsumer {
       mask_mod_.apply(params_.mod_args, shared_.mask_columns[n_ % kSteps], scores, q, kv_start);
     }
     if (flags & Step::kBoundary) {
-      mask_boundary(scores, Config::kLengths ? step(n_).limits : params_.sizes.keys, q, kv_start);
+      constexpr bool kVaries = Config::kLengths || Config::kPacked;
+      mask_boundary(scores, kVaries ? step(n_).sequence : params_.extras.sequence(params_.sizes, 0),
+                    q, kv_start);
     }
   }
 

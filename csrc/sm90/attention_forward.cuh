@@ -53,7 +53,7 @@ struct AttentionForward {
     AttentionOutput output;
     AttentionSizes sizes;
     Extras<Config> extras;
-    TileScheduler scheduler;
+    typename Config::Scheduler scheduler;
     typename Config::Blocks blocks;
     float log2_scale;  // applied after the score_mod
     typename Config::ModArgs mod_args;
@@ -63,7 +63,7 @@ struct AttentionForward {
     QTile q[Config::kQStages];
     KTile k[kStages];
     VTile v[kStages];
-    Step steps[kSteps];
+    ForwardStep<Config> steps[kSteps];
     StagedColumns<ScoreMod, kKeys> score_columns[kSteps];
     StagedColumns<MaskMod, kKeys> mask_columns[kSteps];
     Pipeline<kSteps> step_pipeline;
@@ -75,6 +75,7 @@ struct AttentionForward {
 
   static EXT_DEVICE void run(const Params& params) {
     Shared& shared = dynamic_shared<Shared>();
+    if (!params.scheduler.has_tile_for_cta()) return;
     const int warp = warp_index();
     if (warp == 1 && elect_one()) {
       prefetch_tensor_map(params.q);
@@ -104,11 +105,12 @@ struct AttentionForward {
 
   static EXT_DEVICE void schedule(const Params& params, Shared& shared) {
     u32 n = 0;
-    const auto publish = [&](const Step& step) {
+    const auto publish = [&](const ForwardStep<Config>& step) {
       const auto [batch, head, q_start] = step.tile;
       const u32 slot = shared.step_pipeline.stage(n);
+      const MappedRows queries = step.sequence.mapped_queries(params.sizes, batch);
       if ((step.flags & Step::kFirst) && elect_one())
-        QTile::prefetch(params.q, q_start, head, batch);
+        QTile::prefetch(params.q, q_start + queries.row_shift, head, queries.batch);
       shared.step_pipeline.wait_empty(n);
       if (elect_one()) shared.steps[slot] = step;
       if (!(step.flags & Step::kEnd))
@@ -117,7 +119,7 @@ struct AttentionForward {
         shared.mask_columns[slot].fill(params.mod_args, batch, head, step.kv_start);
       shared.step_pipeline.full(n++).arrive_as_warp();
     };
-    schedule_own_tiles<kRows, kKeys>(params, publish);
+    schedule_own_tiles<kRows, kKeys, Config>(params, publish);
   }
 
   // Loads in the order of use: K(n), then V(n - 1).
@@ -127,14 +129,15 @@ struct AttentionForward {
     } keys = {};
     for (u32 n = 0, tiles = 0;; ++n) {
       shared.step_pipeline.wait_full(n);
-      const Step step = shared.steps[shared.step_pipeline.stage(n)];
+      const ForwardStep<Config> step = shared.steps[shared.step_pipeline.stage(n)];
       const bool first = step.flags & Step::kFirst, end = step.flags & Step::kEnd;
       const auto values = keys;
-      keys.start = step.kv_start;
+      const MappedRows mapped = step.sequence.mapped_keys(params.sizes, step.tile.batch);
+      keys.start = step.kv_start + mapped.row_shift;
       if (first) {
         keys.head = u32(step.tile.head) / params.sizes.heads_per_kv_head;
-        keys.batch = step.tile.batch;
-        keys.end = step.limits.length;
+        keys.batch = mapped.batch;
+        keys.end = step.sequence.length;
       }
       if (first && Config::kQStages > 1) load_q(params, shared, step, tiles++);
       if (!end) {
@@ -162,10 +165,13 @@ struct AttentionForward {
     }
   }
 
-  static EXT_DEVICE void load_q(const Params& params, Shared& shared, const Step& step, u32 n) {
+  static EXT_DEVICE void load_q(const Params& params, Shared& shared,
+                                const ForwardStep<Config>& step, u32 n) {
+    const MappedRows queries = step.sequence.mapped_queries(params.sizes, step.tile.batch);
     shared.q_pipeline.wait_empty(n);
     shared.q[shared.q_pipeline.stage(n)].load(params.q, shared.q_pipeline.full(n),
-                                              step.tile.q_start, step.tile.head, step.tile.batch);
+                                              step.tile.q_start + queries.row_shift, step.tile.head,
+                                              queries.batch);
   }
 };
 

@@ -164,11 +164,13 @@ class Fp8Consumer : ForwardConsumer<Kernel, Config> {
   // For the tile that ended with the previous step.
   EXT_DEVICE void store_tile() {
     const QueryTile tile = step(n_ - 1).tile;
+    const StoredRows queries = this->queries(n_ - 1);
     const int row = this->first_row(tile);
-    const RowPair factors = store_totals(params_.output, params_.sizes, params_.extras, tile, row,
-                                         softmax_.totals().divided_by(match_denominators()));
-    store_rows<typename Config::Output, Config::kVDim>(params_.output.out, tile.batch, tile.head,
-                                                       row, params_.sizes.q_len, acc_, factors);
+    const RowPair factors =
+        store_totals(params_.output, params_.sizes, params_.extras, tile, queries, row,
+                     softmax_.totals().divided_by(match_denominators()));
+    store_rows<typename Config::Output, Config::kVDim>(params_.output.out, queries, tile.head, row,
+                                                       acc_, factors);
     // A factor of zero would not clear a NaN.
     acc_ = {};
     denominators_[0] = denominators_[1] = denominators_[2] = denominators_[3] = 0.f;

@@ -24,7 +24,7 @@ struct TransposeValues {
     const u32 flat_head = blockIdx.x / p.blocks_per_head, block = blockIdx.x % p.blocks_per_head;
     const u32 kv_heads = p.sizes.heads / p.sizes.heads_per_kv_head, batch = flat_head / kv_heads;
     const u8* source = p.v.row(batch, flat_head % kv_heads, 0);
-    const int length = p.extras.limits(p.sizes, batch).length;
+    const int length = p.extras.sequence(p.sizes, batch).length;
     for (int i = threadIdx.x; i < 32 * kWords; i += 256) {
       const int row = i / (kWords / 4), vector = i % (kWords / 4), key = 128 * block + row;
       uint4 words = {};

@@ -30,7 +30,7 @@ struct UpcastValues {
     const u32 kv_heads = p.sizes.heads / p.sizes.heads_per_kv_head, batch = flat_head / kv_heads;
     const int first_key = blockIdx.x % p.blocks_per_head * 128;
     const int valid_vectors =
-        min(p.extras.limits(p.sizes, batch).length - first_key, 128) * kVectors;
+        min(p.extras.sequence(p.sizes, batch).length - first_key, 128) * kVectors;
     const u8* source = p.v.row(batch, flat_head % kv_heads, first_key);
     uint4* target = p.out + (i64(flat_head) * p.sizes.keys.length + first_key) * kVectors;
     uint2 codes[kVectors / 2] = {};

@@ -144,13 +144,21 @@ def _assert_close(name, result, exact, plain, roundoff, tanh_error, is_long, sla
         assert error.mean() <= bound, name
 
 
-def assert_accurate(results, q, k, v, *args, gradients=False, **kwargs):
+def _as_dense(packed):
+    return None if packed is None else packed.transpose(0, 1)[None]
+
+
+def assert_accurate(results, q, k, v, *args, gradients=False, is_packed=False, **kwargs):
     """`results` is out, or (out, lse). The other arguments are a Rule's.
 
-    With `gradients`, q, k, v, the tables and the sinks are differentiated too.
+    With `gradients`, q, k, v, the tables and the sinks are differentiated too. With `is_packed`,
+    those three and the results are [tokens, heads, ...], and count as one sequence.
     """
     rule = Rule(*args, **kwargs)
     out, lse = results if isinstance(results, tuple) else (results, None)
+    inputs = [q, k, v, *rule.tables, *[rule.sinks] * (rule.sinks is not None)]
+    if is_packed:
+        q, k, v, out, lse = map(_as_dense, (q, k, v, out, lse))
     exact = Formula(q, k, v, rule, torch.float64, torch.float64)
     plain = Formula(q, k, v, rule, torch.float32, q.dtype)
     assert out.dtype == q.dtype
@@ -166,9 +174,11 @@ def assert_accurate(results, q, k, v, *args, gradients=False, **kwargs):
         return
     d_out = torch.randn(out.shape).to(out)
     d_lse = 0 if lse is None else torch.randn(lse.shape).to(lse)
-    inputs = [q, k, v, *rule.tables, *[rule.sinks] * (rule.sinks is not None)]
     poison_free_memory(q.device)
-    found = torch.autograd.grad(results, inputs, d_out if lse is None else (d_out, d_lse))
+    results, d_results = (out, d_out) if lse is None else ((out, lse), (d_out, d_lse))
+    found = torch.autograd.grad(results, inputs, d_results)
+    if is_packed:
+        found = [*map(_as_dense, found[:3]), *found[3:]]
     references = (
         exact.gradients(exact.out, d_out, d_lse),
         plain.gradients(out.detach(), d_out, d_lse),

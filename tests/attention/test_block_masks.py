@@ -5,8 +5,14 @@ import torch
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 
 import torchext
-from tests.attention.accuracy import assert_accurate, causal, poison_free_memory, random_qkv
-from tests.attention.planning import empty_call, planned
+from tests.attention.accuracy import (
+    assert_accurate,
+    causal,
+    poison_free_memory,
+    random_qkv,
+    trainable,
+)
+from tests.attention.planning import empty_call, planned, traced_call
 
 
 def attend(*args, **kwargs):
@@ -122,3 +128,14 @@ def test_only_other_block_sizes_and_bare_masks_need_a_workspace():
     shape = (4, 16, 131072, 131072)
     assert len(planned(empty_call(shape, block=128, mask_mod=causal)).buffers) == 2
     assert planned(empty_call(shape, mask_mod=causal)).buffers[2].meta.shape == (1, 1, 1024, 1024)
+
+
+@pytest.mark.parametrize("q_len", [40, 600])
+def test_a_mask_of_keys_alone_is_classified_for_one_query(kernel_device, q_len):
+    real = (torch.arange(600) >= torch.tensor([[0], [300]])).to(kernel_device)
+    tensors = trainable(random_qkv(kernel_device, q_len, 600, heads=1))
+    options = {"mask_mod": lambda b, h, q, kv: real[b, kv]}
+    out = torchext.flex_attention(*tensors, **options)
+    assert_accurate(out, *tensors, gradients=True, **options)
+    classify, _ = planned(traced_call(*tensors, **options)).launches
+    assert classify.grid.ctas == 2 * 5

@@ -11,7 +11,7 @@ from tests.attention import catalogue
 from tests.attention.accuracy import causal
 from tests.attention.planning import empty_call, planned, planned_backward
 from tests.attention.test_op import HEAD_DIMS
-from tests.planning import A100, H100, L4, RTX_5090
+from tests.planning import A100, H100, L4, RTX_5090, meta
 from torchext.runtime import compiler
 
 # Those of the accuracy tests, whose kernels these share, and the other pairs of panel counts.
@@ -87,6 +87,19 @@ def test_options(dim, option):
     call = empty_call(dim=dim).replace(**OPTIONS[option])
     assert_compiles_cleanly(call)
     assert_plan_compiles_cleanly(planned_backward(call), most_spilled_bytes=FEW_VALUES)
+
+
+def packed_call(dim, v_dim, **options):
+    call = empty_call((1, 4, 1024, 1024), dim, v_dim, **options)
+    return call.replace(cu_seqlens_q=meta(torch.int32, 3), window_left=100)
+
+
+@pytest.mark.parametrize("gpu", [H100, A100], ids=lambda g: g.name)
+@pytest.mark.parametrize("dims", [(64, 64), (128, 128), (192, 128), (256, 256)], ids=str)
+def test_packed_batches_with_a_window(gpu, dims):
+    in_forward = 0 if gpu is H100 else FEW_VALUES
+    assert_plan_compiles_cleanly(planned(packed_call(*dims), gpu), gpu, in_forward)
+    assert_plan_compiles_cleanly(planned_backward(packed_call(*dims), gpu), gpu, FEW_VALUES)
 
 
 @pytest.mark.parametrize("dim", [64, 128, 256])

@@ -15,6 +15,7 @@ from tests.attention.functor_kernel import functors_of
 from tests.attention.planning import empty_call
 from torchext.attention.mods import functor, program
 from torchext.attention.mods.evaluate import evaluate
+from torchext.attention.mods.lowering import Indices
 from torchext.attention.reference import positions
 from torchext.runtime import compiler
 from torchext.runtime.params import lay_out
@@ -127,7 +128,7 @@ def test_functor_equals_the_reference_at_the_edges(operation, integer_type, tmp_
 def generated(**mods):
     call = empty_call(**mods)
     parsed = program.parse(call.score_program, "score") or program.parse(call.mask_program, "mask")
-    return functor.generate("Mod", parsed, wide=False).code
+    return functor.generate("Mod", parsed, Indices()).code
 
 
 @pytest.mark.parametrize("name", ["documents", "gym_documents", "gym_natten", "gym_sta_3d"])

@@ -240,7 +240,7 @@ def test_a_window_that_the_models_eager_attention_ignores(monkeypatch):
     torch.testing.assert_close(found, sdpa(q, q, q, None))
 
 
-@pytest.mark.parametrize("name", ["block_indices", "cu_seq_lens_q", "cache", "temperature"])
+@pytest.mark.parametrize("name", ["block_indices", "cache", "temperature"])
 def test_a_keyword_with_a_meaning_is_refused(name, monkeypatch):
     def eager(module, query, key, value, attention_mask, temperature=1.0, **kwargs): ...
 

@@ -95,6 +95,14 @@ def forward_in_odd_blocks():
     return _forward(_call(64, 640, mask_mod=lambda b, h, q, kv: kv < 300, **blocks))
 
 
+def packed_forward():
+    """The schedule's threads take these sequences in two rounds."""
+    lengths = torch.zeros(1100, dtype=torch.int64)
+    lengths[[1, 40, 200, 900, 1030, 1060, 1090]] = torch.tensor([3, 140, 9, 30, 1, 70, 20])
+    tokens = int(lengths.sum())
+    return _forward(_call(tokens, tokens, cu_seqlens_q=lengths.cumsum(0)))
+
+
 def decoding():
     return _forward(_call(2, 1500, heads=8))
 
@@ -343,6 +351,7 @@ TARGETS = [
     Target("sm90", "ext_row_statistics", backward_with_huge_scores),
     Target("sm90", "ext_transpose_values", forward_in_fp8),
     Target("sm90", "ext_classify_blocks", forward_with_a_sparse_mask),
+    Target("sm80", "ext_make_tile_table", packed_forward),
     Target("sm90", "ext_expand_lists", forward_in_odd_blocks),
     Target(
         "sm90", "ext_flex_attn_dqdkdv_sm90", backward, _PING_PONG | _EQUAL_PIPELINES | _FUSED_DQ

@@ -87,7 +87,6 @@ BAD_MAPS = {
     "a size must be 1 to": {"sizes": (64, 0)},
     "a box's side must be 1 to 256": {"box": (64, 257)},
     "must be a multiple of 16 bytes": {"box": (60, 8)},
-    "must fit in the swizzle": {"box": (128, 8)},
     "the rank must be 1 to 5": {"sizes": (64,) * 6, "byte_strides": (128,) * 5, "box": (8,) * 6},
 }
 

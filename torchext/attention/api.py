@@ -1,9 +1,6 @@
 """`torchext.flex_attention`."""
 
 import math
-import numbers
-from collections.abc import Sequence
-from operator import index
 from typing import Any
 
 import torch
@@ -11,22 +8,12 @@ from torch import Tensor
 from torch.nn.attention import flex_attention as torch_flex
 from torch.nn.attention.flex_attention import AuxOutput, AuxRequest, BlockMask
 
-from torchext.attention import dropout, fallback, limits, op
+from torchext.attention import calls, fallback
 from torchext.attention.args import FP8, Wanted
-from torchext.attention.mods.recorder import UnsupportedModError
-from torchext.attention.traced import Given, Mod, check_mod, with_mods
-from torchext.runtime import device as devices
-from torchext.runtime.dynamo_marks import assume_constant_result, never_traced
-from torchext.runtime.torch_private import are_functorch_transforms_active, is_any_autocast_enabled
+from torchext.attention.calls import Window
+from torchext.attention.traced import Mod, check_mod
 
 WHOLE_LENGTH_BLOCK = 2**30  # the block size of PyTorch's stand-in for no BlockMask
-
-
-@assume_constant_result
-def _limitation(device: torch.device, dtype: torch.dtype, qk_dim: int, v_dim: int) -> str | None:
-    if gpu := devices.gpu_of(device):
-        return limits.limitation(gpu, dtype, qk_dim, v_dim)
-    return None if device.type == "cpu" else f"there is no kernel for the device {device}"
 
 
 def _blocks(block_mask: BlockMask, q_len: int, kv_len: int) -> dict[str, Any]:
@@ -66,41 +53,12 @@ def _shape(name: str, tensor: Tensor) -> torch.Size:
     return shape
 
 
-def _number(name: str, value: Any) -> Any:
-    if isinstance(value, (float, int, torch.SymFloat, torch.SymInt)):
-        return value
-    is_scalar = isinstance(value, Tensor) and value.numel() == 1 and not value.requires_grad
-    if is_scalar or isinstance(value, numbers.Real):
-        return float(value)
-    raise TypeError(f"{name} must be a number, but is a {type(value).__name__}")
-
-
-def _options(
-    device: torch.device, causal: str | bool | None, dropout_p: float, **tensors: Any
-) -> dict[str, Any]:
-    """Turns the keywords that PyTorch's function lacks into the op's arguments."""
-    options: dict[str, Any] = {}
-    for name, tensor in tensors.items():
-        if tensor is not None:
-            if not isinstance(tensor, Tensor):
-                raise TypeError(
-                    f"{name} must be a tensor or None, but is a {type(tensor).__name__}"
-                )
-            options[name] = tensor
-    if "kv_lengths" in options and options["kv_lengths"].dtype not in (torch.int32, torch.int64):
-        options["kv_lengths"] = options["kv_lengths"].double().ceil().clamp(0, 2**31).long()
-    if "sinks" in options and not options["sinks"].is_floating_point():
-        options["sinks"] = options["sinks"].float()
-    if causal is not None:
-        if isinstance(causal, Tensor) or causal not in (False, True, "top_left", "bottom_right"):
-            raise ValueError(
-                f"causal must be a bool, None, 'top_left' or 'bottom_right', but is {causal!r}"
-            )
-        options |= {"causal": bool(causal), "bottom_right": causal == "bottom_right"}
-    if dropout_p:
-        options["dropout_p"] = dropout_p = float(_number("dropout_p", dropout_p))
-        options["seed"] = dropout.new_seed(device) if dropout_p > 0 else None
-    return options
+def _causal_arguments(causal: str | bool) -> dict[str, bool]:
+    if isinstance(causal, Tensor) or causal not in (False, True, "top_left", "bottom_right"):
+        raise ValueError(
+            f"causal must be a bool, None, 'top_left' or 'bottom_right', but is {causal!r}"
+        )
+    return {"causal": bool(causal), "bottom_right": causal == "bottom_right"}
 
 
 def _wanted(return_lse: bool, return_aux: AuxRequest) -> Wanted:
@@ -109,20 +67,6 @@ def _wanted(return_lse: bool, return_aux: AuxRequest) -> Wanted:
     if return_lse:
         raise ValueError("return_lse and return_aux cannot both be given")
     return "max_scores" if return_aux.max_scores else "lse" if return_aux.lse else "out"
-
-
-@never_traced
-def _attend_now(
-    given: Given, score_mod: Mod | None, mask_mod: Mod | None, wanted: Wanted
-) -> Sequence[Tensor] | str:
-    """Returns the results, or why the kernels cannot give them."""
-    if are_functorch_transforms_active():
-        return "the kernels do not follow torch.func transforms"
-    try:
-        args = with_mods(given, score_mod, mask_mod)
-    except UnsupportedModError as error:
-        return error.summary
-    return op.attend(args, wanted)
 
 
 def _laid_out_like(out: Tensor, query: Tensor) -> Tensor:
@@ -157,6 +101,7 @@ def flex_attention(
     q_scale: Tensor | None = None,
     k_scale: Tensor | None = None,
     v_scale: Tensor | None = None,
+    window: Window | None = None,
 ) -> Any:
     """Runs PyTorch's `flex_attention` on torchext's kernels, with or without `torch.compile`.
 
@@ -180,13 +125,15 @@ def flex_attention(
         kv_lengths: [batch], int32 or int64, on the device. The valid keys of each batch entry.
         causal: True or "top_left"; or "bottom_right", for the last query to see the last valid key.
         q_scale, k_scale, v_scale: For FP8. They are fp32, of [], [heads] or [batch, heads].
+        window: (left, right). A query sees the keys from q - left to q + right; None is unbounded.
+            It is aligned as `causal` is.
 
     Returns:
         [batch, heads, q_len, v_dim] in the query's type, or bf16 for FP8, laid out like the query.
     """
-    _, heads, q_len, qk_dim = _shape("query", query)
+    _, heads, q_len, _ = _shape("query", query)
     _, kv_heads, kv_len, _ = _shape("key", key)
-    v_dim = _shape("value", value)[3]
+    _shape("value", value)
     if not enable_gqa and heads != kv_heads:
         raise ValueError(
             f"query has {heads} heads and key has {kv_heads}; pass enable_gqa=True to share keys"
@@ -199,17 +146,19 @@ def flex_attention(
     if mask_mod is not None:
         check_mod("mask_mod", mask_mod)
     if scale is not None:
-        scale = _number("scale", scale)
-    device = query.device
-    if is_any_autocast_enabled() and torch.is_autocast_enabled(device.type):
-        dtype = torch.get_autocast_dtype(device.type)
-        query, key, value = (
-            t if t.dtype in (torch.float64, FP8) else t.to(dtype) for t in (query, key, value)
-        )
+        scale = calls.number("scale", scale)
+    query, key, value = calls.autocast(query, key, value)
     options: dict[str, Any] = {}
-    if dropout_p or not (causal is kv_lengths is sinks is q_scale is k_scale is v_scale is None):
-        scales = {"q_scale": q_scale, "k_scale": k_scale, "v_scale": v_scale}
-        options = _options(device, causal, dropout_p, kv_lengths=kv_lengths, sinks=sinks, **scales)
+    if not (kv_lengths is sinks is q_scale is k_scale is v_scale is None):
+        options = calls.tensor_arguments(
+            kv_lengths=kv_lengths, sinks=sinks, q_scale=q_scale, k_scale=k_scale, v_scale=v_scale
+        )
+    if causal is not None:
+        options |= _causal_arguments(causal)
+    if window is not None:
+        options |= calls.window_arguments(window)
+    if dropout_p:
+        options |= calls.dropout_arguments(dropout_p, query.device)
     given = {"q": query, "k": key, "v": value, "scale": scale, **options}
     mods = score_mod, mask_mod
     if block_mask is not None:
@@ -217,16 +166,9 @@ def flex_attention(
         # Full blocks skip the BlockMask's own mask, so a second one joins the score_mod.
         mods = score_mod if mask_mod is None else _masking(score_mod, mask_mod), block_mask.mask_mod
 
-    # Under Dynamo, `index` makes the dims constants.
-    results: Any = _limitation(device, query.dtype, index(qk_dim), index(v_dim))
-    if results is None and torch.compiler.is_dynamo_compiling():
-        from torchext.attention import in_dynamo  # which imports Dynamo
-
-        results = in_dynamo.attend(given, *mods, wanted)
-    elif results is None:
-        results = _attend_now(given, *mods, wanted)
+    results: Any = calls.try_kernels(given, *mods, wanted)
     if isinstance(reason := results, str):
-        if options or mask_mod is not None or device.type == "cpu" or query.dtype == FP8:
+        if options or mask_mod is not None or query.is_cpu or query.dtype == FP8:
             results = fallback.to_reference(given, *mods, reason)
         else:
             shared = (query, key, value, score_mod, block_mask, scale, enable_gqa)

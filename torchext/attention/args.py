@@ -12,6 +12,8 @@ from torchext.runtime.tensor_meta import TensorMeta, contiguous
 
 FP8 = torch.float8_e4m3fn
 LIST_NAMES = ("kv_num_blocks", "kv_indices", "full_kv_num_blocks", "full_kv_indices")
+SCALE_NAMES = ("q_scale", "k_scale", "v_scale")
+UNBOUNDED = -1  # a side of a window
 # The last result that a caller needs, of the forward's three.
 Wanted = Literal["out", "lse", "max_scores"]
 
@@ -44,6 +46,10 @@ class AttentionArgs(OpArgs[T]):
     q_scale: Annotated[T | None, TensorArg("bh")] = None
     k_scale: Annotated[T | None, TensorArg("bh")] = None
     v_scale: Annotated[T | None, TensorArg("bh")] = None
+    window_left: SymInt = UNBOUNDED
+    window_right: SymInt = UNBOUNDED
+    cu_seqlens_q: Annotated[T | None, TensorArg(".")] = None
+    cu_seqlens_k: Annotated[T | None, TensorArg(".")] = None
 
     @property
     def score(self) -> program.Program | None:
@@ -59,7 +65,27 @@ class AttentionArgs(OpArgs[T]):
 
     @property
     def has_scores(self) -> bool:
-        return all(size != 0 for size in (*self.q.shape[:3], self.k.shape[2]))
+        return all(size != 0 for size in (self.sequences, *self.q.shape[1:3], self.k.shape[2]))
+
+    @property
+    def is_packed(self) -> bool:
+        return self.cu_seqlens_q is not None
+
+    @property
+    def sequences(self) -> int:
+        """How many values a mod's batch index has."""
+        return self.q.shape[0] if self.cu_seqlens_q is None else self.cu_seqlens_q.shape[0] - 1
+
+    @property
+    def keys_ahead(self) -> int:
+        """How far beyond its own position a query sees."""
+        return 0 if self.causal else self.window_right
+
+    def offsets(self) -> tuple[T, T]:
+        """Returns those of a packed call's queries, and of its keys."""
+        assert self.cu_seqlens_q is not None
+        of_keys = self.cu_seqlens_q if self.cu_seqlens_k is None else self.cu_seqlens_k
+        return self.cu_seqlens_q, of_keys
 
     def block_lists(self) -> list[tuple[T, T]]:
         """Returns the counts and indices of the partial blocks and of the full ones, if given."""
@@ -111,10 +137,12 @@ def is_bshd(tensor: TensorMeta) -> bool:
     return 0 < tensor.strides[1] < tensor.strides[2]
 
 
-def rows_like(tensor: TensorMeta, dim: int, batch: int | None = None) -> TensorMeta:
+def rows_like(
+    tensor: TensorMeta, dim: int, batch: int | None = None, always_bshd: bool = False
+) -> TensorMeta:
     """Describes a dense result, in BSHD order if `tensor` is, so that transposing it is free."""
     _, heads, length, _ = tensor.shape
-    inner = (dim, heads * dim) if is_bshd(tensor) else (length * dim, dim)
+    inner = (dim, heads * dim) if always_bshd or is_bshd(tensor) else (length * dim, dim)
     return TensorMeta(
         shape=(tensor.shape[0] if batch is None else batch, heads, length, dim),
         strides=(heads * length * dim, *inner, 1),
@@ -126,7 +154,7 @@ def rows_like(tensor: TensorMeta, dim: int, batch: int | None = None) -> TensorM
 def forward_results(args: AttentionArgs[TensorMeta], wanted: Wanted) -> list[TensorMeta]:
     """Describes out, lse and max_scores, up to the one that is wanted."""
     q = args.q
-    out = rows_like(q, args.v.shape[3])
+    out = rows_like(q, args.v.shape[3], always_bshd=args.is_packed)
     dtype = torch.float64 if q.dtype == torch.float64 else torch.float32
     per_row = contiguous(q.shape[:3], dtype, q.device)
     return {"out": [out], "lse": [out, per_row], "max_scores": [out, per_row, per_row]}[wanted]

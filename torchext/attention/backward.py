@@ -30,7 +30,7 @@ _STATISTICS_KERNELS: list[type[RowStatistics]] = [RowStatisticsSm100, RowStatist
 def _add_launches(
     plan: Plan, args: BackwardArgs[TensorMeta], deterministic: bool
 ) -> list[TensorMeta]:
-    """Returns dQ, dK and dV for each batch entry, the captures' in fp32, and the QueryStats."""
+    """Returns dQ, dK and dV by batch entry, the captures' in fp32, and with sinks the deltas."""
     problem = BackwardProblem(plan, args)
     kernel = choose_kernel("flex_attn_backward", _KERNELS, plan.gpu, problem)
     passes = kernel.passes(problem, deterministic)
@@ -41,7 +41,8 @@ def _add_launches(
         plan.launch(each)
     if problem.dq_acc:
         plan.launch(BackwardPostprocess(problem))
-    return [problem.d_q, problem.d_k, problem.d_v, *problem.table_gradients, problem.stats]
+    deltas = [problem.deltas] if problem.deltas else []
+    return [problem.d_q, problem.d_k, problem.d_v, *problem.table_gradients, *deltas]
 
 
 def _result_copies(args: BackwardArgs[TensorMeta]) -> Copies:
@@ -69,8 +70,7 @@ def _plan(plan: Plan, args: BackwardArgs[TensorMeta], deterministic: bool) -> Ou
     needs_more = args.learned or args.sinks or not has_batch or args.v.shape[3] == 0
     if needs_more or operands.qkv_copies(args) or _result_copies(args):
         return functools.partial(_differentiate_and_finish, deterministic=deterministic)
-    *gradients, _ = _add_launches(plan, args, deterministic)
-    return gradients
+    return _add_launches(plan, args, deterministic)
 
 
 RUNNERS, LAUNCH_RUNNERS = (
@@ -100,10 +100,9 @@ def _differentiate_and_finish(args: BackwardArgs[Tensor], deterministic: bool) -
     if args.v.shape[3] == 0:
         v, out = map(operands.zero_values, (args.v, args.out))
         launched = args.replace(v=v, out=out, d_out=out)
-    *gradients, stats = LAUNCH_RUNNERS[deterministic](launched)
+    gradients = list(LAUNCH_RUNNERS[deterministic](launched))
     if args.sinks is not None:
-        deltas = -stats[:, :, : args.q.shape[2], 1]
-        gradients.append(reference_backward.sink_gradient(args.sinks, args.lse, deltas))
+        gradients[-1] = reference_backward.sink_gradient(args.sinks, args.lse, gradients[-1])
     return operands.conformed(gradients, backward_results(args.described()))
 
 

@@ -48,20 +48,21 @@ def _blocks_cut_tiles(problem: Problem, tile: Tile) -> bool:
     return bool(problem.lists) and any(block % side and block < n for block, side, n in sides)
 
 
-def _new_map(problem: Problem, batch: int, heads: int, tile: Tile, spare: int = 0) -> TensorMeta:
+def _new_map(problem: Problem, batch: int, heads: int, tile: Tile) -> TensorMeta:
     rows, columns = ceil_div(problem.q_len, tile.rows), ceil_div(problem.kv_len, tile.keys)
-    return problem.plan.workspace((batch, heads, rows + spare, columns + spare), torch.uint8)
+    return problem.plan.workspace((batch, heads, rows, columns), torch.uint8)
 
 
 def classify_blocks(
-    problem: Problem, tile: Tile, padding_masks: bool = False, spare: int = 0
+    problem: Problem, tile: Tile, *, q_len: int, padding_masks: bool = False, spare: int = 0
 ) -> TensorMeta:
     """Evaluates the mask into a map, with `spare` more rows and columns that are masked out."""
     mask = problem.mask
     batch = problem.batch if mask and mask.reads("batch") else 1
     heads = problem.heads if mask and mask.reads("head") else 1
-    tiles = _new_map(problem, batch, heads, tile, spare)
-    problem.plan.launch(ClassifyBlocks(problem, tiles, tile, padding_masks))
+    rows, columns = ceil_div(q_len, tile.rows), ceil_div(problem.kv_len, tile.keys)
+    tiles = problem.plan.workspace((batch, heads, rows + spare, columns + spare), torch.uint8)
+    problem.plan.launch(ClassifyBlocks(problem, tiles, tile, q_len, padding_masks))
     return tiles
 
 
@@ -91,12 +92,19 @@ def _retile(problem: Problem, blocks: TensorMeta, tile: Tile) -> TensorMeta:
     return tiles
 
 
+def _classify_tiles(problem: Problem, tile: Tile) -> TensorMeta:
+    """A mask of keys alone, such as padding, is evaluated for one query, which stands for all."""
+    reads_queries = problem.mask and problem.mask.reads("q")
+    return classify_blocks(problem, tile, q_len=problem.q_len if reads_queries else 1)
+
+
 def _uniform_state(problem: Problem) -> str:
     return "kPartial" if problem.mask else "kFull"
 
 
 def _is_worth_classifying(problem: Problem) -> bool:
-    return problem.mask is not None and problem.kv_len > FEW_KEYS
+    """A map of a packed batch would grow with the square of its tokens."""
+    return problem.mask is not None and not problem.is_packed and problem.kv_len > FEW_KEYS
 
 
 def block_lists(problem: Problem, tile_keys: int) -> Struct:
@@ -117,7 +125,7 @@ def by_rows(problem: Any, choose_tiling: Callable[[Any], _Tiling]) -> tuple[_Til
     if problem.lists:
         return tiling, BlockSource("BlockLists", block_lists(problem, tiling.tile.keys))
     if _is_worth_classifying(problem):
-        return tiling, BlockSource("SparsityMap", row_tensor(classify_blocks(problem, tiling.tile)))
+        return tiling, BlockSource("SparsityMap", row_tensor(_classify_tiles(problem, tiling.tile)))
     return tiling, BlockSource(f"AllBlocks<{_uniform_state(problem)}>", {})
 
 
@@ -129,7 +137,7 @@ def by_position(problem: Problem) -> BlockSource:
     elif problem.lists:
         states, block = _expand_lists(problem), _listed_block(problem)
     elif _is_worth_classifying(problem):
-        states = classify_blocks(problem, block)
+        states = _classify_tiles(problem, block)
     else:
         return BlockSource(f"UniformSparsity<{_uniform_state(problem)}>", {})
     params: Struct = {"map": row_tensor(states), "q_block": block.rows, "kv_block": block.keys}

@@ -4,7 +4,14 @@ from collections.abc import Sequence
 
 import torch
 
-from torchext.attention.args import FP8, LIST_NAMES, AttentionArgs, BackwardArgs, forward_results
+from torchext.attention.args import (
+    FP8,
+    LIST_NAMES,
+    UNBOUNDED,
+    AttentionArgs,
+    BackwardArgs,
+    forward_results,
+)
 from torchext.attention.mods import program
 from torchext.attention.mods.program import Program
 from torchext.runtime.sizes import ceil_div
@@ -122,9 +129,12 @@ def _check_option(
 
 
 def _check_options(args: _Args) -> None:
-    batch, heads = args.q.shape[:2]
-    if args.bottom_right and not args.causal:
-        raise _fail("bottom_right aligns the causal mask, so it needs causal=True")
+    batch, heads = args.sequences, args.q.shape[1]
+    for name, side in (("window_left", args.window_left), ("window_right", args.window_right)):
+        if side < UNBOUNDED:
+            raise _fail(f"{name} must be 0 or more, or {UNBOUNDED} for no bound, but is {side}")
+    if args.bottom_right and args.window_left == UNBOUNDED and args.keys_ahead == UNBOUNDED:
+        raise _fail("bottom_right aligns the causal mask, so it needs causal=True or a window")
     if not 0 <= args.dropout_p <= 1:
         raise _fail(f"dropout_p must be between 0 and 1, but is {args.dropout_p}")
     if args.dropout_p > 0 and args.seed is None:
@@ -146,12 +156,34 @@ def _check_options(args: _Args) -> None:
             _check_option(f"{name}_scale", scale, [(), (count,), (batch, count)], [torch.float32])
 
 
+def _check_packing(args: _Args) -> None:
+    if args.cu_seqlens_q is None:
+        if args.cu_seqlens_k:
+            raise _fail("cu_seqlens_k needs cu_seqlens_q")
+        return
+    shape = args.cu_seqlens_q.shape
+    if len(shape) != 1 or shape[0] == 0:
+        raise _fail(f"cu_seqlens_q must have shape [sequences + 1], but has {list(shape)}")
+    for name, offsets in zip(("cu_seqlens_q", "cu_seqlens_k"), args.offsets(), strict=True):
+        _check_option(name, offsets, [shape], [torch.int32, torch.int64])
+    if args.q.shape[0] != 1:
+        raise _fail(f"with cu_seqlens_q, q must have a batch of 1, but is {_shape(args.q)}")
+    if not args.cu_seqlens_k and args.q.shape[2] != args.k.shape[2]:
+        raise _fail(
+            f"q has {args.q.shape[2]} tokens and k has {args.k.shape[2]}, so cu_seqlens_k is needed"
+        )
+    for name in ("kv_lengths", *LIST_NAMES):
+        if getattr(args, name):
+            raise _fail(f"{name} is for dense batches, and cannot be given with cu_seqlens_q")
+
+
 def check_forward(args: _Args) -> None:
     """Raises unless the call has a meaning."""
     _check_operands(args.q, args.k, args.v)
     for name, tensor in args.tensors().items():
         if tensor.device != args.q.device:
             raise _fail(f"{name} is on {tensor.device}, but q is on {args.q.device}")
+    _check_packing(args)
     _check_mods(args)
     _check_lists(args)
     _check_options(args)

@@ -52,6 +52,31 @@ def mods_example(sms: int, **options: Any) -> Example:
     )
 
 
+def _packed_arguments(heads: int, dtype: torch.dtype) -> dict[str, Any]:
+    """Has an empty sequence, one without keys, and spare tokens."""
+    q = torch.randn(1, 2 * heads, 500, 128).to(dtype)
+    k, v = torch.randn(2, 1, heads, 600, 128).to(dtype)
+    return {
+        "q": q,
+        "k": k,
+        "v": v,
+        "causal": True,
+        "window_left": 200,
+        "cu_seqlens_q": torch.tensor([0, 30, 30, 330, 340, 490]),
+        "cu_seqlens_k": torch.tensor([0, 50, 60, 440, 440, 590]),
+    }
+
+
+def packed_example(sms: int) -> Example:
+    args = AttentionArgs(**_packed_arguments(ceil_div(sms, 4), torch.bfloat16))
+    return Example("packed, with a window", "flex_attn", args, tolerance=0.01)
+
+
+def packed_backward_example(sms: int) -> Example:
+    forward = AttentionArgs(**_packed_arguments(ceil_div(sms, 2), torch.float16))
+    return _backward_of("packed, with a window", forward)
+
+
 def backward_example(name: str, *, dim: int = 128, score_mod: Mod | None = None) -> Example:
     q = torch.randn(1, 2, 300, dim).bfloat16()
     k, v = torch.randn(2, 1, 1, 400, dim).bfloat16()

@@ -1,4 +1,4 @@
-"""The slower routes of `flex_attention`, for calls that the kernels do not cover."""
+"""Attention's slower routes, for calls that the kernels do not cover."""
 
 import warnings
 from collections.abc import Callable, Sequence
@@ -9,10 +9,11 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from torchext.attention import reference
-from torchext.attention.args import AttentionArgs, output_dtype
+from torchext.attention.args import SCALE_NAMES, AttentionArgs, output_dtype
 from torchext.attention.checks import check_forward
+from torchext.attention.sequences import Part, parts_of
 from torchext.attention.traced import Given, Mod
-from torchext.runtime.dynamo_marks import assume_constant_result
+from torchext.runtime.dynamo_marks import assume_constant_result, never_traced
 from torchext.runtime.tensor_meta import meta_of
 
 
@@ -43,12 +44,10 @@ def _at_every_position(mod: Mod, at: dict[str, Tensor], *scores: Tensor) -> Tens
         return mod(*scores, *[index.flatten() for index in at.values()])
 
 
-def attend(
-    given: Given, score_mod: Mod | None = None, mask_mod: Mod | None = None
+def _attend_to_part(
+    part: Part, score_mod: Mod | None, mask_mod: Mod | None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Computes out, lse and max_scores in differentiable PyTorch, for any mod that `vmap` takes."""
-    args = AttentionArgs(**given)
-    at = reference.positions((*args.q.shape[:3], args.k.shape[2]), args.q.device)
+    args, at = part.args, reference.positions_in(part)
     with torch.autocast(args.q.device.type, enabled=False):
         q, k, v = reference.operands(args)
         scores = q @ k.mT * args.softmax_scale
@@ -61,9 +60,44 @@ def attend(
         return out.to(output_dtype(args.q.dtype)), lse, largest
 
 
+@never_traced
+def _attend_to_each_sequence(
+    args: AttentionArgs[Tensor], score_mod: Mod | None, mask_mod: Mod | None
+) -> Sequence[Tensor]:
+    if torch.compiler.is_compiling():
+        raise NotImplementedError(
+            "torchext.varlen_attention cannot be compiled for a call that the kernels do not "
+            "cover, since its slower route reads the offsets on the host; call it eagerly for "
+            "a warning with the reason"
+        )
+    parts = list(parts_of(args))
+    first, end = (parts[0].queries.start, parts[-1].queries.stop) if parts else (0, 0)
+    dense = args.replace(cu_seqlens_q=None, cu_seqlens_k=None, **dict.fromkeys(SCALE_NAMES))
+    before, after = (
+        Part(dense.replace(q=torch.zeros_like(q), k=args.k[:, :, :0], v=args.v[:, :, :0]))
+        for q in (args.q[:, :, :first], args.q[:, :, end:])
+    )
+    results = [
+        _attend_to_part(part, *((score_mod, mask_mod) if part.args.has_scores else (None, None)))
+        for part in (before, *parts, after)
+    ]
+    by_token = ([t.transpose(1, 2) for t in pieces] for pieces in zip(*results, strict=True))
+    return [torch.cat(pieces, 1).transpose(1, 2) for pieces in by_token]
+
+
+def attend(
+    given: Given, score_mod: Mod | None = None, mask_mod: Mod | None = None
+) -> Sequence[Tensor]:
+    """Computes out, lse and max_scores in differentiable PyTorch, for any mod that `vmap` takes."""
+    args = AttentionArgs(**given)
+    if args.is_packed:
+        return _attend_to_each_sequence(args, score_mod, mask_mod)
+    return _attend_to_part(Part(args), score_mod, mask_mod)
+
+
 @assume_constant_result
-def _warn(message: str) -> None:
-    warnings.warn(f"torchext.flex_attention: {message}", stacklevel=4)
+def _warn(message: str, function: str = "flex_attention") -> None:
+    warnings.warn(f"torchext.{function}: {message}", stacklevel=4)
 
 
 def to_reference(
@@ -71,7 +105,10 @@ def to_reference(
 ) -> Sequence[Tensor]:
     tensors = {name: meta_of(each) for name, each in given.items() if isinstance(each, Tensor)}
     check_forward(AttentionArgs(**{**given, **tensors}))
-    _warn(f"{reason}. Using the plain reference, which holds every score in memory.")
+    _warn(
+        f"{reason}. Using the plain reference, which holds every score in memory.",
+        function="varlen_attention" if "cu_seqlens_q" in given else "flex_attention",
+    )
     return attend(given, score_mod, mask_mod)
 
 

@@ -61,7 +61,9 @@ def _plan_lists(
     heads = problem.batch, problem.heads
     shapes = [(rows,), (rows, columns)] * 2 + [(columns,), (columns, rows)] * 2
     lists = [plan.workspace((*heads, *shape), torch.int32) for shape in shapes]
-    blocks = block_sources.classify_blocks(problem, block, padding_masks, spare)
+    blocks = block_sources.classify_blocks(
+        problem, block, q_len=problem.q_len, padding_masks=padding_masks, spare=spare
+    )
     plan.launch(ListBlocks(blocks, shape=(*heads, rows, columns), lists=lists))
     return lists
 

@@ -3,11 +3,12 @@
 import math
 
 from torchext.attention import dropout, limits
-from torchext.attention.args import AttentionArgs
+from torchext.attention.args import UNBOUNDED, AttentionArgs
+from torchext.attention.kernels.tile_table import MakeTileTable, most_tiles
 from torchext.attention.mods import functor
 from torchext.attention.mods.compose import SCALED_SCORE
 from torchext.attention.mods.functor import Functor
-from torchext.attention.mods.lowering import NARROW_LIMIT
+from torchext.attention.mods.lowering import NARROW_LIMIT, Indices
 from torchext.attention.mods.program import Program
 from torchext.runtime.checks import HALVES
 from torchext.runtime.kernel import CPP_TYPES, Config
@@ -22,7 +23,7 @@ from torchext.runtime.params import (
     lay_out,
 )
 from torchext.runtime.plan import Plan
-from torchext.runtime.sizes import ceil_div, minimum, round_up
+from torchext.runtime.sizes import ceil_div, maximum, minimum, round_up
 from torchext.runtime.tensor_meta import TensorMeta
 
 MOD_TYPES: Config = {name: f"::{name}" for name in ("ModArgs", "ScoreMod", "MaskMod")}
@@ -70,7 +71,8 @@ class Problem:
                     f"ext::flex_attn: {name}'s length, {length}, must be below {limits.MAX_LENGTH}"
                 )
         self.gqa_group = self.heads // self.kv_heads
-        self.lists = args.block_lists()
+        self.lists, self.is_packed = args.block_lists(), args.is_packed
+        self._tile_tables: dict[tuple[int, bool], Struct] = {}
         # What the mods read. A plan may add a table of its own, and change the mask to read it.
         self.tables, self.ints, self.mask = (
             [*(args.captures or ())],
@@ -84,7 +86,7 @@ class Problem:
         self.log2_scale = math.log2(math.e) * (self.scale if is_plain else 1.0)
 
     def needs_wide_indices(self) -> bool:
-        sizes = [self.batch, self.heads, self.q_len, self.kv_len]
+        sizes = [self.args.sequences, self.heads, self.q_len, self.kv_len]
         sizes += [size for table in self.tables for size in table.shape]
         spans = (
             sum((size - 1) * stride for size, stride in zip(t.shape, t.strides, strict=True))
@@ -95,6 +97,9 @@ class Problem:
             or any(size >= NARROW_LIMIT for size in sizes)
             or any(span >= 2**31 for span in spans)
         )
+
+    def indices(self) -> Indices:
+        return Indices(wide=self.needs_wide_indices(), signed_queries=self.is_packed)
 
     def _can_stream(self, table: TensorMeta) -> bool:
         """Whether its rows can be read eight keys at a time."""
@@ -108,8 +113,7 @@ class Problem:
     ) -> Functor:
         tables = self.args.captures or ()
         streamable = [slot for slot, t in enumerate(tables) if streams and self._can_stream(t)]
-        wide = self.needs_wide_indices()
-        return functor.generate(name, program, wide, frozenset(streamable), kv_stationary)
+        return functor.generate(name, program, self.indices(), frozenset(streamable), kv_stationary)
 
     def forward_mods(self, streams: bool = False) -> tuple[Functor, Functor]:
         return self.functor("ScoreMod", self.score, streams), self.functor("MaskMod", self.mask)
@@ -148,16 +152,35 @@ class Problem:
             "kQkDim": self.qk_dim,
             "kVDim": self.v_dim,
             "kLengths": lengths is not None,
+            "kWindow": self.args.window_left != UNBOUNDED,
+            "kPacked": self.is_packed,
             "kSinks": sinks is not None,
             "kDropout": self.args.dropout_p > 0,
             "kScales": self.has_scales,
         }
 
+    def tiled_config(self) -> Config:
+        """Adds what the kernels that iterate over blocks have."""
+        scheduler = "PackedScheduler" if self.is_packed else "TileScheduler"
+        return self.config() | MOD_TYPES | {"Scheduler": scheduler}
+
+    def _diagonals(self) -> tuple[int, int]:
+        """Returns the least and the largest kv - q that is visible, within 32 bits."""
+        args, shift = self.args, 0
+        if args.bottom_right and not self.is_packed:  # a packed call's positions are aligned so
+            shift = self.kv_len - self.q_len
+        lower, upper = -self.q_len, self.kv_len
+        if self.is_packed:
+            lower, upper = -self.kv_len, self.q_len
+        if args.window_left != UNBOUNDED:
+            lower = maximum(lower, shift - min(args.window_left, 2**31))
+        if args.keys_ahead != UNBOUNDED:
+            upper = minimum(upper, shift + min(args.keys_ahead, 2**31))
+        return lower, upper
+
     def sizes_and_extras(self) -> Struct:
         """Fills an AttentionSizes and an Extras, which always come together."""
-        args, diagonal = self.args, self.kv_len
-        if args.causal:
-            diagonal = self.kv_len - self.q_len if args.bottom_right else 0
+        args, (lower_diagonal, diagonal) = self.args, self._diagonals()
         return {
             "sizes": {
                 "heads": self.heads,
@@ -175,45 +198,73 @@ class Problem:
                 "drop_below": U32(dropout.drop_below(args.dropout_p)),
                 "keep_scale": dropout.keep_scale(args.dropout_p),
                 "bottom_right": args.bottom_right,
+                "lower_diagonal": lower_diagonal,
             },
         }
 
+    def rows(self, tensor: TensorMeta) -> Struct:
+        """Fills the RowTensor of an operand or a result. csrc/attention/sequence.cuh reads it."""
+        filled = row_tensor(tensor)
+        return filled | {"batch_stride": filled["row_stride"]} if self.is_packed else filled
+
     def tensor_map(self, tensor: TensorMeta, box_rows: int) -> TensorMap:
-        """Describes [batch, heads, rows, dim] in 16-bit units."""
+        """Describes [batch, heads, rows, dim] in 16-bit units, for a MappedRows."""
         _, heads, rows, dim = tensor.shape
-        size = tensor.dtype.itemsize
+        size, base, batch = tensor.dtype.itemsize, Pointer.to(tensor), self.batch
+        batch_stride, head_stride, row_stride = (size * s for s in tensor.broadcast_strides[:3])
+        if self.is_packed:
+            batch, batch_stride = rows + 1, row_stride
+            base = Pointer(base.slot, base.offset - rows * row_stride)
         return TensorMap(
-            base=Pointer.to(tensor),
+            base=base,
             element_bytes=2,
-            sizes=(ceil_div(dim * size, 2), rows, heads, self.batch),
-            byte_strides=tuple(size * stride for stride in tensor.broadcast_strides[2::-1]),
+            sizes=(ceil_div(dim * size, 2), rows, heads, batch),
+            byte_strides=(row_stride, head_stride, batch_stride),
             box=(64, box_rows, 1, 1),
         )
 
-    def tile_count(self, tiles_per_head: int, heads: int) -> int:
-        count = tiles_per_head * heads * self.batch
+    def tile_table(self, rows: int, by_keys: bool = False) -> Struct:
+        """Fills a TileTable. The first use of one adds the launch that makes it."""
+        if (rows, by_keys) not in self._tile_tables:
+            table = MakeTileTable.add_to(self.plan, self.args, rows=rows, by_keys=by_keys)
+            self._tile_tables[rows, by_keys] = table
+        return self._tile_tables[rows, by_keys]
+
+    def tile_count(self, rows: int, by_keys: bool = False) -> int:
+        """Counts the tiles of so many queries, or keys. For a packed call it is a bound."""
+        length, heads = (self.kv_len, self.kv_heads) if by_keys else (self.q_len, self.heads)
+        per_head = (
+            most_tiles(self.args, rows, by_keys) if self.is_packed else ceil_div(length, rows)
+        )
+        count = per_head * heads * self.batch
         if count >= 2**31:
             raise ValueError(f"ext::flex_attn: q of shape {self.args.q.shape} has too many rows")
         return count
 
     def tile_scheduler(
-        self,
-        *,
-        tiles_per_head: int,
-        heads: int,
-        section_heads: int,
-        is_persistent: bool,
-        ctas_per_sm: int = 1,
+        self, *, rows: int, by_keys: bool = False, is_persistent: bool, ctas_per_sm: int = 1
     ) -> Struct:
-        """Fills a TileScheduler. A section is the heads that share keys."""
+        """Fills a TileScheduler or a PackedScheduler. A section is the heads that share keys."""
+        length, heads = (self.kv_len, self.kv_heads) if by_keys else (self.q_len, self.heads)
+        section_heads = 1 if by_keys else self.gqa_group
+        counter = WORK_COUNTER if is_persistent else None
         # Two rounds of tiles in order of length are enough to level out the longest one.
-        is_uneven = self.args.causal or self.mask or self.lists
+        is_uneven = self.args.keys_ahead != UNBOUNDED or self.mask or self.lists
         last_tiles = 2 * ctas_per_sm * self.gpu.sms if is_uneven else 1
+        if self.is_packed:
+            return {
+                "counter": counter,
+                "table": self.tile_table(rows, by_keys),
+                "heads": heads,
+                "section_heads": section_heads,
+                "last_tiles": last_tiles,
+            }
+        tiles_per_head = ceil_div(length, rows)
         last_sections = ceil_div(last_tiles, section_heads * tiles_per_head)
         return {
-            "counter": WORK_COUNTER if is_persistent else None,
-            "tiles": self.tile_count(tiles_per_head, heads),
-            "q_tiles": tiles_per_head,
+            "counter": counter,
+            "tiles": self.tile_count(rows, by_keys),
+            "tiles_per_head": tiles_per_head,
             "section_heads": section_heads,
             "last_section_heads": minimum(heads * self.batch, section_heads * last_sections),
         }

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from torchext.attention import dropout
-from torchext.attention.args import AttentionArgs, Wanted, forward_results
+from torchext.attention.args import UNBOUNDED, AttentionArgs, Wanted, forward_results
 from torchext.attention.mods.evaluate import evaluate
+from torchext.attention.sequences import Part, parts_of
 from torchext.runtime.sizes import ceil_div
 from torchext.runtime.tensor_meta import allocate
 
@@ -41,6 +42,12 @@ def positions(
     }
 
 
+def positions_in(part: Part, rows: slice | None = None) -> dict[str, Tensor]:
+    q, k = part.args.q, part.args.k
+    at = positions((*q.shape[:3], k.shape[2]), q.device, rows)
+    return at | {"batch": at["batch"] + part.first_batch, "q": at["q"] + part.first_query}
+
+
 def _lengths(args: _Args) -> Tensor | int:
     keys = args.k.shape[2]
     return keys if args.kv_lengths is None else args.kv_lengths.clamp(0, keys).view(-1, 1, 1, 1)
@@ -64,25 +71,27 @@ def operands(args: _Args) -> list[Tensor]:
 
 
 def apply_masks(scores: Tensor, mask: Tensor | None, args: _Args, q: Tensor, kv: Tensor) -> Tensor:
-    """Puts minus infinity where the mask, the block lists, the lengths or causality say so."""
+    """Puts minus infinity where the mask, the block lists, the lengths or a diagonal say so."""
     visible = scores.new_ones((), dtype=torch.bool) if mask is None else mask
     if args.kv_num_blocks is not None and args.kv_indices is not None:
         visible = visible & _listed(args.kv_num_blocks, args.kv_indices, args, q, kv)
     if args.full_kv_num_blocks is not None and args.full_kv_indices is not None:
         visible = visible | _listed(args.full_kv_num_blocks, args.full_kv_indices, args, q, kv)
-    if args.causal:
-        diagonal = _lengths(args) - args.q.shape[2] if args.bottom_right else 0
-        visible = visible & (kv <= q + diagonal)
+    distance = kv - q - (_lengths(args) - args.q.shape[2] if args.bottom_right else 0)
+    if args.keys_ahead != UNBOUNDED:
+        visible = visible & (distance <= args.keys_ahead)
+    if args.window_left != UNBOUNDED:
+        visible = visible & (distance >= -args.window_left)
     if args.kv_lengths is not None:
         visible = visible & (kv < _lengths(args))
     return scores.masked_fill(~visible, -math.inf)
 
 
 def masked_scores(
-    args: _Args, q: Tensor, k: Tensor, rows: slice
+    part: Part, q: Tensor, k: Tensor, rows: slice
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """Computes the scores of those rows of q. Also returns the programs' inputs."""
-    at = positions((*args.q.shape[:3], k.shape[2]), q.device, rows)
+    args, at = part.args, positions_in(part, rows)
     at["score"] = scores = q @ k.mT * args.softmax_scale
     arguments = (args.captures or (), args.ints or (), args.floats or ())
     if score_program := args.score:
@@ -130,12 +139,13 @@ def attend_to_nothing(args: _Args, wanted: Wanted) -> list[Tensor]:
 def attend(args: _Args, wanted: Wanted) -> list[Tensor]:
     """Computes out, lse and max_scores, up to the one that is wanted."""
     results = attend_to_nothing(args, wanted)
-    q, k, v = operands(args)
-    with torch.autocast(q.device.type, enabled=False):
-        for rows in row_chunks(args):
-            scores, at = masked_scores(args, q[:, :, rows], k, rows)
-            probs, *others = softmax(scores, args.sinks)
-            out = probs * dropout_factors(args, at, probs.dtype) @ v
-            for result, part in zip(results, (out, *others), strict=False):
-                result[:, :, rows] = part
+    with torch.autocast(args.q.device.type, enabled=False):
+        for part in parts_of(args):
+            q, k, v = operands(part.args)
+            for rows in row_chunks(part.args):
+                scores, at = masked_scores(part, q[:, :, rows], k, rows)
+                probs, *others = softmax(scores, args.sinks)
+                out = probs * dropout_factors(args, at, probs.dtype) @ v
+                for result, found in zip(results, (out, *others), strict=False):
+                    result[:, :, part.queries][:, :, rows] = found
     return results

@@ -9,6 +9,7 @@ from torchext.attention import reference
 from torchext.attention.args import BackwardArgs, backward_results
 from torchext.attention.mods import derivative as derivatives
 from torchext.attention.mods.evaluate import bounded_indices, evaluate_ops
+from torchext.attention.sequences import Part, parts_of
 from torchext.runtime.tensor_meta import allocate
 
 _Args = BackwardArgs[Tensor]
@@ -48,31 +49,40 @@ def _through_the_mod(
     return times(values[derivative.partial])
 
 
+def _add_gradients(
+    args: _Args, part: Part, deltas: Tensor, sums: list[Tensor], tables: dict[int, Tensor]
+) -> None:
+    """`sums` has the call's dQ, and its dK and dV for each query head."""
+    d_q, d_k, d_v = sums[0][:, :, part.queries], *(t[:, :, part.keys] for t in sums[1:])
+    deltas, d_out = deltas[:, :, part.queries], args.d_out[:, :, part.queries].to(deltas.dtype)
+    q, k, v = reference.operands(part.args)
+    for rows in reference.row_chunks(part.args):
+        scores, at = reference.masked_scores(part, q[:, :, rows], k, rows)
+        masked_out = scores == -math.inf
+        probs = reference.softmax(scores, args.sinks)[0]
+        kept = reference.dropout_factors(args, at, deltas.dtype)
+        d_probs = d_out[:, :, rows] @ v.mT * kept
+        d_scores = (probs * (d_probs - deltas[:, :, rows, None])).masked_fill(masked_out, 0)
+        d_logits = _through_the_mod(args, at, d_scores, tables) * args.softmax_scale
+        d_q[:, :, rows] = d_logits @ k
+        d_k += d_logits.mT @ q[:, :, rows]
+        d_v += (probs * kept).mT @ d_out[:, :, rows]
+
+
 def differentiate(args: _Args) -> list[Tensor]:
     """Computes the gradients of `args.differentiated()`."""
     gradients = [allocate(each) for each in backward_results(args.described())]
-    dtype, (batch, heads, _, _) = args.lse.dtype, args.q.shape
-    deltas, d_out = row_deltas(args), args.d_out.to(dtype)
-    k, v = reference.operands(args)[1:]
-    d_k, d_v = (t.new_zeros(batch, *t.shape[1:]) for t in (k, v))
+    batch, heads, _, _ = args.q.shape
+    deltas = row_deltas(args)
+    d_k, d_v = (deltas.new_zeros(batch, heads, *t.shape[2:]) for t in (args.k, args.v))
     tables = {
-        slot: d_k.new_zeros(gradient.shape)
+        slot: deltas.new_zeros(gradient.shape)
         for slot, gradient in zip(args.learned, gradients[3:], strict=False)
     }
     gradients[0].zero_()
-    with torch.autocast(d_out.device.type, enabled=False):
-        for rows in reference.row_chunks(args):
-            q = args.q[:, :, rows].to(dtype)
-            scores, at = reference.masked_scores(args, q, k, rows)
-            masked_out = scores == -math.inf
-            probs = reference.softmax(scores, args.sinks)[0]
-            kept = reference.dropout_factors(args, at, dtype)
-            d_probs = d_out[:, :, rows] @ v.mT * kept
-            d_scores = (probs * (d_probs - deltas[:, :, rows, None])).masked_fill(masked_out, 0)
-            d_logits = _through_the_mod(args, at, d_scores, tables) * args.softmax_scale
-            gradients[0][:, :, rows] = d_logits @ k
-            d_k += d_logits.mT @ q
-            d_v += (probs * kept).mT @ d_out[:, :, rows]
+    with torch.autocast(deltas.device.type, enabled=False):
+        for part in parts_of(args):
+            _add_gradients(args, part, deltas, [gradients[0], d_k, d_v], tables)
     for gradient, by_head in zip(gradients[1:3], (d_k, d_v), strict=True):
         kv_heads = gradient.shape[1]
         shared = by_head.unflatten(1, (kv_heads, heads // max(kv_heads, 1))).sum(2)

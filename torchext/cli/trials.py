@@ -14,6 +14,7 @@ from torch.nn.attention import flex_attention as torch_flex
 import torchext
 from torchext.inductor import workloads
 from torchext.inductor.workloads import AttentionNode, GemmNode
+from torchext.runtime import torch_private
 from torchext.runtime.device import Gpu
 
 _ops = torch.ops.ext
@@ -117,7 +118,7 @@ def _int_mm(shape: GemmShape, device: torch.device) -> Sides:
         torch.randint(-128, 128, (rows, shape.k), device=device, dtype=torch.int8)
         for rows in (shape.rows, shape.n)
     )
-    return Sides(torch._int_mm, _ops.i8_dot, (a, b.T))
+    return Sides(torch_private.int_mm, _ops.i8_dot, (a, b.T))
 
 
 def _grouped_mm(shape: GemmShape, device: torch.device) -> Sides:
@@ -125,12 +126,12 @@ def _grouped_mm(shape: GemmShape, device: torch.device) -> Sides:
         _random(device, _GROUPS * shape.rows, shape.k),
         _random(device, _GROUPS, shape.n, shape.k),
     )
-    return Sides(torch._grouped_mm, _ops.ragged_matmul, (x, w.mT, _offsets(shape, device)))
+    return Sides(torch_private.grouped_mm, _ops.ragged_matmul, (x, w.mT, _offsets(shape, device)))
 
 
 def _grouped_wgrad(shape: GemmShape, device: torch.device) -> Sides:
     d_out, x = (_random(device, _GROUPS * shape.rows, width) for width in (shape.n, shape.k))
-    return Sides(torch._grouped_mm, _ops.ragged_outer, (d_out.T, x, _offsets(shape, device)))
+    return Sides(torch_private.grouped_mm, _ops.ragged_outer, (d_out.T, x, _offsets(shape, device)))
 
 
 def _scaled_mm(shape: GemmShape, device: torch.device) -> Sides:
@@ -140,7 +141,7 @@ def _scaled_mm(shape: GemmShape, device: torch.device) -> Sides:
     )
     offs = _offsets(shape, device)[:1]
     return Sides(
-        functools.partial(torch._scaled_mm, out_dtype=torch.bfloat16),
+        functools.partial(torch_private.scaled_mm, out_dtype=torch.bfloat16),
         lambda x, w, *scales: _ops.ragged_matmul(x, w[None], offs, *scales),
         (x, w.T, x_scale, w_scale),
     )
@@ -148,7 +149,7 @@ def _scaled_mm(shape: GemmShape, device: torch.device) -> Sides:
 
 def _mx_grouped_sides(op: Callable[..., Tensor], offs: Tensor, inputs: Sequence[Tensor]) -> Sides:
     return Sides(
-        functools.partial(torch._scaled_grouped_mm, offs=offs, out_dtype=torch.bfloat16),
+        functools.partial(torch_private.scaled_grouped_mm, offs=offs, out_dtype=torch.bfloat16),
         lambda a, b, *scales: op(a, b, offs, *scales),
         inputs,
     )

@@ -13,6 +13,8 @@ def _error(found: Tensor, expected: Tensor, is_exact: bool) -> float:
     if is_exact:
         ours, right = (each.contiguous().view(torch.uint8) for each in (found, expected))
         return (ours != right).double().mean().item()
+    is_settled = expected.isinf() & (found == expected)  # as is lse where nothing is visible
+    found, expected = (each.masked_fill(is_settled, 0) for each in (found, expected))
     errors, norms = (each.double().norm(dim=-1) for each in (found - expected.double(), expected))
     return (errors / norms.clamp(min=_LEAST_ROW * norms.mean())).max().item()
 

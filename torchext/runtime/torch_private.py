@@ -40,6 +40,7 @@ NAMES = {
     "enable_python_dispatcher": "torch._dispatch.python:enable_python_dispatcher",
     "enter_autocast": "torch.amp.autocast_mode:_enter_autocast",
     "exit_autocast": "torch.amp.autocast_mode:_exit_autocast",
+    "jagged_view": "torch.nested._internal.nested_tensor:nested_view_from_values_offsets",
     "set_grad_enabled": "torch._C:_set_grad_enabled",
     "unset_fake_temporarily": "torch._subclasses.fake_tensor:unset_fake_temporarily",
     # Compiling.
@@ -51,6 +52,11 @@ NAMES = {
     "list_mode_options": "torch._inductor:list_mode_options",
     "lowerings": "torch._inductor.lowering:lowerings",
     "make_fallback": "torch._inductor.lowering:make_fallback",
+    # What `tune` times beside ours.
+    "grouped_mm": "torch:_grouped_mm",
+    "int_mm": "torch:_int_mm",
+    "scaled_grouped_mm": "torch:_scaled_grouped_mm",
+    "scaled_mm": "torch:_scaled_mm",
     # Sharding.
     "dtensor_handlers": "torch.distributed.tensor:DTensor._op_dispatcher._custom_op_handlers",
 }
@@ -119,7 +125,7 @@ def storage_identity(tensor: torch.Tensor) -> int:
 
 
 def fake_mode_of(tensor: Any) -> Any:
-    return tensor.fake_mode
+    return (tensor._values if tensor.layout == torch.jagged else tensor).fake_mode
 
 
 def expression_of(size: torch.SymInt) -> Any:
@@ -128,6 +134,15 @@ def expression_of(size: torch.SymInt) -> Any:
 
 def example_of(size: torch.SymInt) -> Any:
     return size.node.hint
+
+
+def is_jagged_size(size: Any) -> bool:
+    return isinstance(size, torch.SymInt) and size.node.is_nested_int()
+
+
+def known_jagged_lengths(tensor: Any) -> tuple[Any, Any]:
+    """Returns the least and the largest length where they are cached, and reads no offset."""
+    return tensor._maybe_min_seqlen, tensor._maybe_max_seqlen
 
 
 def is_compiled_function(function: Any) -> bool:

@@ -17,9 +17,10 @@ E, N, K = 8, 1024, 1024
 def planned(gpu, mean, x_kind, w_kind, fast=False):
     """With the options of test_ragged_matmul.py, whose kernels these share."""
     m, x_scale, w_scale, w = E * mean, None, None, meta(BF16, E, N, K)
-    x = meta(FORMATS[x_kind].dtype if x_kind in FORMATS else x_kind, m, K)
-    if x_kind in FORMATS:
-        x_scale = meta(U8, m + 128 * E, K // 32)
+    if format := FORMATS.get(x_kind):
+        x, x_scale = meta(format.dtype, m, K // format.per_byte), meta(U8, m + 128 * E, K // 32)
+    else:
+        x = meta(x_kind, m, K)
     if format := FORMATS.get(w_kind):
         w, w_scale = meta(format.dtype, E, N, K // format.per_byte), meta(U8, E, N * K // 32)
     bias = None if fast or mean > 100 else meta(BF16, E, N)

@@ -9,14 +9,26 @@ import torch
 from torchext.attention import block_sources
 from torchext.attention.args import BackwardArgs, rows_like
 from torchext.attention.backward_passes import Division, Pass
+from torchext.attention.kernels.tile_table import QUERY_PADDING, SPARE_SEQUENCES
 from torchext.attention.mods import functor
 from torchext.attention.mods.functor import Functor
-from torchext.attention.problem import MOD_TYPES, Problem, row_tensor
+from torchext.attention.problem import Problem
 from torchext.runtime.kernel import Config, Grid, Kernel
 from torchext.runtime.params import Struct
 from torchext.runtime.plan import Plan
-from torchext.runtime.sizes import ceil_div, minimum, round_up
+from torchext.runtime.sizes import minimum, round_up
 from torchext.runtime.tensor_meta import TensorMeta
+
+_MOST_QUERIES = 128  # of a tile or a step
+_QUERY_TABLE_ROWS = 64  # kTileRows in csrc/attention/query_blocks.cuh
+
+
+def _padded_q_len(args: BackwardArgs[TensorMeta]) -> int:
+    """A packed call's last step may read the statistics of a whole step beyond its sequence."""
+    padding = 0
+    if args.is_packed:
+        padding = QUERY_PADDING * (args.sequences + SPARE_SEQUENCES) + _MOST_QUERIES
+    return round_up(args.q.shape[2] + padding, _MOST_QUERIES)
 
 
 class BackwardProblem(Problem):
@@ -26,7 +38,7 @@ class BackwardProblem(Problem):
 
     def __init__(self, plan: Plan, args: BackwardArgs[TensorMeta]) -> None:
         super().__init__(plan, args)
-        self.padded_q_len, self.dq_acc_dim = round_up(self.q_len, 128), round_up(self.qk_dim, 64)
+        self.padded_q_len, self.dq_acc_dim = _padded_q_len(args), round_up(self.qk_dim, 64)
         self.d_q, self.d_k, self.d_v = (
             plan.buffer(rows_like(each, each.shape[3], self.batch))
             for each in (args.q, args.k, args.v)
@@ -42,6 +54,7 @@ class BackwardProblem(Problem):
         self.padded_queries = self.batch * self.heads * self.padded_q_len
         self.row_maxima = plan.workspace((self.padded_queries + 1,), torch.float32)
         self.far_flag = self.row_maxima._replace(offset=4 * self.padded_queries)
+        self.deltas = args.sinks and plan.workspace(args.lse.shape, torch.float32)
         self.dq_acc: TensorMeta | None = None  # if a pass fuses dQ
         self.blocks = block_sources.by_position(self)
 
@@ -52,24 +65,37 @@ class BackwardProblem(Problem):
     def mods(self, gradients: Pass) -> tuple[Functor, Functor]:
         """Writes the functors of a pass. The one with dK also has the captures' gradients."""
         slots = self._gradient_slots if gradients.dk else ()
-        wide, kv_stationary = self.needs_wide_indices(), gradients.kv_stationary
-        score = functor.generate_derivative(self.score, wide, kv_stationary, slots)
+        kv_stationary = gradients.kv_stationary
+        score = functor.generate_derivative(self.score, self.indices(), kv_stationary, slots)
         return score, self.functor("MaskMod", self.mask, kv_stationary=kv_stationary)
 
     def pass_config(self, gradients: Pass, rows: int, columns: int) -> Config:
-        return (
-            self.config()
-            | MOD_TYPES
-            | {
-                "Blocks": self.blocks.cpp_type,
-                "kKvStationary": gradients.kv_stationary,
-                "kQkGradient": gradients.has_qk_gradient,
-                "kVGradient": gradients.dv,
-                "kFusedDq": gradients.fuses_dq,
-                "kRows": rows,
-                "kColumns": columns,
-            }
-        )
+        return self.tiled_config() | {
+            "Blocks": self.blocks.cpp_type,
+            "kKvStationary": gradients.kv_stationary,
+            "kQkGradient": gradients.has_qk_gradient,
+            "kVGradient": gradients.dv,
+            "kFusedDq": gradients.fuses_dq,
+            "kRows": rows,
+            "kColumns": columns,
+        }
+
+    def query_blocks_type(self) -> str:
+        return "PackedQueryBlocks" if self.is_packed else "DenseQueryBlocks"
+
+    def query_blocks(self) -> Struct:
+        """Fills that type."""
+        sizes: Struct = {
+            "heads": self.heads,
+            "q_len": self.q_len,
+            "padded_q_len": self.padded_q_len,
+        }
+        return sizes | {"table": self.tile_table(_QUERY_TABLE_ROWS)} if self.is_packed else sizes
+
+    def query_block_count(self, rows: int) -> int:
+        if self.is_packed:
+            return self.tile_count(_QUERY_TABLE_ROWS) * (_QUERY_TABLE_ROWS // rows)
+        return self.padded_queries // rows
 
     def statistics(self) -> Struct:
         return {"stats": self.stats, "row_maxima": self.row_maxima, "far_flag": self.far_flag}
@@ -155,29 +181,21 @@ class BackwardKernel(Kernel):
         config = self.problem.pass_config(self.gradients, tiling.rows, tiling.columns)
         return {**config, "kSinks": False, "Sink": "f32", **tiling.config}  # lse has the sinks
 
-    def _tiles_per_head_and_heads(self) -> tuple[int, int]:
-        problem = self.problem
-        if self.gradients.kv_stationary:
-            return ceil_div(problem.kv_len, self.tiling.rows), problem.kv_heads
-        return ceil_div(problem.q_len, self.tiling.rows), problem.heads
-
     def params(self) -> Struct:
         problem, args, kv_stationary = self.problem, self.problem.args, self.gradients.kv_stationary
         of_keys, of_queries = (args.k, args.v), (args.q, args.d_out)
         rows, columns = (of_keys, of_queries) if kv_stationary else (of_queries, of_keys)
-        tiles_per_head, heads = self._tiles_per_head_and_heads()
         return {
             "qk_rows": self.operand(rows[0], self.tiling.rows),
             "v_rows": self.operand(rows[1], self.tiling.rows),
             "qk_columns": self.operand(columns[0], self.tiling.columns),
             "v_columns": self.operand(columns[1], self.tiling.columns),
-            "d_qk": row_tensor(problem.d_k if kv_stationary else problem.d_q),
-            "d_v": row_tensor(problem.d_v),
+            "d_qk": problem.rows(problem.d_k if kv_stationary else problem.d_q),
+            "d_v": problem.rows(problem.d_v),
             "dq_acc": problem.dq_acc,
             "scheduler": problem.tile_scheduler(
-                tiles_per_head=tiles_per_head,
-                heads=heads,
-                section_heads=1 if kv_stationary else problem.gqa_group,
+                rows=self.tiling.rows,
+                by_keys=kv_stationary,
                 is_persistent=self.is_persistent,
             ),
             "blocks": problem.blocks.params,
@@ -185,6 +203,6 @@ class BackwardKernel(Kernel):
         }
 
     def grid(self) -> Grid:
-        tiles = self.problem.tile_count(*self._tiles_per_head_and_heads())
+        tiles = self.problem.tile_count(self.tiling.rows, self.gradients.kv_stationary)
         ctas = minimum(tiles, self.problem.gpu.sms) if self.is_persistent else tiles
         return Grid(ctas=ctas, threads=self.tiling.threads, shared_bytes=self.tiling.shared_bytes)

@@ -21,6 +21,7 @@ class BackwardPostprocess(Kernel):
     def config(self) -> Config:
         return {
             "Element": CPP_TYPES[self.problem.args.q.dtype],
+            "QueryBlocks": self.problem.query_blocks_type(),
             "kQkDim": self.problem.qk_dim,
             "kDqAccDim": self.problem.dq_acc_dim,
         }
@@ -30,14 +31,12 @@ class BackwardPostprocess(Kernel):
         return {
             "dq_acc": problem.dq_acc,
             "d_q": row_tensor(problem.d_q),
-            "heads": problem.heads,
-            "q_len": problem.q_len,
-            "padded_q_len": problem.padded_q_len,
+            "blocks": problem.query_blocks(),
             "scale": problem.scale,
         }
 
     def grid(self) -> Grid:
-        return Grid(ctas=self.problem.padded_queries // 64, threads=128)
+        return Grid(ctas=self.problem.query_block_count(rows=64), threads=128)
 
     @staticmethod
     def examples(sms: int) -> Iterator[Example]:

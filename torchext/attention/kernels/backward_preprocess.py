@@ -20,7 +20,10 @@ class BackwardPreprocess(Kernel):
     problem: BackwardProblem
 
     def config(self) -> Config:
-        return {"Element": CPP_TYPES[self.problem.args.q.dtype]}
+        return {
+            "Element": CPP_TYPES[self.problem.args.q.dtype],
+            "QueryBlocks": self.problem.query_blocks_type(),
+        }
 
     def params(self) -> Struct:
         problem, args = self.problem, self.problem.args
@@ -31,16 +34,15 @@ class BackwardPreprocess(Kernel):
             "d_lse": args.d_lse,
             **problem.statistics(),
             "dq_acc": problem.dq_acc,
-            "heads": problem.heads,
-            "q_len": problem.q_len,
-            "padded_q_len": problem.padded_q_len,
+            "deltas": problem.deltas,
+            "blocks": problem.query_blocks(),
             "dim": problem.v_dim,
             "dq_acc_dim": problem.dq_acc_dim if problem.dq_acc else 0,
             "lse_scale": 1.0 if problem.score else math.log2(math.e),
         }
 
     def grid(self) -> Grid:
-        return Grid(ctas=self.problem.padded_queries // 32, threads=256)
+        return Grid(ctas=self.problem.query_block_count(rows=32), threads=256)
 
     @staticmethod
     def examples(sms: int) -> Iterator[Example]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from torchext.attention.backward_passes import ALL_SEPARATE, ONE_PASS, SEPARATE_DQ, Pass
-from torchext.attention.examples import KV_LEN, persistent_backward_example
+from torchext.attention.examples import KV_LEN, packed_backward_example, persistent_backward_example
 from torchext.attention.kernels.backward import BackwardKernel, BackwardProblem, Tiling
 from torchext.attention.problem import row_bytes
 from torchext.runtime.device import BLACKWELL
@@ -107,3 +107,4 @@ class BackwardSm100(BackwardKernel):
             seed=torch.tensor([1]),
         )
         yield persistent_backward_example("three passes", sms, dim=256)
+        yield packed_backward_example(sms)

@@ -10,14 +10,14 @@ from torchext.attention.backward_passes import (
     SEPARATE_DV,
     Pass,
 )
-from torchext.attention.examples import backward_example
+from torchext.attention.examples import backward_example, packed_backward_example
 from torchext.attention.kernels.backward import (
     BackwardKernel,
     BackwardProblem,
     Tiling,
     accumulator_budget,
 )
-from torchext.attention.problem import row_bytes, row_tensor
+from torchext.attention.problem import row_bytes
 from torchext.runtime.kernel import Config, Example
 from torchext.runtime.params import Struct
 from torchext.runtime.tensor_meta import TensorMeta
@@ -86,9 +86,10 @@ class BackwardSm80(BackwardKernel):
         return None
 
     def operand(self, tensor: TensorMeta, box_rows: int) -> Struct:
-        return row_tensor(tensor)
+        return self.problem.rows(tensor)
 
     @staticmethod
     def examples(sms: int) -> Iterator[Example]:
         yield backward_example("one pass")
         yield backward_example("several passes", dim=256)
+        yield packed_backward_example(sms)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from torchext.attention.backward_passes import ALL_SEPARATE, ONE_PASS, SEPARATE_DQ, Pass
-from torchext.attention.examples import backward_example
+from torchext.attention.examples import backward_example, packed_backward_example
 from torchext.attention.kernels.backward import (
     BackwardKernel,
     BackwardProblem,
@@ -84,3 +84,4 @@ class BackwardSm90(BackwardKernel):
     def examples(sms: int) -> Iterator[Example]:
         yield backward_example("one pass")
         yield backward_example("three passes", dim=256)
+        yield packed_backward_example(sms)

@@ -77,6 +77,7 @@ class ClassifyBlocks(Kernel):
     problem: Problem
     map: TensorMeta
     tile: Tile
+    q_len: int
     padding_masks: bool
 
     def definitions(self) -> str:
@@ -90,7 +91,7 @@ class ClassifyBlocks(Kernel):
         return {
             "map": self.map,
             "shape": _map_shape(self.map.shape),
-            "q_len": self.problem.q_len,
+            "q_len": self.q_len,
             "kv_len": self.problem.kv_len,
             "padding_masks": self.padding_masks,
             "mod_args": self.problem.mod_args(),

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from torchext.attention import block_sources
-from torchext.attention.args import FP8
+from torchext.attention.args import FP8, UNBOUNDED
 from torchext.attention.examples import forward_example
 from torchext.attention.kernels.forward import ForwardKernel, ForwardProblem
 from torchext.attention.kernels.split_kv_combine import SplitKvCombine
@@ -35,6 +35,13 @@ def _choose_splits(tiles: int, sms: int, most: int) -> int:
     return best
 
 
+def _most_keys_seen(problem: ForwardProblem) -> int:
+    left, right = problem.args.window_left, problem.args.keys_ahead
+    if UNBOUNDED in (left, right):
+        return problem.kv_len
+    return minimum(problem.kv_len, problem.q_len + min(left + right, 2**31))
+
+
 @dataclass
 class Decode(ForwardKernel):
     name = "ext_flex_attn_decode"
@@ -44,6 +51,8 @@ class Decode(ForwardKernel):
     @classmethod
     def limitation(cls, problem: ForwardProblem) -> str | None:
         """The number of keys does not count, so that a growing cache keeps its kernel."""
+        if problem.is_packed:
+            return "takes no packed batches"
         if problem.q_len > MAX_QUERIES:
             return f"takes up to {MAX_QUERIES} queries"
         if problem.lists and problem.q_len > problem.args.q_block:
@@ -69,7 +78,7 @@ class Decode(ForwardKernel):
         self.packed_heads = 1 if has_lists_by_head else problem.gqa_group
         self.tiles_per_pack = ceil_div(self.packed_heads * problem.q_len, _TILE_ROWS)
         self.tiles = problem.batch * problem.heads // self.packed_heads * self.tiles_per_pack
-        most = ceil_div(problem.kv_len, self.keys * self.warps * _CHUNKS_PER_WARP)
+        most = ceil_div(_most_keys_seen(problem), self.keys * self.warps * _CHUNKS_PER_WARP)
         self.combine = SplitKvCombine(problem, _choose_splits(self.tiles, problem.gpu.sms, most))
 
     def definitions(self) -> str:

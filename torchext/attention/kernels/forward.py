@@ -7,11 +7,11 @@ from typing import Any, ClassVar
 from torchext.attention.args import FP8, AttentionArgs, Wanted, forward_results
 from torchext.attention.block_sources import BlockSource
 from torchext.attention.mods.functor import Functor
-from torchext.attention.problem import MOD_TYPES, Problem, row_tensor
+from torchext.attention.problem import Problem
 from torchext.runtime.kernel import Config, Kernel
 from torchext.runtime.params import Struct
 from torchext.runtime.plan import Plan
-from torchext.runtime.sizes import ceil_div, minimum
+from torchext.runtime.sizes import minimum
 from torchext.runtime.tensor_meta import TensorMeta
 
 STEP_SLOTS = 8  # kSteps in the persistent kernels
@@ -33,7 +33,7 @@ class ForwardProblem(Problem):
         """Fills an AttentionOutput."""
         out, lse, max_scores, *_ = *self.results, None, None
         assert out
-        return {"out": row_tensor(out), "lse": lse, "max_scores": max_scores}
+        return {"out": self.rows(out), "lse": lse, "max_scores": max_scores}
 
 
 @dataclass
@@ -65,14 +65,12 @@ class TiledForward(ForwardKernel):
         return self.problem.mod_definitions(*self.mods())
 
     def config(self) -> Config:
-        return self.problem.config() | MOD_TYPES | {"Blocks": self.blocks.cpp_type}
+        return self.problem.tiled_config() | {"Blocks": self.blocks.cpp_type}
 
     def params(self) -> Struct:
         problem = self.problem
         scheduler = problem.tile_scheduler(
-            tiles_per_head=ceil_div(problem.q_len, self.tile_rows),
-            heads=problem.heads,
-            section_heads=problem.gqa_group,
+            rows=self.tile_rows,
             is_persistent=self.is_persistent,
             ctas_per_sm=1 if self.is_persistent else 2,
         )
@@ -88,5 +86,5 @@ class TiledForward(ForwardKernel):
 
     def ctas(self) -> int:
         problem = self.problem
-        tiles = problem.tile_count(ceil_div(problem.q_len, self.tile_rows), problem.heads)
+        tiles = problem.tile_count(self.tile_rows)
         return minimum(tiles, problem.gpu.sms) if self.is_persistent else tiles

@@ -8,7 +8,7 @@ import torch
 
 from torchext.attention import block_sources
 from torchext.attention.args import FP8
-from torchext.attention.examples import KV_LEN, forward_example, mods_example
+from torchext.attention.examples import KV_LEN, forward_example, mods_example, packed_example
 from torchext.attention.kernels.forward import (
     BOOKKEEPING_BYTES,
     STEP_SLOTS,
@@ -114,3 +114,4 @@ class ForwardSm100(TiledForward):
         )
         yield mods_example(sms)
         yield forward_example("one half", sms, dim=200, causal=True)
+        yield packed_example(sms)

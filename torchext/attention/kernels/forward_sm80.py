@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 from torchext.attention import block_sources
 from torchext.attention.args import FP8
 from torchext.attention.block_sources import Tile
-from torchext.attention.examples import forward_example, mods_example
+from torchext.attention.examples import forward_example, mods_example, packed_example
 from torchext.attention.kernels.forward import ForwardProblem, TiledForward
 from torchext.attention.mods.functor import Functor
-from torchext.attention.problem import row_bytes, row_tensor
+from torchext.attention.problem import row_bytes
 from torchext.runtime.kernel import Config, Example, Grid
 from torchext.runtime.sizes import round_up
 
@@ -61,7 +61,7 @@ class ForwardSm80(TiledForward):
         return super().config() | {"kFragments": tile.rows // 64, "kKeys": tile.keys}
 
     def operands(self) -> dict[str, Any]:
-        return {name: row_tensor(getattr(self.problem.args, name)) for name in "qkv"}
+        return {name: self.problem.rows(getattr(self.problem.args, name)) for name in "qkv"}
 
     def grid(self) -> Grid:
         return Grid(ctas=self.ctas(), threads=128, shared_bytes=self.tiling.shared_bytes)
@@ -70,3 +70,4 @@ class ForwardSm80(TiledForward):
     def examples(sms: int) -> Iterator[Example]:
         yield forward_example("causal", sms, dim=96, causal=True)
         yield mods_example(sms, dim=32)
+        yield packed_example(sms)

@@ -8,7 +8,7 @@ import torch
 
 from torchext.attention import block_sources
 from torchext.attention.args import FP8
-from torchext.attention.examples import forward_example, mods_example
+from torchext.attention.examples import forward_example, mods_example, packed_example
 from torchext.attention.kernels.forward import (
     BOOKKEEPING_BYTES,
     STEP_SLOTS,
@@ -48,9 +48,10 @@ def _keeps_fp8_values(problem: ForwardProblem) -> bool:
     """Whether P and V are multiplied in FP8, rather than in bf16.
 
     The warps must add each FP8 MMA's result to an fp32 accumulator. Up to 192 columns, that costs
-    them more time than the tensor cores save.
+    them more time than the tensor cores save. And transposed values would need each packed
+    sequence to start a block.
     """
-    return problem.args.q.dtype == FP8 and problem.v_dim > 192
+    return problem.args.q.dtype == FP8 and problem.v_dim > 192 and not problem.is_packed
 
 
 def _registers_of_options(problem: ForwardProblem) -> int:
@@ -149,3 +150,4 @@ class ForwardSm90(TiledForward):
         yield forward_example("plain", sms)
         yield forward_example("causal", sms, causal=True, dtype=torch.float16, dim=64)
         yield mods_example(sms)
+        yield packed_example(sms)

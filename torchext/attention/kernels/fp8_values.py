@@ -42,7 +42,7 @@ class _PrepareValues(Kernel):
 
 class UpcastValues(_PrepareValues):
     name = "ext_upcast_values"
-    summary = "Upcasts FP8 values of up to 192 columns to bf16"
+    summary = "Upcasts FP8 values to bf16, if they are packed or have up to 192 columns"
     header, struct = "sm90/upcast_values.cuh", "sm90::UpcastValues"
 
     @classmethod

@@ -7,7 +7,7 @@ from typing import ClassVar
 from torchext.attention.backward_passes import DQ
 from torchext.attention.examples import backward_example
 from torchext.attention.kernels.backward import BackwardProblem
-from torchext.attention.problem import row_bytes, row_tensor
+from torchext.attention.problem import row_bytes
 from torchext.runtime.device import BLACKWELL, HOPPER
 from torchext.runtime.kernel import Config, Example, Grid, Kernel
 from torchext.runtime.params import Struct
@@ -34,18 +34,28 @@ class RowStatistics(Kernel):
         unused: Config = {"kVDim": 0, "kDropout": False, "kReadsAhead": False}
         return self.problem.pass_config(DQ, self.tile_rows, _COLUMNS) | unused
 
+    def _tiles(self) -> int:
+        if self.problem.is_packed:
+            return self.problem.tile_count(self.tile_rows)
+        return self.problem.padded_queries // self.tile_rows
+
+    def _scheduler(self) -> Struct:
+        if self.problem.is_packed:
+            return self.problem.tile_scheduler(rows=self.tile_rows, is_persistent=False)
+        return {
+            "counter": None,
+            "tiles": self._tiles(),
+            "tiles_per_head": self.problem.padded_q_len // self.tile_rows,
+            "section_heads": 1,
+            "last_section_heads": 1,
+        }
+
     def params(self) -> Struct:
         problem = self.problem
         return {
-            "q": row_tensor(problem.args.q),
-            "k": row_tensor(problem.args.k),
-            "scheduler": {
-                "counter": None,
-                "tiles": problem.padded_queries // self.tile_rows,
-                "q_tiles": problem.padded_q_len // self.tile_rows,
-                "section_heads": 1,
-                "last_section_heads": 1,
-            },
+            "q": problem.rows(problem.args.q),
+            "k": problem.rows(problem.args.k),
+            "scheduler": self._scheduler(),
             "blocks": problem.blocks.params,
             "in": problem.inputs(),
         }
@@ -54,9 +64,7 @@ class RowStatistics(Kernel):
         problem = self.problem
         staged = _COLUMNS * sum(mod.column_bytes for mod in problem.mods(DQ))
         return Grid(
-            ctas=minimum(
-                problem.padded_queries // self.tile_rows, self.ctas_per_sm * problem.gpu.sms
-            ),
+            ctas=minimum(self._tiles(), self.ctas_per_sm * problem.gpu.sms),
             threads=2 * self.tile_rows,
             shared_bytes=(self.tile_rows + _COLUMNS) * row_bytes(problem.qk_dim) + staged + 512,
             ctas_per_sm=self.ctas_per_sm,

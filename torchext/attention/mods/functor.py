@@ -16,6 +16,7 @@ from torchext.attention.mods.lowering import (
     ROW,
     SCORE,
     Expression,
+    Indices,
     lower,
     lower_derivative,
 )
@@ -187,15 +188,15 @@ def _write(
 def generate(
     name: str,
     program: Program | None,
-    wide: bool,
+    indices: Indices,
     streamable: frozenset[int] = frozenset(),
     kv_stationary: bool = False,
 ) -> Functor:
     """Writes a forward mod. With `kv_stationary`, the kernel's rows are the keys."""
-    result = lower(program, wide, streamable, kv_stationary) if program else _UNCHANGED
+    result = lower(program, indices, streamable, kv_stationary) if program else _UNCHANGED
     written = _write(name, [result], "f32 apply", "".join, program is not None, kv_stationary)
     if streamable and written.cost > _MOST_UNROLLED:  # a loop cannot index the stream's registers
-        return generate(name, program, wide)
+        return generate(name, program, indices)
     return written
 
 
@@ -209,7 +210,7 @@ def _reach(offset: Expression) -> str:
 @functools.lru_cache(maxsize=256)
 def generate_derivative(
     program: Program | None,
-    wide: bool,
+    indices: Indices,
     kv_stationary: bool,
     gradient_tables: tuple[tuple[int, int], ...],
 ) -> Functor:
@@ -218,7 +219,7 @@ def generate_derivative(
     if program:
         slots = dict(gradient_tables)
         derivative = differentiate(program, tuple(slots))
-        results = lower_derivative(derivative, wide, kv_stationary, slots)
+        results = lower_derivative(derivative, indices, kv_stationary, slots)
         tables = [slots[derivative.ops[each.load].slot] for each in derivative.gathers]
 
     def returning(names: list[str]) -> str:

@@ -4,6 +4,7 @@ import math
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torchext.attention.mods import ranges
 from torchext.attention.mods.derivative import Derivative
@@ -26,6 +27,13 @@ HEAD, ROW, COLUMN, SCORE = 0, 1, 2, 4
 NARROW_LIMIT = 2**24
 _PAST_THE_END = 512  # mods also run on the rest of a tile
 _I32 = integer_range("i32")
+
+
+class Indices(NamedTuple):
+    """What a launch promises of a mod's integers."""
+
+    wide: bool = False  # it is not narrow
+    signed_queries: bool = False  # as in a packed sequence that has more queries than keys
 
 
 @dataclass(frozen=True, eq=False)
@@ -193,11 +201,13 @@ def _smooth_ops(program: Program) -> set[int]:
 
 
 class _Lowering:
-    def __init__(self, wide: bool, streamable: frozenset[int], kv_stationary: bool) -> None:
+    def __init__(self, indices: Indices, streamable: frozenset[int], kv_stationary: bool) -> None:
         self.row_input = "kv" if kv_stationary else "q"
         self.streamable = streamable
-        self.wide = wide
-        self.positions = (0, _I32[1] if wide else NARROW_LIMIT + _PAST_THE_END)
+        self.wide = indices.wide
+        largest = _I32[1] if self.wide else NARROW_LIMIT + _PAST_THE_END
+        self.positions = (0, largest)
+        self.queries = (-largest if indices.signed_queries else 0, largest)
         self.known: dict[tuple[object, ...], Expression] = {}
 
     def shared(self, new: Expression) -> Expression:
@@ -210,7 +220,8 @@ class _Lowering:
             return _product(logit, Expression("f32", "args.scale"))
         if op.code in ("q", "kv"):
             depends = ROW if op.code == self.row_input else COLUMN
-            return Expression("i32", op.code, depends=depends, range=self.positions)
+            bounds = self.queries if op.code == "q" else self.positions
+            return Expression("i32", op.code, depends=depends, range=bounds)
         if op.code in ("batch", "head"):
             return Expression("i32", f"{op.code}_index", cost=1, range=self.positions)
         if op.code == "float":
@@ -308,13 +319,13 @@ class _Lowering:
 
 
 def lower_derivative(
-    derivative: Derivative, wide: bool, kv_stationary: bool, gradient_tables: dict[int, int]
+    derivative: Derivative, indices: Indices, kv_stationary: bool, gradient_tables: dict[int, int]
 ) -> list[Expression]:
     """Returns the new score and its partial; then each gather's partial and gradient offset.
 
     `gradient_tables` has the slot of the gradient for each learned table's slot.
     """
-    lowering, ops = _Lowering(wide, frozenset(), kv_stationary), derivative.ops
+    lowering, ops = _Lowering(indices, frozenset(), kv_stationary), derivative.ops
     # The score has to come out as it did in the forward pass.
     smooth = _smooth_ops(derivative.original) | set(range(len(derivative.original.ops), len(ops)))
     values = lowering.lower_all(ops, derivative.results, smooth)
@@ -327,13 +338,13 @@ def lower_derivative(
 
 
 def lower(
-    program: Program, wide: bool, streamable: frozenset[int], kv_stationary: bool
+    program: Program, indices: Indices, streamable: frozenset[int], kv_stationary: bool
 ) -> Expression:
     """Returns the new score. A mask gives the old score or minus infinity.
 
     `streamable` holds the slots of the captured tensors whose layout suits streaming.
     """
-    lowering = _Lowering(wide, streamable, kv_stationary)
+    lowering = _Lowering(indices, streamable, kv_stationary)
     values = lowering.lower_all(program.ops, [program.result], _smooth_ops(program))
     result = values[program.result]
     if result.type != "bool":

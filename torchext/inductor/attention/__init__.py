@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from torchext.inductor.attention import fused, written
-from torchext.inductor.attention.span import find_span
+from torchext.inductor.attention import fused, packed, written
+from torchext.inductor.attention.span import Span, find_span
 from torchext.inductor.decisions import Declined, Swap, report_fault, report_refusal, report_swap
 from torchext.inductor.dynamo_graph import example, walk
 from torchext.inductor.rewrite import Edits, Rewrite
@@ -36,10 +36,25 @@ def _require_plain_tensors(*nodes: fx.Node) -> None:
         )
 
 
+def _is_one_call(node: fx.Node) -> bool:
+    return node.target in fused.TARGETS or packed.is_varlen_attn(node)
+
+
+def _swap(rewrite: Rewrite, span: Span | None, settings: Settings) -> Swap:
+    node = rewrite.node
+    if node.target in fused.SDPA and packed.has_jagged_query(node):
+        return packed.swap_jagged_sdpa(rewrite, settings)
+    _require_plain_tensors(*(span or [node]))
+    if span:
+        return written.swap(rewrite, span, settings)
+    swap = packed.swap_varlen_attn if packed.is_varlen_attn(node) else fused.swap
+    return swap(rewrite, settings)
+
+
 def swap_attention(module: fx.GraphModule, settings: Settings) -> list[Swap]:
     autocast = {kind: torch.is_autocast_enabled(kind) for kind in ("cpu", "cuda")}
     sites = {site.node: site for site in walk(module, autocast)}
-    if not any(node.target in fused.TARGETS or find_span(node) for node in sites):
+    if not any(_is_one_call(node) or find_span(node) for node in sites):
         return []
     edits = Edits(list(sites))
     edits.writes.follow_in_place_results()
@@ -47,12 +62,11 @@ def swap_attention(module: fx.GraphModule, settings: Settings) -> list[Swap]:
     swaps = []
     for node in sites:
         span = None if torch_private.is_erased(node) else find_span(node)
-        if not span and node.target not in fused.TARGETS:
+        if not span and not _is_one_call(node):
             continue
         rewrite = Rewrite(sites[span.second if span else node], edits)
         try:
-            _require_plain_tensors(*(span or [node]))
-            swap = written.swap(rewrite, span, settings) if span else fused.swap(rewrite, settings)
+            swap = _swap(rewrite, span, settings)
         except (Declined, GuardOnDataDependentSymNode, *_UNFORESEEN) as error:
             if not rewrite.can_be_undone:
                 raise

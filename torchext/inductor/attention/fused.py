@@ -26,14 +26,14 @@ from torchext.inductor.settings import Settings
 from torchext.runtime.device import Gpu
 from torchext.runtime.torch_private import tree_leaves
 
-_SDPA = (
+SDPA = (
     torch.nn.functional.scaled_dot_product_attention,
     torch.ops.aten.scaled_dot_product_attention,
     torch.ops.aten.scaled_dot_product_attention.default,
 )
 _FLEX = torch.ops.higher_order.flex_attention
 _MULTI_HEAD = torch.nn.functional.multi_head_attention_forward
-TARGETS = (*_SDPA, _FLEX, _MULTI_HEAD)
+TARGETS = (*SDPA, _FLEX, _MULTI_HEAD)
 
 
 def _sdpa_operands(rewrite: Rewrite, nodes: Sequence[fx.Node]) -> list[Tensor]:

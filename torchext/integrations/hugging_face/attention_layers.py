@@ -6,14 +6,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask
-from transformers import masking_utils
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from torchext.attention import limits
 from torchext.attention.api import flex_attention
 from torchext.attention.traced import Mod
+from torchext.attention.varlen import varlen_attention
 from torchext.integrations.hugging_face import keywords
 from torchext.integrations.hugging_face.lazy_mask import LazyMask
+from torchext.integrations.hugging_face.mask_patterns import Pattern
+from torchext.integrations.hugging_face.packing import Documents, find_documents
 from torchext.runtime import device as devices
 from torchext.runtime.dynamo_marks import assume_constant_result
 
@@ -75,6 +77,25 @@ def _only_selected(mask: Any, indices: Tensor, scores: tuple[int, ...]) -> Tenso
     return mask.where(selected, False if mask.dtype == torch.bool else torch.finfo(mask.dtype).min)
 
 
+def _only_within(documents: Documents, mask: Tensor | None, scores: tuple[int, ...]) -> Tensor:
+    """Makes a dense mask that also keeps documents apart."""
+    of_queries, of_keys = documents.label_tokens(scores[0], *scores[2:])
+    same = (of_queries[:, :, None] == of_keys[:, None])[:, None]
+    if mask is None:
+        return same
+    return mask.where(same, False if mask.dtype == torch.bool else torch.finfo(mask.dtype).min)
+
+
+def _score_mod(softcap: float | None, biases: list[Mod]) -> Mod | None:
+    def score_mod(score: Tensor, *position: Tensor) -> Tensor:
+        score = score if softcap is None else softcap * torch.tanh(score / softcap)
+        for each in biases:
+            score = score + each(*position)
+        return score
+
+    return score_mod if biases or softcap is not None else None
+
+
 def _flex_options(
     mask: BlockMask | Tensor | None, is_causal: bool, softcap: float | None, bias: Tensor | None
 ) -> dict[str, Any]:
@@ -85,23 +106,43 @@ def _flex_options(
     elif isinstance(mask, BlockMask):
         options["block_mask"] = mask
     elif isinstance(mask, LazyMask):
-        function = mask.function()
-        is_plain = function is masking_utils.causal_mask_function
-        options |= {"causal": True} if is_plain else {"mask_mod": function}
+        options = mask.flex_options()
     elif mask.dtype == torch.bool:
         options["mask_mod"] = _reading(mask)
     else:
         biases.append(_reading(mask))
+    return options | {"score_mod": _score_mod(softcap, biases)}
 
-    def score_mod(score: Tensor, *position: Tensor) -> Tensor:
-        score = score if softcap is None else softcap * torch.tanh(score / softcap)
-        for each in biases:
-            score = score + each(*position)
-        return score
 
-    if biases or softcap is not None:
-        options["score_mod"] = score_mod
-    return options
+def _mod_within(documents: Documents, mask_mod: Mod | None, scores: tuple[int, ...]) -> Mod:
+    of_queries, of_keys = documents.label_tokens(scores[0], *scores[2:])
+
+    def within(batch: Tensor, head: Tensor, q: Tensor, kv: Tensor) -> Tensor:
+        same = of_queries[batch, q] == of_keys[batch, kv]
+        return same if mask_mod is None else same & mask_mod(batch, head, q, kv)
+
+    return within
+
+
+def _pattern_within(mask: Any, documents: Documents, without_mask: Pattern) -> Pattern | None:
+    """Returns what a query sees of its document, if `varlen_attention` needs no mod for that."""
+    if documents.offsets is None or documents.has_padding:
+        return None
+    if mask is None:
+        return without_mask
+    is_aligned = mask.materialised is None and mask.given["q_length"] == mask.given["kv_length"]
+    return mask.pattern if is_aligned else None
+
+
+def _attend_packed(
+    tensors: tuple[Tensor, Tensor, Tensor], documents: Documents, pattern: Pattern, **options: Any
+) -> Tensor:
+    assert documents.offsets is not None
+    q, k, v = (each.transpose(1, 2).flatten(0, 1) for each in tensors)
+    offsets_q, offsets_k = (each.to(q.device) for each in documents.offsets)
+    window = pattern.left, pattern.right
+    out = varlen_attention(q, k, v, offsets_q, offsets_k, window=window, **options)
+    return out.unflatten(0, (len(tensors[0]), -1))
 
 
 def attention(
@@ -119,21 +160,47 @@ def attention(
     sinks: Tensor | None = None,
     sliding_window: int | None = None,
     indices: Tensor | None = None,
+    cu_seq_lens_q: Tensor | None = None,
+    cu_seq_lens_k: Tensor | None = None,
+    position_ids: Tensor | None = None,
+    packed_position_ids: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
     """Attends to [batch, heads, length, dim] tensors, and returns [batch, length, heads, dim].
 
     `s_aux` has a sink for each head, and `sinks` one for each query: [batch, heads, queries, 1].
     A mask includes `is_causal` and `sliding_window`, so those count only without one.
+    `packed_position_ids` stand for the `position_ids` that a model does not hand down.
     """
     mask = attention_mask
-    keywords.check_unused(module, others, has_mask=mask is not None)
+    keywords.check_unused(module, others)
     batch, heads, q_len, qk_dim = query.shape
     scores = batch, heads, q_len, key.shape[2]
     is_causal = bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
     is_causal = is_causal and keywords.is_causal_reliable(type(module).__module__)
     has_window = mask is None and sliding_window is not None and sliding_window < scores[3]
-    if sliding_window and has_window and keywords.applies_window(type(module).__module__):
+    has_window = has_window and keywords.applies_window(type(module).__module__)
+    # Under Dynamo, `index` makes the dims constants.
+    dims = index(qk_dim), index(value.shape[3])
+    suits_sdpa = softcap is None and s_aux is None and sinks is None
+    suits_sdpa = suits_sdpa and not isinstance(mask, BlockMask)
+    takes_sdpa = suits_sdpa and not has_kernel(query.device, _working_dtype(query), *dims)
+    shared: dict[str, Any] = {"dropout_p": dropout, "sinks": s_aux, "scale": scaling}
+
+    positions = position_ids if packed_position_ids is None else packed_position_ids
+    documents = find_documents(mask, scores, (cu_seq_lens_q, cu_seq_lens_k), positions)
+    if documents and (mask is None or not takes_sdpa) and position_bias is sinks is indices is None:
+        side = sliding_window - 1 if sliding_window and has_window else None
+        if pattern := _pattern_within(mask, documents, Pattern(side, 0 if is_causal else side)):
+            shared["score_mod"] = _score_mod(softcap, [])
+            return _attend_packed((query, key, value), documents, pattern, **shared), None
+
+    if documents and mask is None and q_len != scores[3] and (is_causal or has_window):
+        raise ValueError(
+            'attn_implementation="ext" cannot combine a position bias or sinks for each query '
+            "with a packed batch that has more keys than queries"
+        )
+    if sliding_window and has_window:
         mask = _within_window(query, scores[3], sliding_window, is_causal)
     is_causal = is_causal and q_len > 1
     if indices is not None:
@@ -147,13 +214,13 @@ def attention(
     if isinstance(mask, Tensor) and not isinstance(mask, LazyMask):
         mask = _checked(mask, scores)
 
-    suits_sdpa = softcap is None and s_aux is None and sinks is None
-    suits_sdpa = suits_sdpa and not isinstance(mask, BlockMask)
-    # Under Dynamo, `index` makes the dims constants.
-    dims = index(qk_dim), index(value.shape[3])
-    if suits_sdpa and not has_kernel(query.device, _working_dtype(query), *dims):
+    if takes_sdpa:
         if isinstance(mask, LazyMask):
-            mask, is_causal = mask.sdpa_arguments()
+            mask, is_causal = (mask.dense(), False) if documents else mask.sdpa_arguments()
+        if documents:
+            if mask is None and is_causal:
+                mask = _within_window(query, scores[3], scores[3], is_causal)
+            mask = _only_within(documents, mask, scores)  # type: ignore[arg-type]
         layer = _SdpaLayer(num_key_value_groups=heads // key.shape[1])
         return sdpa_attention_forward(
             layer,
@@ -170,7 +237,9 @@ def attention(
     if isinstance(mask, LazyMask) and q_len == 1:  # reading one row is quicker than tracing
         mask = mask.dense()
     options = _flex_options(mask, is_causal, softcap, position_bias)
-    options |= {"dropout_p": dropout, "sinks": s_aux, "scale": scaling, "enable_gqa": True}
+    options |= {**shared, "enable_gqa": True}
+    if documents:
+        options["mask_mod"] = _mod_within(documents, options.get("mask_mod"), scores)
     if sinks is None:
         out = flex_attention(query, key, value, **options)
     else:

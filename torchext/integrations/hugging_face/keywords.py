@@ -12,9 +12,7 @@ from torchext.runtime.dynamo_marks import assume_constant_result
 
 _REMEDY = 'use attn_implementation="eager" or "sdpa", with torch.compile(backend="ext")'
 _ABOUT_WEIGHTS = ("output_attentions", "head_mask")
-# These replace the mask. Beside a mask they are for FlashAttention, and say nothing more.
-_PACKING = ("cu_seq_lens_q", "cu_seq_lens_k")
-_MEANINGFUL = ("block_indices", "cache", "page_cache", *_PACKING)
+_MEANINGFUL = ("block_indices", "cache", "page_cache")
 # A model hands its own arguments down to every layer.
 _FOR_OTHER_LAYERS = (
     "cache_position",
@@ -27,7 +25,6 @@ _FOR_OTHER_LAYERS = (
     "num_items_in_batch",
     "output_hidden_states",
     "output_router_logits",
-    "position_ids",
     "return_dict",
     "seq_idx",
     "shift_labels",
@@ -81,9 +78,9 @@ def applies_window(python_module: str) -> bool:
     return False
 
 
-def check_unused(module: torch.nn.Module, keywords: dict[str, Any], has_mask: bool) -> None:
+def check_unused(module: torch.nn.Module, keywords: dict[str, Any]) -> None:
     for name, value in keywords.items():
         is_given = value is not None and value is not False
-        is_redundant = name in _FOR_OTHER_LAYERS or (has_mask and name in _PACKING)
+        is_redundant = name in _FOR_OTHER_LAYERS
         if is_given and not is_redundant and (refusal := _refusal(type(module).__module__, name)):
             raise ValueError(refusal)

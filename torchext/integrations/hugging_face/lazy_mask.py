@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers import masking_utils
 
 from torchext.attention.traced import Mod
+from torchext.integrations.hugging_face.mask_patterns import Pattern, pattern_of
 from torchext.runtime import torch_private
 from torchext.runtime.torch_private import CompileContext, tree_map_only
 
@@ -39,7 +40,9 @@ class LazyMask(Tensor):
     """
 
     given: dict[str, Any]  # transformers' arguments to `mask`
+    pattern: Pattern | None  # of its function, without the padding
     materialised: Tensor | None
+    documents: tuple[Any] | None  # once a layer has looked for them
     for_sdpa: tuple[Tensor | None] | None
 
     def dense(self) -> Tensor:
@@ -57,6 +60,24 @@ class LazyMask(Tensor):
         if any(isinstance(each, Tensor) or each != 0 for each in offsets):
             function = masking_utils.add_offsets_to_mask_function(function, *offsets)
         return function
+
+    def flex_options(self) -> dict[str, Any]:
+        """Gives `flex_attention` a mod only for what it cannot do natively."""
+        given, pattern = self.given, self.pattern
+        q_offset, kv_offset = given.get("q_offset", 0), given.get("kv_offset", 0)
+        is_fixed = not isinstance(q_offset, Tensor) and not isinstance(kv_offset, Tensor)
+        if pattern is None or pattern.documents is not None or not is_fixed:
+            return {"mask_mod": self.function()}
+        options: dict[str, Any] = {"window": (pattern.left, pattern.right)}
+        shift = q_offset - kv_offset
+        if shift != 0 and pattern.right == 0 and shift == given["kv_length"] - given["q_length"]:
+            options["causal"] = "bottom_right"
+        elif shift != 0 and options["window"] != (None, None):
+            return {"mask_mod": self.function()}
+        if (real := given["attention_mask"]) is not None:
+            real_keys = real[:, kv_offset:]
+            options["mask_mod"] = lambda batch, head, q, kv: real_keys[batch, kv]
+        return options
 
     def sdpa_arguments(self) -> tuple[Tensor | None, bool]:
         """Returns the mask that "sdpa" would have made, and whether None then means causal."""
@@ -99,5 +120,6 @@ def mask(**given: Any) -> Tensor:
     dtype, device = given.get("dtype", torch.float32), given.get("device")
     nothing = torch.full((), torch.nan, dtype=dtype, device=device)
     lazy = nothing.expand(given["batch_size"], 1, q_length, kv_length).as_subclass(LazyMask)
-    lazy.given, lazy.materialised, lazy.for_sdpa = given, None, None
+    lazy.given, lazy.materialised, lazy.documents, lazy.for_sdpa = given, None, None, None
+    lazy.pattern = pattern_of(given.get("mask_function", masking_utils.causal_mask_function))
     return lazy

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from transformers.modeling_utils import PreTrainedModel
 
+from torchext.integrations.hugging_face.packing import let_attention_see_positions
+
 
 def _has_own_attention(model: type) -> bool:
     """Judges by the file that defines the model, as transformers does."""
@@ -30,6 +32,8 @@ def check_models_as_they_are_built() -> None:
 
     @functools.wraps(choose)
     def choose_or_warn(self: Any, requested_attention: str | None, *args: Any, **more: Any) -> str:
+        if requested_attention == "ext":
+            let_attention_see_positions(self)
         if requested_attention != "ext" or not _has_own_attention(type(self)):
             return choose(self, requested_attention, *args, **more)
         default = choose(self, None, *args, **more)
