@@ -32,6 +32,7 @@ benchmark: .venv/installed
 	$(BIN)/python benchmarks/attention.py
 	$(BIN)/python benchmarks/attention_training.py
 	$(BIN)/python benchmarks/packed.py
+	$(BIN)/python benchmarks/paged.py
 	$(BIN)/python benchmarks/integer.py
 	$(BIN)/python benchmarks/mx.py
 	$(BIN)/python benchmarks/models.py

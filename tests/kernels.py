@@ -2,6 +2,7 @@
 
 import dataclasses
 import pickle
+import re
 
 import torch
 from filelock import FileLock
@@ -24,6 +25,13 @@ def compiled(source):
             stored = pickle.dumps(compiler.compile_kernel(source))
             cache.write(key, stored)
     return pickle.loads(stored)
+
+
+def spilled_bytes(source):
+    """Also asserts that ptxas has nothing else to say."""
+    log = compiled(source).log
+    assert not re.search(r"C75\d\d|warning", log), log
+    return int(re.search(r"(\d+) bytes spill stores", log)[1])
 
 
 def without_machine_code(source):

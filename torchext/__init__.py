@@ -4,34 +4,43 @@ from typing import TYPE_CHECKING, Any
 
 from torchext.attention.api import flex_attention
 from torchext.attention.block_mask import create_block_mask
+from torchext.attention.merge import merge_attention
+from torchext.attention.paged.api import append_kv, paged_attention
 from torchext.attention.varlen import varlen_attention
 from torchext.gemm.api import mx_grouped_mm
+from torchext.integrations import flash_registry as _flash_registry  # noqa: F401
 from torchext.integrations import register_when_imported as _register_when_imported
 from torchext.moe.experts import MXExperts
 from torchext.quant.api import mx_fold
 
 if TYPE_CHECKING:
     from torchext.inductor.explain import explain
+    from torchext.inductor.patch import patch_inductor
 
 __version__ = "0.1.0"
 __all__ = [
     "MXExperts",
+    "append_kv",
     "create_block_mask",
     "explain",
     "flex_attention",
+    "merge_attention",
     "mx_fold",
     "mx_grouped_mm",
+    "paged_attention",
+    "patch_inductor",
     "varlen_attention",
 ]
 
 
 def __getattr__(name: str) -> Any:
     """Imports the backend when it is first asked for, since it needs PyTorch's compiler."""
-    if name not in ("explain", "inductor"):
+    if name not in ("explain", "inductor", "patch_inductor"):
         raise AttributeError(f"module 'torchext' has no attribute {name!r}")
     from torchext.inductor.explain import explain
+    from torchext.inductor.patch import patch_inductor
 
-    return explain if name == "explain" else globals()[name]
+    return {**globals(), "explain": explain, "patch_inductor": patch_inductor}[name]
 
 
 _register_when_imported()

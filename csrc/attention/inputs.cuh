@@ -39,6 +39,9 @@ class Dropout {
   u32 first_, second_;
 };
 
+// Stands in for the PageTable of keys that are not paged.
+struct NoPages {};
+
 // One number for each batch entry and head.
 template <class T>
 struct PerHead {

@@ -45,7 +45,7 @@ struct PackedQueryBlocks {
             first + within,
             first + length,
             min(max(padded_length - within, 0), Rows),
-            i64(head) * padded_q_len + entry.first_padded + within};
+            i64(head) * padded_q_len + entry.first_in_workspace + within};
   }
 };
 

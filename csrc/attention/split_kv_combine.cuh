@@ -54,12 +54,16 @@ struct SplitResults {
     if (column == 0 && output.max_scores) output.max_scores[row] = largest;
   }
 
+  EXT_DEVICE void store_split(i64 at, int column, CombinedColumn combined) const {
+    values[at * Config::kVDim + column] = combined.value;
+    if (column == 0) stats[at] = combined.stats;
+  }
+
   EXT_DEVICE void store(int batch, int head, int q, int column, int split,
                         CombinedColumn combined) const {
     if (splits == 1) return store_whole(batch, head, q, column, combined);
     const i64 at = ((i64(batch) * sizes.heads + head) * sizes.q_len + q) * splits + split;
-    values[at * Config::kVDim + column] = combined.value;
-    if (column == 0) stats[at] = combined.stats;
+    store_split(at, column, combined);
   }
 };
 

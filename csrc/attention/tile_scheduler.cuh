@@ -81,7 +81,7 @@ struct PackedScheduler {
     sequence.first_position = entry.keys.length - entry.queries.length;
     sequence.q_origin = entry.queries.first - sequence.first_position;
     sequence.kv_origin = entry.keys.first;
-    sequence.padded_origin = entry.first_padded - sequence.first_position;
+    sequence.padded_origin = entry.first_in_workspace - sequence.first_position;
     const int start = ByKeys ? tile.q_start : tile.q_start + sequence.first_position;
     return {{entry.sequence, tile.head, start}, sequence};
   }

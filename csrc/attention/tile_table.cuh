@@ -1,4 +1,4 @@
-// The tiles of a packed batch, for one head. make_tile_table.cuh lists them on the device.
+// The tiles of a packed batch, for one head. sequence_sort.cuh lists them on the device.
 #pragma once
 
 #include "common/ptx.cuh"
@@ -15,9 +15,10 @@ struct TokenSpan {
 // The entries of one sequence follow each other.
 struct alignas(16) TileEntry {
   TokenSpan queries, keys;
-  int sequence, first_padded;
-  int ordinal;  // of the tile, within its sequence
-  int unused;
+  int sequence;
+  int first_in_workspace;  // among the backward's padded queries, or the rows of decoding's splits
+  int splits;              // of its keys, in decoding
+  int ordinal;             // of the entry, within its sequence
 };
 
 struct TileTable {
@@ -29,7 +30,7 @@ struct TileTable {
   EXT_DEVICE TileEntry at(u32 index) const {
     const int4* words = reinterpret_cast<const int4*>(entries + index);
     const int4 low = __ldg(words), high = __ldg(words + 1);
-    return {{low.x, low.y}, {low.z, low.w}, high.x, high.y, high.z};
+    return {{low.x, low.y}, {low.z, low.w}, high.x, high.y, high.z, high.w};
   }
 };
 

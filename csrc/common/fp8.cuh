@@ -48,6 +48,13 @@ EXT_DEVICE u32 fp8_to_halves(u16 codes) {
   return halves;
 }
 
+// Exact in either 16-bit type.
+template <class Element>
+EXT_DEVICE u32 widen_e4m3(u16 codes) {
+  const u32 halves = fp8_to_halves<4>(codes);
+  return Element::kIsBfloat ? bf16::pack(f16{u16(halves)}, f16{u16(halves >> 16)}) : halves;
+}
+
 // Splitting the word here lets the conversion choose its half, which spares a shift.
 EXT_DEVICE void e4m3_to_halves(u32 four, u32& low, u32& high) {
   asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2; cvt.rn.f16x2.e4m3x2 %0, low;"

@@ -32,6 +32,7 @@
 
 #include "attention/epilogue.cuh"
 #include "sm100/attention_softmax.cuh"
+#include "sm90/paged_tile.cuh"
 
 namespace ext::sm100 {
 
@@ -96,6 +97,7 @@ struct AttentionForward {
     PairedBlocks<typename Config::Blocks, kHalves> blocks;
     float log2_scale;  // applied after the score_mod
     typename Config::ModArgs mod_args;
+    typename Config::Pages pages;
   };
 
   struct Shared {
@@ -113,6 +115,8 @@ struct AttentionForward {
     Pipeline<kHalves> acc_pipeline;
     Barrier early_probs[2];
     ZeroFill zero_fill;
+    // The producer reads a step's pages after it has released the step.
+    Buffers<PagedBlock<kKeys, Config::kBoxRows>, Config::kPaged * 2 * kSteps> pages;
     Tmem<512, 4> tmem;
 
     EXT_DEVICE const ForwardStep<Config>& await_step(u32 n, int half = 0) {
@@ -134,7 +138,7 @@ struct AttentionForward {
       shared.q_pipeline.init(1), shared.k_pipeline.init(1), shared.v_pipeline.init(1);
       shared.scores_pipeline.init(4), shared.acc_pipeline.init(4, 1 + 4);
       shared.early_probs[0].init(4), shared.early_probs[1].init(4);
-      if (Config::kLengths) shared.zero_fill.init();
+      if (Config::kLengths || Config::kPaged) shared.zero_fill.init();
       fence_barrier_init();
     }
     shared.tmem.allocate();
@@ -166,6 +170,7 @@ struct AttentionForward {
       if (lane < kHalves) shared.steps[slot][lane] = own;
       if (!(step.flags & Step::kEnd)) shared.score_columns[slot].fill(params.mod_args, step);
       if (step.flags & Step::kNeedsMask) shared.mask_columns[slot].fill(params.mod_args, step);
+      if constexpr (Config::kPaged) shared.pages[n % (2 * kSteps)].fill(params.pages, step);
       shared.step_pipeline.full(n++).arrive_as_warp();
     };
     schedule_own_tiles<kRows, kKeys, Config>(params, publish);
@@ -215,8 +220,13 @@ struct AttentionForward {
     const int kv_head = u32(step.tile.head) / params.sizes.heads_per_kv_head;
     const MappedRows keys = step.sequence.mapped_keys(params.sizes, step.tile.batch);
     shared.k_pipeline.wait_empty(n);
-    shared.k[n % kKStages].load(params.k, shared.k_pipeline.full(n), step.kv_start + keys.row_shift,
-                                kv_head, keys.batch);
+    QkTile& tile = shared.k[n % kKStages];
+    Barrier& full = shared.k_pipeline.full(n);
+    if constexpr (Config::kPaged) {
+      shared.pages[n % (2 * kSteps)].load(tile, params.k, full, kv_head);
+    } else {
+      tile.load(params.k, full, step.kv_start + keys.row_shift, kv_head, keys.batch);
+    }
   }
 
   static EXT_DEVICE void load_values(const Params& params, Shared& shared,
@@ -224,9 +234,15 @@ struct AttentionForward {
     const int kv_head = u32(step.tile.head) / params.sizes.heads_per_kv_head;
     const MappedRows keys = step.sequence.mapped_keys(params.sizes, step.tile.batch);
     shared.v_pipeline.wait_empty(n);
-    shared.zero_fill.template load<Config::kLengths>(
-        shared.v[n % kVStages], params.v, shared.v_pipeline.full(n), step.kv_start + keys.row_shift,
-        kv_head, keys.batch, step.sequence.length);
+    VTile& tile = shared.v[n % kVStages];
+    Barrier& full = shared.v_pipeline.full(n);
+    if constexpr (Config::kPaged) {
+      shared.pages[n % (2 * kSteps)].load_finite(tile, params.v, full, kv_head, shared.zero_fill);
+    } else {
+      shared.zero_fill.template load<Config::kLengths>(tile, params.v, full,
+                                                       step.kv_start + keys.row_shift, kv_head,
+                                                       keys.batch, step.sequence.length);
+    }
   }
 
   struct MmaWarp {

@@ -6,8 +6,8 @@
 // It evaluates the mask before it loads a chunk, and skips one that is masked out.
 #pragma once
 
-#include "attention/apply_mods.cuh"
 #include "attention/split_kv_combine.cuh"
+#include "sm80/decode_rows.cuh"
 #include "sm80/tile.cuh"
 
 namespace ext::sm80 {
@@ -15,7 +15,6 @@ namespace ext::sm80 {
 template <class Config>
 struct AttentionDecode {
   using Element = typename Config::Element;
-  using ScoreMod = typename Config::ScoreMod;
   using MaskMod = typename Config::MaskMod;
 
   static constexpr int kWarps = Config::kWarps, kKeys = Config::kKeys, kStages = Config::kStages;
@@ -64,27 +63,7 @@ struct AttentionDecode {
     EXT_DEVICE int query(int row) const { return (first_row + min(row, rows - 1)) % q_len; }
   };
 
-  // A functor for one row, whose head is its own.
-  template <class Mod>
-  struct RowMod {
-    typename Mod::Head head;
-    typename Mod::Row row;
-
-    EXT_DEVICE void start(const Params& p, int batch, int head_index, int q) {
-      head = Mod::head(p.mod_args, batch, head_index);
-      row = Mod::row(p.mod_args, head, q);
-    }
-
-    EXT_DEVICE float apply(const Params& p, float score, int q, int kv) const {
-      const Position at = {q, kv, kv - q, float(kv - q)};
-      return Mod::apply(p.mod_args, head, row, Mod::column(p.mod_args, head, kv), score, at);
-    }
-  };
-
-  struct Row {
-    int q;
-    RowMod<ScoreMod> score_mod;
-    RowMod<MaskMod> mask_mod;
+  struct Row : DecodeRow<Config> {
     Dropout dropout;
   };
 
@@ -138,7 +117,7 @@ struct AttentionDecode {
             const bool masked_out =
                 kv >= min(chunk.end, sequence_.end_for(rows[r].q)) ||
                 (Config::kWindow && kv < sequence_.begin_for(rows[r].q)) ||
-                (masked && rows[r].mask_mod.apply(p_, 0.f, rows[r].q, kv) != 0.f);
+                (masked && rows[r].mask_mod.apply(p_.mod_args, 0.f, rows[r].q, kv) != 0.f);
             chunk.masked_out |= u32(masked_out) << (2 * i + r);
           }
         }
@@ -188,9 +167,7 @@ struct AttentionDecode {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const int row = Scores::first_row() + Scores::row_offset(r), head = tile.head(row);
-      rows[r].q = tile.query(row);
-      rows[r].score_mod.start(p, tile.batch, head, rows[r].q);
-      rows[r].mask_mod.start(p, tile.batch, head, rows[r].q);
+      rows[r].start(p.mod_args, tile.batch, head, tile.query(row));
       rows[r].dropout = p.results.extras.dropout(sizes, tile.batch, head);
     }
 
@@ -239,7 +216,8 @@ struct AttentionDecode {
                                          OnlineSoftmax<Element>& softmax, Scores& scores) {
     const int first = chunk.start + Scores::first_column();
     scores.for_each([&](float& score, int r, int i) {
-      score = rows[r].score_mod.apply(p, score, rows[r].q, first + Scores::column_offset(i));
+      score =
+          rows[r].score_mod.apply(p.mod_args, score, rows[r].q, first + Scores::column_offset(i));
       if (chunk.masked_out >> (2 * i + r) & 1) score = -infinity();
     });
     const RowPair factors = softmax.rescale(scores);

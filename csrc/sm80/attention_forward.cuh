@@ -5,11 +5,13 @@
 //
 //   barrier: K(n) is here, V is free   | load V(n), stage the mods' columns, S = Q K(n)
 //   barrier: V(n) is here, K is free   | load K(n + 1), mods, softmax, O += P V(n)
+//
+// The rows of an FP8 cache arrive in a buffer of their own, and are widened ahead of their barrier.
 #pragma once
 
 #include "attention/apply_mods.cuh"
 #include "attention/epilogue.cuh"
-#include "sm80/tile.cuh"
+#include "sm80/paged_tile.cuh"
 
 namespace ext::sm80 {
 
@@ -31,6 +33,7 @@ struct AttentionForward {
     typename Config::Blocks blocks;
     float log2_scale;  // applied after the score_mod
     typename Config::ModArgs mod_args;
+    typename Config::Pages pages;
   };
 
   struct Shared {
@@ -39,6 +42,8 @@ struct AttentionForward {
     Tile<kKeys, Config::kVDim> v;
     StagedColumns<ScoreMod, kKeys> score_columns;
     StagedColumns<MaskMod, kKeys> mask_columns;
+    Buffers<Tile<kKeys, (Config::kQkDim + 1) / 2>, Config::kFp8Cache> k_codes;
+    Buffers<Tile<kKeys, (Config::kVDim + 1) / 2>, Config::kFp8Cache> v_codes;
   };
   static_assert(sizeof(Shared) <= Config::kSharedBytes, "the launch has too little shared memory");
 
@@ -49,6 +54,33 @@ struct AttentionForward {
     OnlineSoftmax<Element> softmax{0.f};
     TileMod<ScoreMod, kKeys> score_mod;
   };
+
+  template <class Wide, class Codes>
+  static EXT_DEVICE void load_block(const Params& p, Wide& wide, Codes& codes, const RowInput& rows,
+                                    const LocatedTile<Config>& located, int kv_head, int kv_start) {
+    const auto& [tile, sequence] = located;
+    if constexpr (Config::kPaged) {
+      using Gather = RowGather<kKeys, kThreads>;
+      const CacheSlot slot = p.pages.find(tile.batch, kv_start + Gather::row_to_look_up(),
+                                          sequence.begin_for(tile.q_start), sequence.length);
+      if constexpr (Config::kFp8Cache) {
+        Gather::load(codes[0], rows, kv_head, slot);
+      } else {
+        Gather::load(wide, rows, kv_head, slot);
+      }
+    } else {
+      wide.template load<kThreads>(rows, sequence.keys(tile.batch), kv_head, kv_start);
+    }
+    commit_copies();
+  }
+
+  template <class Wide, class Codes>
+  static EXT_DEVICE void await_block(Wide& wide, Codes& codes) {
+    await_copies<0>();
+    if constexpr (Config::kFp8Cache)
+      RowGather<kKeys, kThreads>::template widen<Element>(wide, codes[0]);
+    __syncthreads();
+  }
 
   static EXT_DEVICE void run(const Params& p) {
     Shared& shared = dynamic_shared<Shared>();
@@ -65,8 +97,7 @@ struct AttentionForward {
     };
     const auto load_keys = [&](KeyBlock block) {
       if (block.state == kMaskedOut) return;
-      shared.k.template load<kThreads>(p.k, sequence.keys(tile.batch), kv_head, block.kv_start);
-      commit_copies();
+      load_block(p, shared.k, shared.k_codes, p.k, located, kv_head, block.kv_start);
     };
 
     const KeyRange keys = keys_seen_by<kRows, kKeys>(p.sizes, sequence, tile.q_start);
@@ -89,18 +120,15 @@ struct AttentionForward {
     while (next.state != kMaskedOut) {
       const int kv_start = next.kv_start;
       const bool masked = MaskMod::kActive && next.state == kPartial;
-      await_copies<0>();
-      __syncthreads();
-      shared.v.template load<kThreads>(p.v, sequence.keys(tile.batch), kv_head, kv_start);
-      commit_copies();
+      await_block(shared.k, shared.k_codes);
+      load_block(p, shared.v, shared.v_codes, p.v, located, kv_head, kv_start);
       if (threadIdx.x < 32) shared.score_columns.fill(p.mod_args, tile.batch, tile.head, kv_start);
       if (threadIdx.x >= 96 && masked)
         shared.mask_columns.fill(p.mod_args, tile.batch, tile.head, kv_start);
       next = iterator.next();
       Fragment<kKeys> scores[kFragments] = {};
       multiply_rows<Element>(scores, shared.q, own_row(), shared.k);
-      await_copies<0>();
-      __syncthreads();
+      await_block(shared.v, shared.v_codes);
       load_keys(next);
 
       bool needs_rescale = false;

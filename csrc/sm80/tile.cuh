@@ -16,6 +16,11 @@ struct alignas(128) Tile {
 
   u8 bytes[kAtoms * kAtomBytes];
 
+  EXT_DEVICE u32 vector_address(int row, int vector) const {
+    return shared_address(bytes) + vector / 8 * kAtomBytes + row * 128 +
+           (vector % 8 ^ row % 8) * 16;
+  }
+
   // Starts to copy one row, or zeros. Eight threads take a vector of each swizzle atom each.
   EXT_DEVICE void load_row(int row, int vector, const u16* source, bool exists) {
     const u32 target = shared_address(bytes) + row * 128 + (vector ^ row % 8) * 16;
@@ -127,12 +132,12 @@ EXT_DEVICE void accumulate(Fragment<Columns> (&acc)[Count], A a_of, const B& b,
 
 template <class Element, int Count, int Columns, int K, class B>
 EXT_DEVICE void accumulate(Fragment<Columns> (&acc)[Count], const Operand<K> (&a)[Count],
-                           const B& b) {
+                           const B& b, int first_column = 0) {
   const auto from_registers = [&](u32(&words)[4], int f, int k) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) words[i] = a[f].words[k / 16][i];
   };
-  accumulate<Element, K>(acc, from_registers, b);
+  accumulate<Element, K>(acc, from_registers, b, first_column);
 }
 
 }  // namespace ext::sm80

@@ -21,6 +21,7 @@
 
 #include "sm90/attention_16_bits.cuh"
 #include "sm90/attention_fp8.cuh"
+#include "sm90/paged_tile.cuh"
 
 namespace ext::sm90 {
 
@@ -57,6 +58,7 @@ struct AttentionForward {
     typename Config::Blocks blocks;
     float log2_scale;  // applied after the score_mod
     typename Config::ModArgs mod_args;
+    typename Config::Pages pages;
   };
 
   struct Shared {
@@ -70,6 +72,7 @@ struct AttentionForward {
     Pipeline<Config::kQStages> q_pipeline;
     Pipeline<kStages> k_pipeline, v_pipeline;
     ZeroFill zero_fill;
+    Buffers<PagedBlock<kKeys, Config::kBoxRows>, Config::kPaged * kSteps> pages;
   };
   static_assert(sizeof(Shared) <= Config::kSharedBytes, "the launch has too little shared memory");
 
@@ -85,7 +88,7 @@ struct AttentionForward {
       shared.q_pipeline.init(4 * kConsumers);
       shared.k_pipeline.init(4 * kConsumers);
       shared.v_pipeline.init(4 * kConsumers);
-      if (Config::kLengths) shared.zero_fill.init();
+      if (Config::kLengths || Config::kPaged) shared.zero_fill.init();
       fence_barrier_init();
     }
     __syncthreads();
@@ -117,6 +120,7 @@ struct AttentionForward {
         shared.score_columns[slot].fill(params.mod_args, batch, head, step.kv_start);
       if (step.flags & Step::kNeedsMask)
         shared.mask_columns[slot].fill(params.mod_args, batch, head, step.kv_start);
+      if constexpr (Config::kPaged) shared.pages[slot].fill(params.pages, step);
       shared.step_pipeline.full(n++).arrive_as_warp();
     };
     schedule_own_tiles<kRows, kKeys, Config>(params, publish);
@@ -142,8 +146,12 @@ struct AttentionForward {
       if (first && Config::kQStages > 1) load_q(params, shared, step, tiles++);
       if (!end) {
         shared.k_pipeline.wait_empty(n);
-        shared.k[n % kStages].load(params.k, shared.k_pipeline.full(n), keys.start, keys.head,
-                                   keys.batch);
+        KTile& tile = shared.k[n % kStages];
+        if constexpr (Config::kPaged) {
+          shared.pages[n % kSteps].load(tile, params.k, shared.k_pipeline.full(n), keys.head);
+        } else {
+          tile.load(params.k, shared.k_pipeline.full(n), keys.start, keys.head, keys.batch);
+        }
       }
       if (n > 0) {
         shared.v_pipeline.wait_empty(n - 1);
@@ -153,6 +161,9 @@ struct AttentionForward {
           full.arrive_expecting(kValueRows * 128);
           tma_load(tile.address(0, kConstantRows), params.v, full, values.start / 2, 0, values.head,
                    values.batch);
+        } else if constexpr (Config::kPaged) {
+          shared.pages[(n - 1) % kSteps].load_finite(tile, params.v, full, values.head,
+                                                     shared.zero_fill);
         } else {
           shared.zero_fill.template load<Config::kLengths>(tile, params.v, full, values.start,
                                                            values.head, values.batch, values.end);

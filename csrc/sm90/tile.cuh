@@ -60,7 +60,7 @@ struct alignas(1024) Tile {
 
 __device__ const uint4 kZeroRows[128 * 8] = {};
 
-// Loads a tile whose last rows may hold anything, NaN included, and replaces those with zeros.
+// Loads a tile whose outer rows may hold anything, NaN included, and replaces those with zeros.
 class ZeroFill {
  public:
   EXT_DEVICE void init() { landed_.init(1), parity_ = 0; }
@@ -70,15 +70,24 @@ class ZeroFill {
                        int head, int batch, int end_row) {
     const int valid = max(end_row - row, 0);
     if (!Enabled || valid >= Rows) return tile.load(map, done, row, head, batch);
-    static_assert(!Enabled || Rows * 128 <= sizeof(kZeroRows));
     tile.load(map, landed_, row, head, batch);
+    keep_rows(tile, done, 0, valid);
+  }
+
+  // For a caller that loads the tile itself, and then calls keep_rows.
+  EXT_DEVICE Barrier& landed() { return landed_; }
+
+  template <int Rows, int Columns>
+  EXT_DEVICE void keep_rows(Tile<Rows, Columns>& tile, Barrier& done, int first, int end) {
+    static_assert(Rows * 128 <= sizeof(kZeroRows));
     landed_.wait(parity_);
     parity_ ^= 1;
-    const u32 bytes = (Rows - valid) * 128;
-    done.arrive_expecting(tile.kAtoms * bytes);
+    done.arrive_expecting(tile.kAtoms * (first + Rows - end) * 128);
 #pragma unroll
     for (int atom = 0; atom < tile.kAtoms; ++atom) {
-      bulk_load(tile.bytes + atom * tile.kAtomBytes + valid * 128, kZeroRows, bytes, done);
+      u8* rows = tile.bytes + atom * tile.kAtomBytes;
+      if (first > 0) bulk_load(rows, kZeroRows, first * 128, done);
+      if (end < Rows) bulk_load(rows + end * 128, kZeroRows, (Rows - end) * 128, done);
     }
   }
 

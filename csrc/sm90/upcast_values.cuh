@@ -20,10 +20,7 @@ struct UpcastValues {
     int blocks_per_head;
   };
 
-  static EXT_DEVICE u32 upcast(u16 codes) {
-    const u32 halves = fp8_to_halves<4>(codes);
-    return bf16::pack(f16{u16(halves)}, f16{u16(halves >> 16)});
-  }
+  static EXT_DEVICE u32 upcast(u16 codes) { return widen_e4m3<bf16>(codes); }
 
   static EXT_DEVICE void run(const Params& p) {
     const u32 flat_head = blockIdx.x / p.blocks_per_head;

@@ -59,7 +59,7 @@ def test_inductor_gets_its_settings(arguments, expected, monkeypatch):
         received.append(config_patches)
         return module
 
-    monkeypatch.setattr(torch_private, "compile_fx", compile_fx)
+    monkeypatch.setattr(torch_private.compile_fx_module, "compile_fx", compile_fx)
     torch.compile(attend, backend="ext", **arguments)(*random_qkv("cpu", 8))
     assert received == [expected]
 
@@ -111,7 +111,7 @@ def config_for_inductor(tensors, options):
         received.update(config_patches)
         return module
 
-    with mock.patch.object(torch_private, "compile_fx", compile_fx):
+    with mock.patch.object(torch_private.compile_fx_module, "compile_fx", compile_fx):
         torch.compile(attend, backend="ext", options={"ext.force": True} | options)(*tensors)
     return received
 

@@ -27,6 +27,9 @@ class Record:
     counts: object  # as in core/machine.h
 
 
+_WRITTEN_ARGUMENTS = {"ext_append_kv": 2}  # how many of its op's first tensors a kernel may write
+
+
 class _Ready:
     """A launch as the launcher has it: each call brings the values of its sizes."""
 
@@ -62,6 +65,9 @@ class _Ready:
             )
         assert grid.shared_bytes <= simulation.gpu.shared_bytes
         text, used = simulation.edit(source.name, self.ptx), {addresses[n] for n in self.slots}
+        written = simulation.arguments[: _WRITTEN_ARGUMENTS.get(source.name, 0)]
+        regions = [machine.region(t, writable=True) for t in written if t is not None]
+        regions += simulation.regions
         counts = machine.run(
             text,
             source.name,
@@ -69,7 +75,7 @@ class _Ready:
             grid.threads,
             grid.shared_bytes,
             [params],
-            [region for region in simulation.regions if region[0] in used],
+            [region for region in regions if region[0] in used],
             simulation.next_schedule(-(-grid.threads // 32)),
             lambda: kernels.ptx_with_source_lines(source),
         )
@@ -81,7 +87,7 @@ class Simulation:
         self.gpu, self.completion, self.starved, self.edit = gpu, completion, starved, edit
         self.random = random.Random(seed)
         self.counter = torch.zeros(1, dtype=torch.int32)
-        self.launches, self.regions = [], []
+        self.launches, self.regions, self.arguments = [], [], []
 
     def next_schedule(self, warps):
         one = self.random.randrange(warps)
@@ -99,6 +105,7 @@ class Simulation:
     def signature(self, tensors):
         """A call starts here, so the tensors of the one before are no longer within reach."""
         self.regions = [machine.region(t, writable=False) for t in tensors if t is not None]
+        self.arguments = tensors
         return _real_signature(tensors)
 
     def empty(self, shape, strides, dtype, device):

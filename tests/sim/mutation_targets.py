@@ -8,6 +8,7 @@ from unittest import mock
 import torch
 
 from tests.attention.accuracy import deterministic, random_qkv
+from tests.attention.paged.pool import Paged
 from tests.attention.planning import block_lists, traced_call
 from tests.gemm.grouped import accuracy as mx
 from tests.gemm.integer.accuracy import random_integers, random_layer
@@ -101,6 +102,27 @@ def packed_forward():
     lengths[[1, 40, 200, 900, 1030, 1060, 1090]] = torch.tensor([3, 140, 9, 30, 1, 70, 20])
     tokens = int(lengths.sum())
     return _forward(_call(tokens, tokens, cu_seqlens_q=lengths.cumsum(0)))
+
+
+def _paged(q_lengths, kv_lengths, **sizes):
+    call = Paged("cpu", q_lengths, kv_lengths, heads=2, kv_heads=1, **sizes)
+    return [lambda: ops.paged_attn(*call)[:1]]
+
+
+def paged_decoding():
+    """Its schedule has tiles in its first warps, and in its second round."""
+    lengths = [0] * 1100
+    lengths[0] = lengths[40] = lengths[1030] = lengths[1060] = 1
+    mixed = _paged(lengths, [2100, *(90 * n for n in lengths[1:])], dim=64)
+    return mixed + _paged([1] * 40, [600] + [9] * 39, dim=64)
+
+
+def paged_decoding_in_pairs():
+    return _paged([1, 2], [500, 100], dim=576, v_dim=512, mla=True)
+
+
+def paged_prefill_in_fp8():
+    return _paged([130], [400], dim=64, fp8=True)
 
 
 def decoding():
@@ -342,6 +364,7 @@ _ONE_PHASE = {
     ("fence::after", "accumulate(tmem + kQkAccColumn"): "dS came with P, before dV's fence",
 }
 _TMEM_BACKWARD = _MMA_WARP | _STATS
+_PAIRS = {("__syncthreads();  // before",): "a pair's first round starts with one too"}
 _IN_STEP = {("tmem.free();",): "each block ends with a __syncthreads"}
 
 TARGETS = [
@@ -362,6 +385,10 @@ TARGETS = [
     Target("sm80", "ext_flex_attn_dqdkdv_sm80", backward),
     Target("sm80", "ext_flex_attn_dqdkdv_sm80", backward_in_pairs),
     Target("sm80", "ext_flex_attn_decode", decoding),
+    Target("sm80", "ext_make_split_table", paged_decoding),
+    Target("sm80", "ext_paged_attn_decode", paged_decoding, sms=2),
+    Target("sm90", "ext_paged_attn_decode", paged_decoding_in_pairs, _PAIRS, sms=1),
+    Target("sm80", "ext_paged_attn_sm80", paged_prefill_in_fp8),
     Target("sm80", "ext_split_kv_combine", decoding),
     Target("sm90", "ext_integer_gemm_sm90", scaled_with_multicast, _MULTICAST, sms=2),
     Target("sm90", "ext_integer_gemm_sm90", split_k, _INIT),

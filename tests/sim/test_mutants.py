@@ -128,7 +128,7 @@ def _waits(kernel):
     name = kernel.struct.rpartition(":")[2]
     code = "".join(each for each in structs if re.match(rf"struct {name}\b", each))
     assert code
-    return re.search("__syncthreads|wait|PairedGemm|TmemScores", code)
+    return re.search("__syncthreads|wait|PairedGemm|TmemScores|SequenceSort", code)
 
 
 def test_every_kernel_that_waits_is_a_target():

@@ -50,6 +50,7 @@ class AttentionArgs(OpArgs[T]):
     window_right: SymInt = UNBOUNDED
     cu_seqlens_q: Annotated[T | None, TensorArg(".")] = None
     cu_seqlens_k: Annotated[T | None, TensorArg(".")] = None
+    deterministic: bool = False
 
     @property
     def score(self) -> program.Program | None:

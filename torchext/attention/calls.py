@@ -95,17 +95,22 @@ def _attend_now(
     return op.attend(args, wanted)
 
 
-def try_kernels(
+def run_op(
     given: Given, score_mod: Mod | None, mask_mod: Mod | None, wanted: Wanted
 ) -> Sequence[Tensor] | str:
-    """Returns the op's results, or why the kernels cannot give them."""
-    q = given["q"]
-    # Under Dynamo, `index` makes the dims constants.
-    reason = _limitation(q.device, q.dtype, index(q.shape[3]), index(given["v"].shape[3]))
-    if reason is not None:
-        return reason
+    """Returns the op's results, or why it cannot take the mods or the present transform."""
     if torch.compiler.is_dynamo_compiling():
         from torchext.attention import in_dynamo  # which imports Dynamo
 
         return in_dynamo.attend(given, score_mod, mask_mod, wanted)
     return _attend_now(given, score_mod, mask_mod, wanted)
+
+
+def try_kernels(
+    given: Given, score_mod: Mod | None, mask_mod: Mod | None, wanted: Wanted
+) -> Sequence[Tensor] | str:
+    """As `run_op`, but it also gives the reason if `ext::flex_attn` has no kernel for the call."""
+    q = given["q"]
+    # Under Dynamo, `index` makes the dims constants.
+    reason = _limitation(q.device, q.dtype, index(q.shape[3]), index(given["v"].shape[3]))
+    return reason or run_op(given, score_mod, mask_mod, wanted)

@@ -177,6 +177,11 @@ def _check_packing(args: _Args) -> None:
             raise _fail(f"{name} is for dense batches, and cannot be given with cu_seqlens_q")
 
 
+def check_mods_and_options(args: _Args) -> None:
+    _check_mods(args)
+    _check_options(args)
+
+
 def check_forward(args: _Args) -> None:
     """Raises unless the call has a meaning."""
     _check_operands(args.q, args.k, args.v)
@@ -184,9 +189,8 @@ def check_forward(args: _Args) -> None:
         if tensor.device != args.q.device:
             raise _fail(f"{name} is on {tensor.device}, but q is on {args.q.device}")
     _check_packing(args)
-    _check_mods(args)
     _check_lists(args)
-    _check_options(args)
+    check_mods_and_options(args)
 
 
 def check_backward(args: BackwardArgs[TensorMeta]) -> None:
@@ -202,6 +206,10 @@ def check_backward(args: BackwardArgs[TensorMeta]) -> None:
                 f"ext::flex_attn_backward: {name} must be {wanted.dtype} of shape "
                 f"{_shape(wanted)}, but is {given.dtype} of shape {_shape(given)}"
             )
+    if args.deterministic and args.learned:
+        raise NotImplementedError(
+            "ext::flex_attn: the gradients of captured tensors are not deterministic"
+        )
     tables = enumerate(args.captures or ())
     real = [slot for slot, table in tables if table.dtype.is_floating_point]
     if list(args.learned) != [slot for slot in real if slot in args.learned]:

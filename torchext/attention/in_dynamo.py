@@ -15,11 +15,15 @@ from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
 from torchext.attention import fallback, op
-from torchext.attention.args import AttentionArgs, Wanted
+from torchext.attention.args import Wanted
 from torchext.attention.mods import tracing
 from torchext.attention.mods.recorder import Arguments, UnsupportedModError
-from torchext.attention.traced import Given, Mod, with_mods, with_programs
+from torchext.attention.traced import Given, Mod, with_mods, with_programs, without_mods
 from torchext.runtime.torch_private import allow_side_effects, dynamo_bypassing_wrapper
+
+
+def _dispatch(args: Any, wanted: Wanted) -> Sequence[Tensor]:
+    return op.op_for(args, wanted)(args)
 
 
 @torch.compiler.allow_in_graph
@@ -31,7 +35,7 @@ def _open_mod(kind: str, q: Tensor) -> tuple[Tensor, ...]:
 
 @torch.compiler.allow_in_graph
 def _attend(score: Any, mask: Any, wanted: Wanted, given: Given) -> Sequence[Tensor]:
-    results = op.giving(wanted)(AttentionArgs(**given))
+    results = _dispatch(without_mods(given), wanted)
     if not (isinstance(score, Tensor) and score.requires_grad):
         return results
     # Dynamo can then tell that the results need gradients.
@@ -72,7 +76,7 @@ def _run_the_op(module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
             for tracer, result in zip(tracers.values(), mod_results, strict=True)
         )
         read = shared[0] if shared else Arguments(given["q"].device)
-        return op.giving(wanted)(with_programs(given, score, mask, read))
+        return _dispatch(with_programs(given, score, mask, read), wanted)
 
     return tracing.run_graph(module, inputs, execute)
 
@@ -89,6 +93,8 @@ def _by_reference(
     given: Given, score_mod: Mod | None, mask_mod: Mod | None, wanted: Wanted, reason: str
 ) -> Sequence[Tensor]:
     """Gives the results that the op would."""
+    if "page_table" in given:
+        raise NotImplementedError(f"torchext.paged_attention: {reason}")
     out, lse, max_scores = fallback.to_reference(given, score_mod, mask_mod, reason)
     return (out, lse, max_scores) if wanted == "max_scores" else (out, lse)
 
@@ -155,7 +161,7 @@ def attend(
     def subgraph() -> Sequence[Tensor]:
         if not torch.compiler.is_dynamo_compiling():
             try:
-                return op.giving(wanted)(with_mods(given, score_mod, mask_mod))
+                return _dispatch(with_mods(given, score_mod, mask_mod), wanted)
             except UnsupportedModError as error:
                 return _by_reference(given, score_mod, mask_mod, wanted, error.summary)
         # Dynamo takes entering a mode for a side effect, which a subgraph may not have.

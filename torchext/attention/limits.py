@@ -6,6 +6,7 @@ from torchext.attention.args import FP8
 from torchext.runtime.device import Gpu
 
 MAX_DIM = 256
+MAX_PAGED_DIM = 576
 MAX_LENGTH = 2**30
 MAX_ARGUMENT_BYTES = 3072
 _DTYPES = (torch.bfloat16, torch.float16, FP8)

@@ -17,6 +17,8 @@ from torchext.attention.args import (
 )
 from torchext.attention.checks import check_backward, check_forward
 from torchext.attention.mods.derivative import learnable_slots
+from torchext.attention.paged.args import PagedArgs
+from torchext.attention.paged.op import PAGED_ATTN
 from torchext.runtime import device as devices
 from torchext.runtime import driver
 from torchext.runtime.op import Autograd, Backward, Op
@@ -92,27 +94,29 @@ FLEX_ATTN_BACKWARD: Op[BackwardArgs[Tensor]] = Op(
 )
 
 
-def giving(wanted: Wanted) -> Op[AttentionArgs[Tensor]]:
-    """Returns the op whose results include that one."""
+def op_for(args: Any, wanted: Wanted) -> Op[Any]:
+    """Returns the op that takes such a record, and whose results include the wanted one."""
+    if type(args) is PagedArgs:
+        return PAGED_ATTN
     return FLEX_ATTN_WITH_MAX if wanted == "max_scores" else FLEX_ATTN
 
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
-def attend(args: AttentionArgs[Tensor], wanted: Wanted) -> Sequence[Tensor]:
+def attend(args: Any, wanted: Wanted) -> Sequence[Tensor]:
     """Runs the op, around the dispatcher where that would only add host time."""
-    records = torch.is_grad_enabled()
-    for tensor in FLEX_ATTN.signature.tensors(args):
+    op, records = op_for(args, wanted), torch.is_grad_enabled()
+    for tensor in op.signature.tensors(args):
         if tensor is not None and (
             type(tensor) not in _PLAIN_TYPES
             or tensor.is_neg()
             or (records and tensor.requires_grad)
         ):
-            return giving(wanted)(args)
+            return op(args)
     if not args.q.is_cuda or is_intercepted():
-        return giving(wanted)(args)
-    return forward.RUNNERS[wanted](args)
+        return op(args)
+    return op.on_gpu(args) if op is PAGED_ATTN else forward.RUNNERS[wanted](args)
 
 
 def _from_compiled_code(*values: Any, **keywords: Any) -> Sequence[Tensor]:
@@ -134,7 +138,9 @@ def compile_ahead(args: AttentionArgs[TensorMeta], learned: Sequence[int] | None
     if learned is not None and isinstance(plans[0], Plan):
         out, lse = forward_results(args, "lse")
         given = BackwardArgs(d_out=out, d_lse=None, out=out, lse=lse, learned=learned, **vars(args))
-        runner = backward.LAUNCH_RUNNERS[torch.are_deterministic_algorithms_enabled()]
+        runner = backward.LAUNCH_RUNNERS[
+            args.deterministic or torch.are_deterministic_algorithms_enabled()
+        ]
         plans.append(runner.plan(gpu, given))
     for plan in plans:
         if isinstance(plan, Plan):

@@ -4,7 +4,13 @@ import math
 
 from torchext.attention import dropout, limits
 from torchext.attention.args import UNBOUNDED, AttentionArgs
-from torchext.attention.kernels.tile_table import MakeTileTable, most_tiles
+from torchext.attention.kernels.tile_table import (
+    SPARE_SEQUENCES,
+    MakeTileTable,
+    SequenceSource,
+    new_table,
+    token_counts,
+)
 from torchext.attention.mods import functor
 from torchext.attention.mods.compose import SCALED_SCORE
 from torchext.attention.mods.functor import Functor
@@ -45,7 +51,7 @@ def row_tensor(tensor: TensorMeta) -> Struct:
     return {"data": tensor, "batch_stride": batch, "head_stride": head, "row_stride": row}
 
 
-def _per_head(tensor: TensorMeta | None) -> Struct:
+def per_head(tensor: TensorMeta | None) -> Struct:
     """Fills a PerHead from a tensor of [], [heads] or [batch, heads]."""
     batch, head = map(I64, [0, 0, *(tensor.broadcast_strides if tensor else ())][-2:])
     return {"data": tensor, "batch_stride": batch, "head_stride": head}
@@ -60,10 +66,12 @@ def _table(table: TensorMeta) -> Struct:
 class Problem:
     """A checked call that has scores, and whose q, k and v have aligned rows."""
 
+    least_tiled_queries = 0  # a packed call's shorter sequences are left to another kernel
+
     def __init__(self, plan: Plan, args: AttentionArgs[TensorMeta]) -> None:
         self.plan, self.gpu, self.args = plan, plan.gpu, args
         self.batch, self.heads, self.q_len, _ = args.q.shape
-        _, self.kv_heads, self.kv_len, _ = args.v.shape
+        self.kv_heads, self.kv_len = args.v.shape[1], self.key_capacity()
         self.qk_dim, self.v_dim = int(args.q.shape[3]), int(args.v.shape[3])
         for name, length in (("q", self.q_len), ("k", self.kv_len)):
             if length >= limits.MAX_LENGTH:
@@ -84,6 +92,9 @@ class Problem:
         is_plain = args.score is None and 1e-15 < self.scale < 1e15
         self.score = None if is_plain else args.score or SCALED_SCORE
         self.log2_scale = math.log2(math.e) * (self.scale if is_plain else 1.0)
+
+    def key_capacity(self) -> int:
+        return self.args.v.shape[2]
 
     def needs_wide_indices(self) -> bool:
         sizes = [self.args.sequences, self.heads, self.q_len, self.kv_len]
@@ -189,11 +200,11 @@ class Problem:
                 "keys": {"length": self.kv_len, "diagonal": diagonal},
             },
             "extras": {
-                "lengths": _per_head(args.kv_lengths and args.kv_lengths.unsqueezed(-1)),
-                "sinks": _per_head(args.sinks),
-                "q_scale": _per_head(args.q_scale),
-                "k_scale": _per_head(args.k_scale),
-                "v_scale": _per_head(args.v_scale),
+                "lengths": per_head(args.kv_lengths and args.kv_lengths.unsqueezed(-1)),
+                "sinks": per_head(args.sinks),
+                "q_scale": per_head(args.q_scale),
+                "k_scale": per_head(args.k_scale),
+                "v_scale": per_head(args.v_scale),
                 "seed": args.seed,
                 "drop_below": U32(dropout.drop_below(args.dropout_p)),
                 "keep_scale": dropout.keep_scale(args.dropout_p),
@@ -207,35 +218,53 @@ class Problem:
         filled = row_tensor(tensor)
         return filled | {"batch_stride": filled["row_stride"]} if self.is_packed else filled
 
-    def tensor_map(self, tensor: TensorMeta, box_rows: int) -> TensorMap:
-        """Describes [batch, heads, rows, dim] in 16-bit units, for a MappedRows."""
+    def plain_tensor_map(self, tensor: TensorMeta, box_rows: int, batch: int) -> TensorMap:
+        """Describes [batch, heads, rows, dim] in 16-bit units."""
         _, heads, rows, dim = tensor.shape
-        size, base, batch = tensor.dtype.itemsize, Pointer.to(tensor), self.batch
-        batch_stride, head_stride, row_stride = (size * s for s in tensor.broadcast_strides[:3])
-        if self.is_packed:
-            batch, batch_stride = rows + 1, row_stride
-            base = Pointer(base.slot, base.offset - rows * row_stride)
+        size = tensor.dtype.itemsize
         return TensorMap(
-            base=base,
+            base=Pointer.to(tensor),
             element_bytes=2,
             sizes=(ceil_div(dim * size, 2), rows, heads, batch),
-            byte_strides=(row_stride, head_stride, batch_stride),
+            byte_strides=tuple(size * stride for stride in tensor.broadcast_strides[2::-1]),
             box=(64, box_rows, 1, 1),
         )
+
+    def tensor_map(self, tensor: TensorMeta, box_rows: int) -> TensorMap:
+        """Describes an operand for a MappedRows."""
+        if not self.is_packed:
+            return self.plain_tensor_map(tensor, box_rows, self.batch)
+        rows, (_, *strides) = tensor.shape[2], tensor.broadcast_strides
+        earlier = tensor._replace(offset=tensor.offset - rows * strides[1] * tensor.dtype.itemsize)
+        sliding = earlier.view((rows + 1, *tensor.shape[1:]), (strides[1], *strides))
+        return self.plain_tensor_map(sliding, box_rows, batch=rows + 1)
+
+    def sequence_source(self) -> SequenceSource:
+        of_queries, of_keys = self.args.offsets()
+        return SequenceSource(
+            queries=token_counts(of_queries, most=self.q_len),
+            keys=token_counts(of_keys, most=self.kv_len),
+            sequences=self.args.sequences,
+        )
+
+    def most_tiles(self, rows: int, by_keys: bool) -> int:
+        """Bounds a packed call's tiles for one head: each sequence may add a partial one."""
+        tokens = self.kv_len if by_keys else self.q_len
+        return tokens // rows + minimum(self.args.sequences + SPARE_SEQUENCES, tokens)
 
     def tile_table(self, rows: int, by_keys: bool = False) -> Struct:
         """Fills a TileTable. The first use of one adds the launch that makes it."""
         if (rows, by_keys) not in self._tile_tables:
-            table = MakeTileTable.add_to(self.plan, self.args, rows=rows, by_keys=by_keys)
+            table = new_table(self.plan, self.most_tiles(rows, by_keys))
+            source, least_rows = self.sequence_source(), self.least_tiled_queries
+            self.plan.launch(MakeTileTable(source, table, rows, by_keys, least_rows))
             self._tile_tables[rows, by_keys] = table
         return self._tile_tables[rows, by_keys]
 
     def tile_count(self, rows: int, by_keys: bool = False) -> int:
         """Counts the tiles of so many queries, or keys. For a packed call it is a bound."""
         length, heads = (self.kv_len, self.kv_heads) if by_keys else (self.q_len, self.heads)
-        per_head = (
-            most_tiles(self.args, rows, by_keys) if self.is_packed else ceil_div(length, rows)
-        )
+        per_head = self.most_tiles(rows, by_keys) if self.is_packed else ceil_div(length, rows)
         count = per_head * heads * self.batch
         if count >= 2**31:
             raise ValueError(f"ext::flex_attn: q of shape {self.args.q.shape} has too many rows")

@@ -1,7 +1,7 @@
 """Attention in plain PyTorch: the reference of `ext::flex_attn`, and its CPU implementation."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -45,6 +45,8 @@ def positions(
 def positions_in(part: Part, rows: slice | None = None) -> dict[str, Tensor]:
     q, k = part.args.q, part.args.k
     at = positions((*q.shape[:3], k.shape[2]), q.device, rows)
+    if part.key_positions is not None:
+        at["kv"] = part.key_positions
     return at | {"batch": at["batch"] + part.first_batch, "q": at["q"] + part.first_query}
 
 
@@ -136,16 +138,21 @@ def attend_to_nothing(args: _Args, wanted: Wanted) -> list[Tensor]:
     return [out.zero_(), *others]
 
 
-def attend(args: _Args, wanted: Wanted) -> list[Tensor]:
-    """Computes out, lse and max_scores, up to the one that is wanted."""
-    results = attend_to_nothing(args, wanted)
-    with torch.autocast(args.q.device.type, enabled=False):
-        for part in parts_of(args):
-            q, k, v = operands(part.args)
-            for rows in row_chunks(part.args):
+def attend_to_parts(parts: Iterable[Part], results: Sequence[Tensor]) -> None:
+    """Writes the parts' rows of out, and of as many of lse and max_scores as there are."""
+    with torch.autocast(results[0].device.type, enabled=False):
+        for part in parts:
+            args, (q, k, v) = part.args, operands(part.args)
+            for rows in row_chunks(args):
                 scores, at = masked_scores(part, q[:, :, rows], k, rows)
                 probs, *others = softmax(scores, args.sinks)
                 out = probs * dropout_factors(args, at, probs.dtype) @ v
                 for result, found in zip(results, (out, *others), strict=False):
                     result[:, :, part.queries][:, :, rows] = found
+
+
+def attend(args: _Args, wanted: Wanted) -> list[Tensor]:
+    """Computes out, lse and max_scores, up to the one that is wanted."""
+    results = attend_to_nothing(args, wanted)
+    attend_to_parts(parts_of(args), results)
     return results

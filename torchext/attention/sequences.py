@@ -17,9 +17,10 @@ class Part(NamedTuple):
     keys: slice = slice(None)
     first_batch: int = 0  # as its mods and its diagonals count
     first_query: int = 0
+    key_positions: Tensor | None = None  # if they do not count from zero
 
 
-def _spans(offsets: Tensor, tokens: int) -> list[slice]:
+def spans_of(offsets: Tensor, tokens: int) -> list[slice]:
     """As in the kernels, an offset is clamped to the tokens, and to the largest before it."""
     bounds = itertools.accumulate(offsets.clamp(0, tokens).tolist(), max)
     return list(itertools.starmap(slice, itertools.pairwise(bounds)))
@@ -31,7 +32,9 @@ def parts_of(args: AttentionArgs[Tensor]) -> Iterator[Part]:
         yield Part(args)
         return
     of_queries, of_keys = args.offsets()
-    spans = zip(_spans(of_queries, args.q.shape[2]), _spans(of_keys, args.k.shape[2]), strict=True)
+    spans = zip(
+        spans_of(of_queries, args.q.shape[2]), spans_of(of_keys, args.k.shape[2]), strict=True
+    )
     dense = args.replace(cu_seqlens_q=None, cu_seqlens_k=None, bottom_right=False)
     for index, (queries, keys) in enumerate(spans):
         q, k, v = args.q[:, :, queries], args.k[:, :, keys], args.v[:, :, keys]

@@ -57,7 +57,8 @@ def _attention(args: AttentionArgs[Tensor]) -> Rule:
     ranks = max(_ranks_along(each, 1) for each in (args.q, args.k, args.v))
     # A rank needs the keys of all its heads.
     can_split_heads = heads % ranks == 0 and (kv_heads == 1 or kv_heads % ranks == 0)
-    return Rule(inputs, outputs, splittable="bh" if can_split_heads else "b", run=run)
+    splittable = ("" if args.is_packed else "b") + ("h" if can_split_heads else "")
+    return Rule(inputs, outputs, splittable=splittable, run=run)
 
 
 def _adding_once(op: Op[Any], local: Any, ranges: Ranges) -> Sequence[Tensor]:

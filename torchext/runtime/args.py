@@ -47,6 +47,7 @@ class TensorArg(NamedTuple):
     dims: str
     gradient: bool = False
     saved: bool = True  # for the backward
+    written: bool = False  # in place
 
 
 class OpArgs(Generic[T]):
@@ -87,7 +88,10 @@ class Argument(NamedTuple):
         return "[]" in self.type
 
     def __str__(self) -> str:
-        declaration = f"{self.type} {self.name}"
+        kind = self.type
+        if self.tensor and self.tensor.written:
+            kind = kind.replace("Tensor", f"Tensor({self.name}!)")
+        declaration = f"{kind} {self.name}"
         if self.default is dataclasses.MISSING:
             return declaration
         is_text = isinstance(self.default, str)
@@ -138,6 +142,7 @@ class Signature:
         self.arguments = [_argument(field) for field in dataclasses.fields(record)]  # type: ignore[arg-type]
         self.tensor_args = {each.name: each.tensor for each in self.arguments if each.tensor}
         self.unsaved = {name for name, tensor in self.tensor_args.items() if not tensor.saved}
+        self.written = [name for name, tensor in self.tensor_args.items() if tensor.written]
         lists = [each for each in self.arguments if each.is_list]
         self._tensor_lists = [each.name for each in lists if each.tensor]
         self._single_tensors = [name for name in self.tensor_args if name not in self._tensor_lists]

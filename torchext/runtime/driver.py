@@ -114,17 +114,22 @@ class ReadyPlan(NamedTuple):
     names: list[str]
 
 
+def _picker(indices: list[int]) -> Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]:
+    if len(indices) > 1:
+        return itemgetter(*indices)
+    return itemgetter(slice(indices[0], indices[0] + 1) if indices else slice(0))
+
+
 def make_ready(plan: Plan, tape: Tape) -> tuple[_launcher.Formulas, ReadyPlan]:
     """Loads a plan's kernels. The formulas give each buffer's shape and then its strides."""
     compile_ahead(plan.launches[1:])
     prepared = [(each, prepare(each, tape, plan.device.index)) for each in plan.launches]
     prepared = [(each, ready) for each, ready in prepared if each.grid.ctas > 0]
-    first, *others = (Pointer.to(each).slot - plan.first_buffer_slot for each in plan.results)
     ready = ReadyPlan(
         device=plan.device.index,
         launches=[ready for _, ready in prepared],
         buffers=[(buffer.meta.dtype, buffer.zeroed) for buffer in plan.buffers],
-        results=itemgetter(first, *others) if others else itemgetter(slice(first, first + 1)),
+        results=_picker([Pointer.to(each).slot - plan.first_buffer_slot for each in plan.results]),
         uses_work_counter=any(each.params.uses_work_counter for each, _ in prepared),
         names=[each.source.name for each, _ in prepared],
     )

@@ -1,5 +1,8 @@
 """Compares what a kernel's example gives on a device with its op's reference."""
 
+from collections.abc import Callable, Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -19,11 +22,23 @@ def _error(found: Tensor, expected: Tensor, is_exact: bool) -> float:
     return (errors / norms.clamp(min=_LEAST_ROW * norms.mean())).max().item()
 
 
+def _outcome(
+    run: Callable[[Any], Sequence[Tensor]], args: Any, written: list[str], device: torch.device
+) -> list[Tensor]:
+    """Returns the results, and copies of the arguments that are written in place."""
+    moved = args.replace(**{name: getattr(args, name).clone() for name in written})
+    moved = moved.map_tensors(lambda tensor: tensor.to(device))
+    results = run(moved.replace(device=device) if hasattr(moved, "device") else moved)
+    return [*results, *(getattr(moved, name) for name in written)]
+
+
 def error_of(example: Example, device: torch.device) -> float:
     """Returns the worst row's relative error or, for an exact example, the share of wrong bytes."""
     op = OPS[example.op]
-    moved = example.args.map_tensors(lambda tensor: tensor.to(device))
-    found = op(moved.replace(device=device) if hasattr(moved, "device") else moved)
-    pairs = zip(found, op.reference(example.args), strict=True)
+    found, expected = (
+        _outcome(run, example.args, op.signature.written, place)
+        for run, place in ((op, device), (op.reference, torch.device("cpu")))
+    )
+    pairs = zip(found, expected, strict=True)
     errors = [_error(ours.cpu(), right, example.tolerance == 0) for ours, right in pairs]
     return torch.tensor(errors).max().item()  # which keeps a NaN

@@ -20,6 +20,7 @@ _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
 _PACKINGS: dict[str, Callable[[Sequence[Tensor]], Any]] = {
     "Tensor": operator.itemgetter(0),
     "Tensor[]": list,
+    "()": lambda results: None,
 }
 OPS: dict[str, "Op[Any]"] = {}
 
@@ -67,6 +68,8 @@ class Op(Generic[Args]):
             _library.impl(self.name, self._run_under_autograd, "Autograd", with_keyset=True)
         else:
             _library.impl(self.name, torch.library.fallthrough_kernel, "Autograd")
+        if self.signature.written:
+            _library.impl(self.name, self._note_writes, "ADInplaceOrView", with_keyset=True)
         torch.library.register_fake(f"ext::{self.name}", self._fake, lib=_library)
         OPS[self.name] = self
 
@@ -96,6 +99,12 @@ class Op(Generic[Args]):
             return self.pack(self._on_gpu(self.args(*values)))
         return self.pack(self.run(self._record(values)))
 
+    def _note_writes(self, keyset: torch.DispatchKeySet, *values: Any) -> Any:
+        """Lets autograd notice that a tensor which it saved has changed."""
+        written = (getattr(self.args(*values), name) for name in self.signature.written)
+        torch.autograd.graph.increment_version([each for each in written if each is not None])
+        return torch_private.redispatch_below_writes(self.overload, keyset, values)
+
     def _run_below_autograd(self, keyset: torch.DispatchKeySet, values: Sequence[Any]) -> Any:
         if torch_private.is_plain_cuda(keyset):  # a second trip through the dispatcher is slow
             return self.pack(self._on_gpu(self.args(*values)))
@@ -114,7 +123,7 @@ class Op(Generic[Args]):
 
 
 def _as_sequence(results: Any) -> Sequence[Tensor]:
-    return (results,) if isinstance(results, Tensor) else results
+    return (results,) if isinstance(results, Tensor) else results or ()
 
 
 class _Differentiated(torch.autograd.Function):

@@ -45,7 +45,7 @@ NAMES = {
     "unset_fake_temporarily": "torch._subclasses.fake_tensor:unset_fake_temporarily",
     # Compiling.
     "aot_autograd_config": "torch._functorch.config",
-    "compile_fx": "torch._inductor.compile_fx:compile_fx",
+    "compile_fx_module": "torch._inductor.compile_fx:",
     "constrain_to_fake_tensors": "torch._inductor.lowering:constrain_to_fake_tensors",
     "custom_graph_pass": "torch._inductor.custom_graph_pass",
     "inductor_config": "torch._inductor.config",
@@ -86,6 +86,11 @@ def is_plain_cuda(keyset: torch.DispatchKeySet) -> bool:
 def redispatch_below_autograd(op: Any, keyset: torch.DispatchKeySet, args: Sequence[Any]) -> Any:
     with torch._C._AutoDispatchBelowAutograd():
         return op.redispatch(keyset & torch._C._after_autograd_keyset, *args)
+
+
+def redispatch_below_writes(op: Any, keyset: torch.DispatchKeySet, args: Sequence[Any]) -> Any:
+    with torch._C._AutoDispatchBelowADInplaceOrView():
+        return op.redispatch(keyset & torch._C._after_ADInplaceOrView_keyset, *args)
 
 
 def needs_gradients(args: Sequence[Any]) -> bool:

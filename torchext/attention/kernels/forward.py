@@ -9,7 +9,7 @@ from torchext.attention.block_sources import BlockSource
 from torchext.attention.mods.functor import Functor
 from torchext.attention.problem import Problem
 from torchext.runtime.kernel import Config, Kernel
-from torchext.runtime.params import Struct
+from torchext.runtime.params import Struct, TensorMap
 from torchext.runtime.plan import Plan
 from torchext.runtime.sizes import minimum
 from torchext.runtime.tensor_meta import TensorMeta
@@ -19,15 +19,48 @@ BOOKKEEPING_BYTES = 1024  # their steps and barriers
 
 
 class ForwardProblem(Problem):
+    """paged/problem.py overrides all that concerns the source of keys."""
+
+    page_alignment = 0  # for a paged cache, a power of two that divides its pages
+    has_fp8_cache = False
+
     def __init__(self, plan: Plan, args: AttentionArgs[TensorMeta], wanted: Wanted) -> None:
         super().__init__(plan, args)
-        self.results = [plan.buffer(each) for each in forward_results(args, wanted)]
-        self.wants_max_scores = wanted == "max_scores"
+        self.wanted, self.wants_max_scores = wanted, wanted == "max_scores"
+        self.results = self.allocate_results()
+
+    def allocate_results(self) -> list[TensorMeta]:
+        return [self.plan.buffer(each) for each in forward_results(self.args, self.wanted)]
 
     def config(self) -> Config:
         config = super().config()
         output = "bf16" if self.args.q.dtype == FP8 else config["Element"]
-        return config | {"kMaxScores": self.wants_max_scores, "Output": output}
+        paging: Config = {"kPaged": False, "Pages": "NoPages", "kFp8Cache": False}
+        return config | paging | {"kMaxScores": self.wants_max_scores, "Output": output}
+
+    def page_table(self) -> Struct:
+        return {}
+
+    def key_rows(self, tensor: TensorMeta) -> Struct:
+        """Fills the RowTensor of k or v."""
+        return self.rows(tensor)
+
+    def box_rows(self, keys: int) -> int:
+        """Returns how many of a block's keys one TMA box has."""
+        return keys
+
+    def key_map(self, tensor: TensorMeta, keys: int) -> TensorMap:
+        """Describes k or v, for blocks of so many keys."""
+        return self.tensor_map(tensor, box_rows=keys)
+
+    def paged_block_bytes(self, keys: int) -> int:
+        """Returns the size of a PagedBlock."""
+        return 8 * (keys // self.box_rows(keys) + 1) if self.page_alignment else 0
+
+    def tma_limitation(self) -> str | None:
+        if self.has_fp8_cache:
+            return "does not widen an FP8 cache"
+        return "needs pages of a multiple of 8 keys" if self.page_alignment == 1 else None
 
     def output(self) -> Struct:
         """Fills an AttentionOutput."""
@@ -82,6 +115,7 @@ class TiledForward(ForwardKernel):
             "blocks": self.blocks.params,
             "log2_scale": problem.log2_scale,
             "mod_args": problem.mod_args(),
+            "pages": problem.page_table(),
         }
 
     def ctas(self) -> int:

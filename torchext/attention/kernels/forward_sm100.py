@@ -18,9 +18,11 @@ from torchext.attention.kernels.forward import (
 from torchext.attention.mods import monotony
 from torchext.attention.mods.functor import Functor
 from torchext.attention.mods.program import Program
+from torchext.attention.paged.examples import prefill_example
 from torchext.attention.problem import row_bytes
 from torchext.runtime.device import BLACKWELL
 from torchext.runtime.kernel import Config, Example, Grid
+from torchext.runtime.sizes import round_up
 
 
 class _Buffers(NamedTuple):
@@ -48,7 +50,8 @@ def _shared_bytes(problem: ForwardProblem, buffers: _Buffers) -> int:
     qk_row, v_row = (row_bytes(dim, element_bytes) for dim in (problem.qk_dim, problem.v_dim))
     column_bytes = sum(mod.column_bytes for mod in problem.forward_mods(streams=True))
     per_key = (buffers.q + buffers.k) * qk_row + buffers.v * v_row + STEP_SLOTS * column_bytes
-    return 128 * per_key + 3 * BOOKKEEPING_BYTES
+    pages = round_up(2 * STEP_SLOTS * problem.paged_block_bytes(128), 1024)
+    return 128 * per_key + pages + 3 * BOOKKEEPING_BYTES
 
 
 def _choose_buffers(problem: ForwardProblem) -> _Buffers:
@@ -70,6 +73,10 @@ class ForwardSm100(TiledForward):
     buffers: _Buffers
 
     @classmethod
+    def limitation(cls, problem: ForwardProblem) -> str | None:
+        return problem.tma_limitation()
+
+    @classmethod
     def add_to(cls, problem: ForwardProblem) -> None:
         source = block_sources.by_position(problem)
         blocks = source._replace(params={"source": source.params, "q_len": problem.q_len})
@@ -88,6 +95,7 @@ class ForwardSm100(TiledForward):
         return super().config() | {
             "Rises": "::Rises",
             "kMonotone": self.problem.score is None or self._rises() is not None,
+            "kBoxRows": self.problem.box_rows(128),
             "kHalves": self.buffers.halves,
             "kQStages": self.buffers.q,
             "kKStages": self.buffers.k,
@@ -96,8 +104,9 @@ class ForwardSm100(TiledForward):
         }
 
     def operands(self) -> dict[str, Any]:
-        problem = self.problem
-        return {n: problem.tensor_map(getattr(problem.args, n), box_rows=128) for n in "qkv"}
+        problem, args = self.problem, self.problem.args
+        k, v = (problem.key_map(each, keys=128) for each in (args.k, args.v))
+        return {"q": problem.tensor_map(args.q, box_rows=128), "k": k, "v": v}
 
     def grid(self) -> Grid:
         return Grid(
@@ -115,3 +124,4 @@ class ForwardSm100(TiledForward):
         yield mods_example(sms)
         yield forward_example("one half", sms, dim=200, causal=True)
         yield packed_example(sms)
+        yield prefill_example()

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from torchext.attention import block_sources
 from torchext.attention.args import FP8
@@ -10,7 +10,9 @@ from torchext.attention.block_sources import Tile
 from torchext.attention.examples import forward_example, mods_example, packed_example
 from torchext.attention.kernels.forward import ForwardProblem, TiledForward
 from torchext.attention.mods.functor import Functor
+from torchext.attention.paged.examples import prefill_example
 from torchext.attention.problem import row_bytes
+from torchext.runtime.device import GENERATIONS
 from torchext.runtime.kernel import Config, Example, Grid
 from torchext.runtime.sizes import round_up
 
@@ -24,12 +26,15 @@ def _choose_tiling(problem: ForwardProblem) -> _Tiling:
     """Takes the largest tile whose accumulator and scores leave registers for the mods."""
     score, mask = problem.forward_mods()
     has_light_mods = max(score.cost, mask.cost) <= 12 and score.kept_registers <= 4
+    budget = 192 if has_light_mods and not problem.has_fp8_cache else 160
     qk_row, v_row = row_bytes(problem.qk_dim), row_bytes(problem.v_dim)
     for rows, keys in ((128, 128), (128, 64), (64, 64), (64, 32)):
         columns = round_up(keys * (score.column_bytes + mask.column_bytes) + 32, 128)
         size = rows * qk_row + keys * (qk_row + v_row) + columns
+        if problem.has_fp8_cache:  # its rows arrive in buffers of their own
+            size += keys * (row_bytes(problem.qk_dim, 1) + row_bytes(problem.v_dim, 1))
         registers = rows // 64 * (round_up(problem.v_dim, 16) + keys) // 2
-        if size <= problem.gpu.shared_bytes and registers <= (192 if has_light_mods else 160):
+        if size <= problem.gpu.shared_bytes and registers <= budget:
             break
     return _Tiling(Tile(rows, keys), size)
 
@@ -39,7 +44,7 @@ class ForwardSm80(TiledForward):
     name = "ext_flex_attn_sm80"
     summary = "Attention's forward in bf16 or fp16"
     header, struct = "sm80/attention_forward.cuh", "sm80::AttentionForward"
-    gpus = ("sm80",)
+    gpus: ClassVar[tuple[str, ...]] = ("sm80",)
     is_persistent = False
 
     tiling: _Tiling
@@ -61,7 +66,12 @@ class ForwardSm80(TiledForward):
         return super().config() | {"kFragments": tile.rows // 64, "kKeys": tile.keys}
 
     def operands(self) -> dict[str, Any]:
-        return {name: self.problem.rows(getattr(self.problem.args, name)) for name in "qkv"}
+        problem, args = self.problem, self.problem.args
+        return {
+            "q": problem.rows(args.q),
+            "k": problem.key_rows(args.k),
+            "v": problem.key_rows(args.v),
+        }
 
     def grid(self) -> Grid:
         return Grid(ctas=self.ctas(), threads=128, shared_bytes=self.tiling.shared_bytes)
@@ -71,3 +81,13 @@ class ForwardSm80(TiledForward):
         yield forward_example("causal", sms, dim=96, causal=True)
         yield mods_example(sms, dim=32)
         yield packed_example(sms)
+
+
+class PagedForwardSm80(ForwardSm80):
+    name = "ext_paged_attn_sm80"
+    summary = "Paged prefill that TMA cannot load: small pages, and FP8 caches"
+    gpus = GENERATIONS
+
+    @staticmethod
+    def examples(sms: int) -> Iterator[Example]:
+        yield prefill_example(cache_type=FP8)

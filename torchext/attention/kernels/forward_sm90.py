@@ -17,6 +17,7 @@ from torchext.attention.kernels.forward import (
 )
 from torchext.attention.kernels.fp8_values import TransposeValues, UpcastValues
 from torchext.attention.mods.functor import Functor
+from torchext.attention.paged.examples import prefill_example
 from torchext.attention.problem import consumer_registers, row_bytes
 from torchext.runtime.device import HOPPER
 from torchext.runtime.kernel import CPP_TYPES, Config, Example, Grid
@@ -74,7 +75,8 @@ def _choose_tiling(problem: ForwardProblem) -> _Tiling:
         transposed = (_CONSTANT_ROWS + round_up(v_dim, 64)) * 128
         values = transposed if fp8_values else keys * row_bytes(v_dim)
         tiles = q_stages * _ROWS * qk_row + stages * (keys * qk_row + values)
-        return tiles + round_up(STEP_SLOTS * keys * column_bytes, 1024) + BOOKKEEPING_BYTES
+        per_step = keys * column_bytes + problem.paged_block_bytes(keys)
+        return tiles + round_up(STEP_SLOTS * per_step, 1024) + BOOKKEEPING_BYTES
 
     # Beside a wide output or a demanding mod, the scores of 128 keys do not fit in registers.
     cost = max(score.cost, mask.cost)
@@ -109,12 +111,16 @@ class ForwardSm90(TiledForward):
     values: TensorMeta  # V, or what was made of it
 
     @classmethod
+    def limitation(cls, problem: ForwardProblem) -> str | None:
+        return problem.tma_limitation()
+
+    @classmethod
     def add_to(cls, problem: ForwardProblem) -> None:
         tiling, blocks = block_sources.by_rows(problem, _choose_tiling)
         values = problem.args.v
         if _keeps_fp8_values(problem):
             values = TransposeValues.add_to(problem)
-        elif values.dtype == FP8:
+        elif problem.args.q.dtype == FP8:
             values = UpcastValues.add_to(problem)
         problem.plan.launch(cls(problem, blocks, tile_rows=_ROWS, tiling=tiling, values=values))
 
@@ -126,6 +132,7 @@ class ForwardSm90(TiledForward):
         return super().config() | {
             "Value": CPP_TYPES[self.values.dtype],
             "kKeys": tiling.pipeline.keys,
+            "kBoxRows": self.problem.box_rows(tiling.pipeline.keys),
             "kStages": tiling.pipeline.stages,
             "kQStages": tiling.pipeline.q_stages,
             "kDoubleBufferedP": tiling.double_buffers_p,
@@ -138,8 +145,8 @@ class ForwardSm90(TiledForward):
         value_rows = round_up(problem.v_dim, 16) if _keeps_fp8_values(problem) else keys
         return {
             "q": problem.tensor_map(problem.args.q, box_rows=_ROWS),
-            "k": problem.tensor_map(problem.args.k, box_rows=keys),
-            "v": problem.tensor_map(self.values, box_rows=value_rows),
+            "k": problem.key_map(problem.args.k, keys),
+            "v": problem.key_map(self.values, value_rows),
         }
 
     def grid(self) -> Grid:
@@ -151,3 +158,4 @@ class ForwardSm90(TiledForward):
         yield forward_example("causal", sms, causal=True, dtype=torch.float16, dim=64)
         yield mods_example(sms)
         yield packed_example(sms)
+        yield prefill_example()

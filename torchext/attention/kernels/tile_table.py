@@ -1,16 +1,15 @@
-"""Lists a packed batch's tiles on the device."""
+"""Lists the tiles of a packed or a paged call on the device."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
-from torchext.attention.args import AttentionArgs
 from torchext.attention.examples import packed_example
 from torchext.runtime.kernel import CPP_TYPES, Config, Example, Grid, Kernel
 from torchext.runtime.params import I64, Struct
 from torchext.runtime.plan import Plan
-from torchext.runtime.sizes import minimum
 from torchext.runtime.tensor_meta import TensorMeta
 
 SPARE_SEQUENCES = 2  # before the first offset, and after the last
@@ -18,57 +17,65 @@ QUERY_PADDING = 16  # kQueryPadding in the kernels
 _ENTRY_WORDS = 8
 
 
-def most_tiles(args: AttentionArgs[TensorMeta], rows: int, by_keys: bool) -> int:
-    """Bounds the tiles of one head: each sequence that has tokens may add a partial one."""
-    tokens = (args.k if by_keys else args.q).shape[2]
-    return tokens // rows + minimum(args.sequences + SPARE_SEQUENCES, tokens)
+class TokenCounts(NamedTuple):
+    cpp_type: str
+    params: Struct
 
 
-def _offsets(offsets: TensorMeta, rows: TensorMeta) -> Struct:
-    return {"data": offsets, "stride": I64(offsets.strides[0]), "tokens": rows.shape[2]}
+def token_counts(counts: TensorMeta | None, most: int) -> TokenCounts:
+    stride = I64(counts.strides[0] if counts else 0)
+    cpp_type = CPP_TYPES[counts.dtype if counts else torch.int32]
+    return TokenCounts(cpp_type, {"data": counts, "stride": stride, "most": most})
+
+
+class SequenceSource(NamedTuple):
+    """Where a SequenceSort finds each sequence's extent."""
+
+    queries: TokenCounts
+    keys: TokenCounts
+    sequences: int
+    is_paged: bool = False  # the keys' counts are lengths, and not offsets
+
+
+def new_table(plan: Plan, capacity: int) -> Struct:
+    """Fills a TileTable."""
+    entries = plan.workspace((capacity + 1, _ENTRY_WORDS), torch.int32)
+    return {"entries": entries, "count": entries._replace(offset=4 * _ENTRY_WORDS * capacity)}
 
 
 @dataclass
-class MakeTileTable(Kernel):
-    name = "ext_make_tile_table"
-    summary = "Lists the tiles of a packed batch, longest first"
-    header, struct = "attention/make_tile_table.cuh", "MakeTileTable"
+class SortKernel(Kernel):
+    """A kernel whose first parameter is a SequenceSort."""
 
-    args: AttentionArgs[TensorMeta]
+    source: SequenceSource
     table: Struct
-    rows: int
-    by_keys: bool
-
-    @classmethod
-    def add_to(
-        cls, plan: Plan, args: AttentionArgs[TensorMeta], rows: int, by_keys: bool
-    ) -> Struct:
-        """Adds the launch, and returns its TileTable."""
-        capacity = most_tiles(args, rows, by_keys)
-        entries = plan.workspace((capacity + 1, _ENTRY_WORDS), torch.int32)
-        count = entries._replace(offset=4 * _ENTRY_WORDS * capacity)
-        table: Struct = {"entries": entries, "count": count}
-        plan.launch(cls(args, table, rows=rows, by_keys=by_keys))
-        return table
 
     def config(self) -> Config:
-        of_queries, of_keys = self.args.offsets()
-        return {"QueryOffset": CPP_TYPES[of_queries.dtype], "KeyOffset": CPP_TYPES[of_keys.dtype]}
+        queries, keys, _, is_paged = self.source
+        return {"QueryCount": queries.cpp_type, "KeyCount": keys.cpp_type, "kPaged": is_paged}
 
     def params(self) -> Struct:
-        args = self.args
-        of_queries, of_keys = args.offsets()
-        return {
-            "queries": _offsets(of_queries, args.q),
-            "keys": _offsets(of_keys, args.k),
-            "table": self.table,
-            "sequences": args.sequences,
-            "tile_rows": self.rows,
-            "by_keys": self.by_keys,
-        }
+        queries, keys, sequences, _ = self.source
+        counts: Struct = {"queries": queries.params, "keys": keys.params}
+        return {"sort": counts | {"sequences": sequences, "table": self.table}}
 
     def grid(self) -> Grid:
         return Grid(ctas=1, threads=1024)
+
+
+@dataclass
+class MakeTileTable(SortKernel):
+    name = "ext_make_tile_table"
+    summary = "Lists the tiles of a packed batch or of paged prefills, longest first"
+    header, struct = "attention/make_tile_table.cuh", "MakeTileTable"
+
+    rows: int
+    by_keys: bool
+    least_rows: int
+
+    def params(self) -> Struct:
+        own = {"tile_rows": self.rows, "by_keys": self.by_keys, "least_rows": self.least_rows}
+        return super().params() | own
 
     @staticmethod
     def examples(sms: int) -> Iterator[Example]:

@@ -65,7 +65,7 @@ def attend(
             "freeze that tensor, or turn deterministic algorithms off",
         )
     _compile_ahead(args, rewrite.result.requires_grad)
-    overload = op.giving(wanted).overload
+    overload = op.op_for(args, wanted).overload
     results = rewrite.call(overload, *args)
     swap = Swap(overload, tuple(args), trains=rewrite.result.requires_grad)
     return rewrite.call(operator.getitem, results, 0), results, swap

@@ -1,0 +1,88 @@
+"""Paged attention beside a kernel that only reads its cache: `python benchmarks/paged.py`.
+
+Calls are replayed as CUDA graphs, and our times include making the schedule.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+from harness import check, main, only_reading, replayed, report
+
+import torchext
+from torchext.attention.paged import reference
+from torchext.attention.paged.args import PagedArgs
+
+FP8 = torch.float8_e4m3fn
+PREFILL = 1024
+
+
+class Batch(NamedTuple):
+    sequences: int
+    mean_length: int
+    queries: int = 1
+    prefills: int = 0
+    page_size: int = 16
+    cache_type: torch.dtype = torch.bfloat16
+    heads: int = 32
+    is_mla: bool = False
+
+
+def operands(batch: Batch) -> PagedArgs[Any]:
+    torch.manual_seed(0)
+    weights = (torch.randn(batch.sequences) * (0.5 if batch.is_mla else 0.7)).exp()
+    q_lengths = torch.full((batch.sequences,), batch.queries)
+    q_lengths[: batch.prefills] = PREFILL
+    lengths = (weights / weights.mean() * batch.mean_length).long().maximum(q_lengths)
+    counts = -(-lengths // batch.page_size)
+    pages = torch.randperm(int(counts.sum())).split(counts.tolist())
+    table = torch.nn.utils.rnn.pad_sequence(list(pages), batch_first=True)
+    kv_heads, dim = (1, 576) if batch.is_mla else (8, 128)
+    shape = int(counts.sum()), batch.page_size, kv_heads, dim
+    k, v = (torch.randn(shape, device="cuda").to(batch.cache_type) for _ in "kv")
+    offsets = torch.nn.functional.pad(q_lengths.cumsum(0), (1, 0)).int().cuda()
+    return PagedArgs(
+        q=torch.randn(int(q_lengths.sum()), batch.heads, dim, device="cuda").bfloat16(),
+        k=k,
+        v=k[..., :512] if batch.is_mla else v,
+        page_table=table.int().cuda(),
+        kv_lengths=lengths.int().cuda(),
+        cu_seqlens_q=offsets if q_lengths.max() > 1 else None,
+    )
+
+
+def measure(label: str, batch: Batch) -> None:
+    """Prints calls a second, and our shares of the floor's speed."""
+    args = operands(batch)
+    ours = functools.partial(torchext.paged_attention, *list(args)[:6])
+    calls = {"ours": ours, "invariant": functools.partial(ours, batch_invariant=True)}
+    expected = reference.attend(args)[0]
+    for name, call in calls.items():
+        check(f"{label}: {name}", call(), expected)
+    floor = only_reading(args.k if batch.is_mla else torch.cat([args.k, args.v]))
+    report(label, 1000, {name: replayed(c) for name, c in {"floor": floor, **calls}.items()})
+
+
+def decoding() -> None:
+    measure("1 x 32768", Batch(1, 32768))
+    measure("64 x 4096", Batch(64, 4096))
+    measure("256 x 512", Batch(256, 512))
+    measure("64 x 4096, pages of 1", Batch(64, 4096, page_size=1))
+    measure("64 x 4096, 4 queries", Batch(64, 4096, queries=4))
+    measure("64 x 4096, FP8", Batch(64, 4096, cache_type=FP8))
+
+
+def prefill() -> None:
+    measure("64 x 4096, 2 prefills", Batch(64, 4096, prefills=2))
+    measure("4 x 8192, 4 prefills", Batch(4, 8192, prefills=4))
+
+
+def mla() -> None:
+    for heads in (16, 128):
+        measure(
+            f"64 x 4096, {heads} heads", Batch(64, 4096, page_size=64, heads=heads, is_mla=True)
+        )
+
+
+if __name__ == "__main__":
+    main([decoding, prefill, mla])

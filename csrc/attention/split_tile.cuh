@@ -1,0 +1,54 @@
+// The unit of work of paged decoding: 16 rows of one sequence, and one split of their keys.
+//
+// The rows are the (token, head) pairs that share a KV head, token by token. With Config::kTopK
+// each token has keys of its own, and so tiles of its own.
+#pragma once
+
+#include "attention/split_kv_combine.cuh"
+#include "attention/tile_table.cuh"
+
+namespace ext {
+
+template <class Config>
+EXT_DEVICE int count_row_tiles(int tokens, int group) {
+  return Config::kTopK ? tokens * ((group + 15) / 16) : (tokens * group + 15) / 16;
+}
+
+template <class Config>
+struct SplitTile {
+  TileEntry entry;
+  int group, kv_head, split, first_row, rows;
+
+  // The tiles that read the same keys, and then the same pages, follow each other.
+  EXT_DEVICE SplitTile(const TileTable& table, const AttentionSizes& sizes, u32 index)
+      : group(sizes.heads_per_kv_head) {
+    const u32 kv_heads = u32(sizes.heads) / group;
+    entry = table.at(index / kv_heads), kv_head = index % kv_heads;
+    const u32 tiles = count_row_tiles<Config>(entry.queries.length, group);
+    const u32 tile = entry.ordinal % tiles;
+    split = entry.ordinal / tiles;
+    if constexpr (Config::kTopK) {
+      const u32 per_token = count_row_tiles<Config>(1, group), within = tile % per_token * 16;
+      first_row = tile / per_token * group + within, rows = min(group - within, 16);
+    } else {
+      first_row = tile * 16, rows = min(entry.queries.length * group - first_row, 16);
+    }
+  }
+
+  // Rows past the end repeat the last one.
+  EXT_DEVICE u32 packed_row(int row) const { return first_row + min(row, rows - 1); }
+  EXT_DEVICE int head(int row) const { return kv_head * group + packed_row(row) % group; }
+  EXT_DEVICE int token(int row) const { return entry.queries.first + packed_row(row) / group; }
+
+  EXT_DEVICE int position(int row) const {
+    return entry.keys.length - entry.queries.length + packed_row(row) / group;
+  }
+
+  // Where the splits of a row lie in the workspace.
+  EXT_DEVICE i64 first_split(int row) const {
+    const i64 in_sequence = i64(kv_head) * entry.queries.length * group + packed_row(row);
+    return entry.first_in_workspace + in_sequence * entry.splits;
+  }
+};
+
+}  // namespace ext

@@ -1,0 +1,235 @@
+// Split-KV attention over a paged cache, for sequences of few queries. Memory bounds it, so it
+// serves every GPU. It also takes the longer sequences of wide heads and of top-k keys.
+//
+// A CTA is persistent, and takes SplitTiles from a table. A tile's chunks of keys are dealt out in
+// turn to every team of its splits. A team has a pipeline of stages to itself, and meets the others
+// only to combine their results. It is one warp, or for wide values two: both find the scores, and
+// each sums half of the columns.
+#pragma once
+
+#include "attention/split_tile.cuh"
+#include "sm80/decode_rows.cuh"
+#include "sm80/paged_tile.cuh"
+
+namespace ext::sm80 {
+
+template <class Config>
+struct AttentionPagedDecode {
+  using Element = typename Config::Element;
+  using MaskMod = typename Config::MaskMod;
+
+  static constexpr int kTeams = Config::kTeams, kTeamWarps = Config::kTeamWarps;
+  static constexpr int kThreads = 32 * kTeams * kTeamWarps;
+  static constexpr int kKeys = Config::kKeys, kStages = Config::kStages;
+  static constexpr int kQkDim = Config::kQkDim, kVDim = Config::kVDim;
+  static constexpr bool kOwnValues = !Config::kValuesInKeys;  // in MLA they are K's first columns
+  static constexpr int kVColumns = Tile<kKeys, kVDim>::kColumns;
+  static_assert(kTeamWarps == 1 || kVColumns % 128 == 0, "each warp takes whole swizzle atoms");
+
+  using Scores = Fragment<kKeys>;
+  using Accumulator = Fragment<kVColumns / kTeamWarps>;
+  using Gather = RowGather<kKeys, 32 * kTeamWarps>;
+  using Row = DecodeRow<Config>;
+
+  struct Params {
+    RowInput q, k, v;
+    SplitResults<Config> results;
+    TileTable table;
+    u32* counter;
+    typename Config::Pages pages;
+    const typename Config::Index* indices;  // with kTopK: [tokens, top_k]
+    i64 index_strides[2];
+    int top_k;
+    float log2_scale;
+    typename Config::ModArgs mod_args;
+  };
+
+  template <class K, class V, bool OwnValues = kOwnValues>
+  struct Chunk {
+    K k;
+    V v;
+    EXT_DEVICE V& values() { return v; }
+  };
+  template <class K, class V>
+  struct Chunk<K, V, false> {
+    K k;
+    EXT_DEVICE K& values() { return k; }
+  };
+  using Stage = Chunk<CacheTile<Config, kKeys, kQkDim>, CacheTile<Config, kKeys, kVDim>>;
+  using Widened = Chunk<Tile<kKeys, kQkDim>, Tile<kKeys, kVDim>>;
+
+  union Team {
+    Stage stages[kStages];
+    float values[16][kVColumns + 8];
+  };
+
+  struct Shared {
+    Tile<16, kQkDim> q;
+    Team teams[kTeams];
+    SplitStats stats[kTeams][16];
+    Buffers<Widened, Config::kFp8Cache * kTeams> widened;
+    u32 next_index;
+  };
+  static_assert(sizeof(Shared) <= Config::kSharedBytes, "the launch has too little shared memory");
+
+  static EXT_DEVICE int team() { return threadIdx.x / 32 / kTeamWarps; }
+  static EXT_DEVICE int first_column() { return threadIdx.x / 32 % kTeamWarps * kVColumns / 2; }
+  static EXT_DEVICE void sync_team() { kTeamWarps == 1 ? __syncwarp() : __syncthreads(); }
+
+  // A tile's keys, as places in a list: its sequence's keys, or its token's indices.
+  struct KeyList {
+    const Params& p;
+    Sequence<Config> sequence;
+    int batch, token, begin, end, last_position;
+
+    EXT_DEVICE KeyList(const Params& p, const SplitTile<Config>& tile)
+        : p(p),
+          sequence(p.results.extras.sequence(p.results.sizes, 0)),
+          batch(tile.entry.sequence),
+          token(tile.token(0)),
+          last_position(tile.position(15)) {
+      sequence.length = tile.entry.keys.length;
+      begin = sequence.begin_for(tile.position(0)), end = sequence.end_for(last_position);
+    }
+
+    EXT_DEVICE int first_chunk() const { return Config::kTopK ? 0 : u32(begin) / kKeys; }
+    EXT_DEVICE int places() const { return Config::kTopK && end > 0 ? p.top_k : max(end, 0); }
+
+    // Negative for none.
+    EXT_DEVICE int key_at(int place) const {
+      if constexpr (!Config::kTopK) return place;
+      if (place >= p.top_k) return -1;
+      const i64 key = read(p.indices + token * p.index_strides[0] + place * p.index_strides[1]);
+      return key < 0 || key >= end ? -1 : key;
+    }
+
+    EXT_DEVICE CacheSlot slot_at(int place) const {
+      return p.pages.find(batch, key_at(place), begin, end);
+    }
+  };
+
+  static EXT_DEVICE void run(const Params& p) {
+    Shared& shared = dynamic_shared<Shared>();
+    const AttentionSizes& sizes = p.results.sizes;
+    const u32 count = p.table.size() * (u32(sizes.heads) / sizes.heads_per_kv_head);
+    for (u32 index = blockIdx.x; index < count;) {
+      const SplitTile<Config> tile(p.table, sizes, index);
+      const u32 claimed = threadIdx.x == 0 ? atomicInc(p.counter, count - 1) : 0;
+      attend(p, shared, tile);
+      if (threadIdx.x == 0) shared.next_index = gridDim.x + claimed;
+      __syncthreads();
+      combine_teams(p, shared, tile);
+      index = shared.next_index;
+      __syncthreads();  // before the stages replace the values
+    }
+  }
+
+  static EXT_DEVICE void attend(const Params& p, Shared& shared, const SplitTile<Config>& tile) {
+    for (int row = threadIdx.x / 8; row < 16; row += kThreads / 8)
+      shared.q.load_row(row, threadIdx.x % 8, p.q.row(0, tile.head(row), tile.token(row)), true);
+    const KeyList keys(p, tile);
+    Row rows[2];
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const int row = Scores::first_row() + Scores::row_offset(r);
+      rows[r].start(p.mod_args, keys.batch, tile.head(row), tile.position(row));
+    }
+    const float logit_scale = p.results.extras.logit_scale(p.results.sizes, 0, tile.head(0));
+    OnlineSoftmax<Element> softmax(Config::ScoreMod::kActive ? p.log2_scale
+                                                             : p.log2_scale * logit_scale);
+    Accumulator acc[1] = {};
+
+    // Round n loads chunk n, then uses chunk n + 1 - kStages. All teams take as many rounds.
+    Team& own = shared.teams[team()];
+    const int stride = tile.entry.splits * kTeams * kKeys;
+    const int first_of_split = (keys.first_chunk() + tile.split * kTeams) * kKeys;
+    const int chunks = max(keys.places() - first_of_split - 1, 0) / stride + 1;
+    int place = first_of_split + team() * kKeys;
+#pragma unroll 1
+    for (int n = 0; n < chunks + kStages - 1; ++n, place += stride) {
+      sync_team();
+      if (place < keys.places()) {
+        const CacheSlot slot = keys.slot_at(place + Gather::row_to_look_up());
+        Gather::load(own.stages[n % kStages].k, p.k, tile.kv_head, slot);
+        if constexpr (kOwnValues) Gather::load(own.stages[n % kStages].v, p.v, tile.kv_head, slot);
+      }
+      commit_copies();
+      if (n < kStages - 1) continue;
+      await_copies<kStages - 1>();
+      const int arrived = place - (kStages - 1) * stride;
+      const bool has_keys = arrived < keys.places();
+      Widened& chunk = in_16_bits(shared, own.stages[(n + 1) % kStages], has_keys);
+      n == kStages - 1 ? __syncthreads() : sync_team();  // the first is for Q too
+      if (!has_keys) continue;
+      Scores scores[1] = {};
+      Operand<kKeys> probs[1];
+      multiply_rows<Element>(scores, shared.q, 0, chunk.k);
+      if (Config::kScales && Config::ScoreMod::kActive)
+        scores[0].scale_rows({logit_scale, logit_scale});
+      modify(p, keys, rows, arrived, scores[0]);
+      acc[0].scale_rows(softmax.rescale(scores[0]));
+      softmax.to_exponents(scores[0]);
+      softmax.accept(softmax.exponentiate_into(probs[0], scores[0]));
+      accumulate<Element>(acc, probs, chunk.values(), first_column());
+    }
+    sync_team();
+    const RowTotals totals = softmax.totals();
+    const int row = Scores::first_row();
+    acc[0].for_each([&](float sum, int r, int i) {
+      const int column = first_column() + Scores::first_column() + Scores::column_offset(i);
+      own.values[row + 8 * r][column] = sum * totals.inverse_sum.of[r];
+    });
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      if (threadIdx.x % 4 == 0 && first_column() == 0)
+        shared.stats[team()][row + 8 * r] = {totals.row_max.of[r], totals.sum.of[r]};
+    }
+  }
+
+  static EXT_DEVICE Widened& in_16_bits(Shared& shared, Stage& stage, bool has_keys) {
+    if constexpr (Config::kFp8Cache) {
+      Widened& widened = shared.widened[team()];
+      if (has_keys) Gather::template widen<Element>(widened.k, stage.k);
+      if constexpr (kOwnValues) {
+        if (has_keys) Gather::template widen<Element>(widened.v, stage.v);
+      }
+      return widened;
+    } else {
+      return stage;
+    }
+  }
+
+  // Applies the mods, and masks what a row does not see.
+  static EXT_DEVICE void modify(const Params& p, const KeyList& keys, const Row (&rows)[2],
+                                int first_place, Scores& scores) {
+    const Sequence<Config>& sequence = keys.sequence;
+    const bool is_cut = Config::kTopK || first_place + kKeys > sequence.end_for(rows[0].q) ||
+                        first_place < sequence.begin_for(keys.last_position);
+    if (!Config::ScoreMod::kActive && !MaskMod::kActive && !is_cut) return;
+    scores.for_each([&](float& score, int r, int i) {
+      const int q = rows[r].q;
+      const int key = keys.key_at(first_place + Scores::first_column() + Scores::column_offset(i));
+      const int kv = max(key, 0);
+      score = rows[r].score_mod.apply(p.mod_args, score, q, kv);
+      score = rows[r].mask_mod.apply(p.mod_args, score, q, kv);
+      if (key < sequence.begin_for(q) || key >= sequence.end_for(q)) score = -infinity();
+    });
+  }
+
+  static EXT_DEVICE void combine_teams(const Params& p, Shared& shared,
+                                       const SplitTile<Config>& tile) {
+    for (int i = threadIdx.x; i < tile.rows * kVDim; i += kThreads) {
+      const int row = i / kVDim, column = i % kVDim;
+      const CombinedColumn merged = combine(kTeams, [&](int team) {
+        return CombinedColumn{shared.stats[team][row], shared.teams[team].values[row][column]};
+      });
+      if (tile.entry.splits == 1) {
+        p.results.store_whole(0, tile.head(row), tile.token(row), column, merged);
+      } else {
+        p.results.store_split(tile.first_split(row) + tile.split, column, merged);
+      }
+    }
+  }
+};
+
+}  // namespace ext::sm80

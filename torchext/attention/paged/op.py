@@ -1,0 +1,100 @@
+"""Registers and plans `torch.ops.ext.paged_attn` and `torch.ops.ext.append_kv`."""
+
+import functools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from torchext.attention import limits
+from torchext.attention.args import FP8
+from torchext.attention.kernels.append_kv import AppendKv
+from torchext.attention.kernels.forward import ForwardKernel
+from torchext.attention.kernels.forward_sm80 import PagedForwardSm80
+from torchext.attention.kernels.forward_sm90 import ForwardSm90
+from torchext.attention.kernels.forward_sm100 import ForwardSm100
+from torchext.attention.kernels.paged_decode import PagedDecode
+from torchext.attention.paged import reference
+from torchext.attention.paged.args import AppendArgs, PagedArgs, check_append, paged_results
+from torchext.attention.paged.problem import PagedProblem
+from torchext.runtime.copies import Copies, unless_aligned_rows
+from torchext.runtime.kernel import choose_kernel
+from torchext.runtime.op import Autograd, Backward, Op
+from torchext.runtime.plan import Plan
+from torchext.runtime.runner import Outcome, Runner
+from torchext.runtime.tensor_meta import TensorMeta
+
+_PREFILL_KERNELS: list[type[ForwardKernel]] = [ForwardSm100, ForwardSm90, PagedForwardSm80]
+
+
+def _limitation(args: PagedArgs[TensorMeta]) -> str | None:
+    qk_dim, v_dim = int(args.k.shape[3]), int(args.v.shape[3])
+    if args.q.dtype not in (torch.bfloat16, torch.float16):
+        return f"the kernels take a q of torch.bfloat16 or torch.float16, not {args.q.dtype}"
+    if qk_dim > limits.MAX_PAGED_DIM or (v_dim > limits.MAX_DIM and v_dim not in (384, 512)):
+        return (
+            f"the kernels take a dim up to {limits.MAX_PAGED_DIM} for q and k, and for v one up to "
+            f"{limits.MAX_DIM}, or 384 or 512; not {qk_dim} and {v_dim}"
+        )
+    if args.k.dtype == FP8 and (qk_dim % 16 or v_dim % 16):
+        return f"an FP8 cache's dims must be multiples of 16, but are {qk_dim} and {v_dim}"
+    return None
+
+
+def _plan(plan: Plan, args: PagedArgs[TensorMeta], values_in_keys: bool) -> Outcome:
+    paged_results(args)
+    if reason := _limitation(args):
+        raise NotImplementedError(f"ext::paged_attn: {reason}")
+    sizes = *args.q.shape, *args.k.shape, *args.page_table.shape
+    if any(size == 0 for size in (*sizes, *(args.indices.shape if args.indices else ()))):
+        return reference.attend_to_nothing
+    if copies := Copies(**{name: unless_aligned_rows(getattr(args, name)) for name in "qkv"}):
+        return lambda args: _attend(copies.apply(args))
+    problem = PagedProblem(plan, args, values_in_keys)
+    has_tiled_kernel = max(problem.qk_dim, problem.v_dim) <= limits.MAX_DIM and not args.indices
+    PagedDecode.add_to(problem, takes_prefills=not has_tiled_kernel)
+    if has_tiled_kernel and args.cu_seqlens_q and problem.q_len >= problem.least_tiled_queries:
+        choose_kernel("paged_attn", _PREFILL_KERNELS, plan.gpu, problem).add_to(problem)
+    return problem.paged_results
+
+
+RUNNERS = {
+    flag: Runner("paged_attn", PagedArgs, functools.partial(_plan, values_in_keys=flag))
+    for flag in (False, True)
+}
+
+
+def _attend(args: PagedArgs[Tensor]) -> Sequence[Tensor]:
+    k, v = args.k, args.v
+    is_view = k.data_ptr() == v.data_ptr() and k.stride() == v.stride()
+    return RUNNERS[is_view](args)
+
+
+def _refuse_gradients(args: PagedArgs[Tensor], given: Backward) -> dict[str, Tensor]:
+    raise NotImplementedError("ext::paged_attn has no gradients; train with varlen_attention")
+
+
+def _plan_append(plan: Plan, args: AppendArgs[TensorMeta]) -> Outcome:
+    check_append(args)
+    if args.slots.shape[0] > 0 and args.k_cache.shape[0] * args.k_cache.shape[1] > 0:
+        plan.launch(AppendKv(args))
+    return []
+
+
+PAGED_ATTN: Op[PagedArgs[Tensor]] = Op(
+    name="paged_attn",
+    args=PagedArgs,
+    returns="(Tensor out, Tensor lse)",
+    results=paged_results,
+    reference=lambda args: reference.attend(args),
+    on_gpu=_attend,
+    autograd=Autograd(backward=_refuse_gradients),
+)
+APPEND_KV: Op[AppendArgs[Tensor]] = Op(
+    name="append_kv",
+    args=AppendArgs,
+    returns="()",
+    results=check_append,
+    reference=reference.append,
+    on_gpu=Runner("append_kv", AppendArgs, _plan_append),
+)
