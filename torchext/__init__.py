@@ -10,6 +10,7 @@ from torchext.attention.varlen import varlen_attention
 from torchext.gemm.api import mx_grouped_mm
 from torchext.integrations import flash_registry as _flash_registry  # noqa: F401
 from torchext.integrations import register_when_imported as _register_when_imported
+from torchext.moe.api import moe
 from torchext.moe.experts import MXExperts
 from torchext.quant.api import mx_fold
 
@@ -25,6 +26,7 @@ __all__ = [
     "explain",
     "flex_attention",
     "merge_attention",
+    "moe",
     "mx_fold",
     "mx_grouped_mm",
     "paged_attention",

@@ -3,6 +3,7 @@
 
 #include "attention/inputs.cuh"
 #include "common/fp8.cuh"
+#include "common/vector.cuh"
 
 namespace ext {
 
@@ -28,9 +29,7 @@ struct AppendKv {
   };
 
   template <class Value>
-  struct alignas(kVector * sizeof(Value) < 16 ? kVector * sizeof(Value) : 16) Vector {
-    Value of[kVector];
-  };
+  using Vector = ext::Vector<Value, kVector>;
 
   static EXT_DEVICE void write(const Side& side, i64 page, i64 row) {
     const auto& to = side.cache_strides;

@@ -201,6 +201,22 @@ def experts_by_expert_row_and_column(mesh):
 
 
 @check
+def a_whole_expert_layer(mesh):
+    """The ranks get three experts and two."""
+    shapes = [(30, 16), (5, 16, 16), (5, 16, 8), (30, 2), (5, 16)]
+    tensors = [(torch.randn(each) / 2).bfloat16().requires_grad_() for each in shapes]
+    ids = torch.randint(-1, 6, (30, 2))
+
+    def layer(x, gate_up, down, weights, bias):
+        return torchext.moe(x, gate_up, down, ids, weights, down_bias=bias)
+
+    for of_tokens, result in ((None, None), (R, Partial()), (S(0), Partial())):
+        placements = [of_tokens, S(0), S(0), of_tokens, None]
+        gradients = [S(0) if of_tokens == S(0) else None, S(0), S(0)] if of_tokens != R else None
+        compare(mesh, layer, tensors, placements, result, gradients, tolerance=0.01)
+
+
+@check
 def mx_experts_by_expert(mesh):
     def product(x, w, offs):
         data, x_scale = ops.mx_quantize(x, "mxfp8", "rceil", True, offs)

@@ -4,6 +4,7 @@ import torch.nn.functional as F
 
 from tests.gemm.grouped.accuracy import ops
 from torchext import MXExperts
+from torchext.runtime import device as devices
 from torchext.runtime import driver
 from torchext.runtime.device import BLACKWELL
 
@@ -42,9 +43,8 @@ def test_gpt_oss_tensors_give_what_transformers_gives(device, op_runs):
     experts, (x, ids, weights) = MXExperts.from_gpt_oss(tensors), routed(device)
     op_runs.clear()
     ours, exact = experts(x, ids, weights), theirs(x.float(), ids, weights.float())
-    assert len(op_runs) == 2 and error(ours, exact) <= error(
-        theirs.bfloat16()(x, ids, weights), exact
-    )
+    assert len(op_runs) == (4 if devices.gpu_of(x.device) else 2)
+    assert error(ours, exact) <= error(theirs.bfloat16()(x, ids, weights), exact)
 
 
 def plain_layer(gate_up, down, x, ids, weights):

@@ -196,6 +196,11 @@ def gemm_of_limbs():
     return _listed(ops.int_dot, operands(30000), operands(3000000))
 
 
+def sorting_choices():
+    x, ids = torch.randn(1100, 8).bfloat16(), torch.randint(-1, 200, (1100, 2))
+    return [functools.partial(ops.moe_dispatch, x, ids, 199)]
+
+
 def quantizing():
     return [functools.partial(ops.i8_quantize, torch.randn(3, 2048) * torch.arange(2048))]
 
@@ -394,6 +399,8 @@ TARGETS = [
     Target("sm90", "ext_integer_gemm_sm90", split_k, _INIT),
     Target("sm80", "ext_integer_gemm_sm80", gemm_of_limbs),
     Target("sm80", "ext_split_limbs", gemm_of_limbs),
+    Target("sm80", "ext_moe_count_choices", sorting_choices),
+    Target("sm80", "ext_moe_sort_choices", sorting_choices),
     Target("sm80", "ext_quantize_rows", quantizing),
     Target(
         "sm90",

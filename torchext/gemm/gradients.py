@@ -1,7 +1,7 @@
 """The GEMMs' backward formulas. The gradient of a grouped GEMM is another grouped GEMM."""
 
-import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,17 +27,23 @@ def _scaled_dot_backward(args: ScaledDotArgs[Tensor], given: Backward) -> dict[s
     return {n: terms[n].sum_to_size(tensors[n].shape).to(tensors[n].dtype) for n in given.wanted}
 
 
-@functools.singledispatch
-def offsets_like(w: Tensor, offs: Tensor) -> Tensor:
-    """Shards the offsets as w is sharded, so that a rank sums only its experts' gradients."""
-    return offs
+def _offsets_like(w: Any, offs: Any) -> Tensor:
+    """Shards the offsets as a DTensor w is, so that a rank sums only its experts' gradients."""
+    if not hasattr(w, "device_mesh"):
+        return offs
+    from torch.distributed.tensor import DTensor, Replicate, Shard  # which is slow
+
+    if not isinstance(offs, DTensor):
+        offs = DTensor.from_local(offs, w.device_mesh, run_check=False)
+    by_expert = [Shard(0) if each.is_shard(0) else Replicate() for each in w.placements]
+    return offs.redistribute(placements=by_expert)
 
 
 def weight_gradient(
     w: Tensor, x: Tensor, d_out: Tensor, offs: Tensor, k_grouped_gemm: Callable[..., Tensor]
 ) -> Tensor:
     """Computes it in w's own layout, so that nothing has to copy it."""
-    offs = offsets_like(w, offs)
+    offs = _offsets_like(w, offs)
     if w.stride(2) == 1:
         return k_grouped_gemm(x.T, d_out, offs)
     return k_grouped_gemm(d_out.T, x, offs).mT

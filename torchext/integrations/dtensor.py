@@ -7,11 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import DTensor
 
 from torchext.attention.args import AttentionArgs, BackwardArgs
 from torchext.attention.mods import compose, program
-from torchext.gemm import gradients
 from torchext.gemm.grouped_args import QuantizedGemmArgs, RaggedMatmulArgs, RaggedOuterArgs
 from torchext.gemm.integer_args import IntegerArgs
 from torchext.integrations.sharding import Labels, Ranges, Rule, declared_labels, run_on_shards
@@ -159,15 +158,6 @@ def _quantized_gemm(args: QuantizedGemmArgs[Tensor]) -> Rule:
         return _k_grouped(args)
     splittable = "e" if _shares_experts_evenly(args.b) else ""
     return Rule(declared_labels(args, first=["b"]), [".n"], splittable, _on_own_experts("a"))
-
-
-@gradients.offsets_like.register
-def _(w: DTensor, offs: Tensor) -> Tensor:
-    if not isinstance(offs, DTensor):
-        offs = DTensor.from_local(offs, w.device_mesh, run_check=False)
-    return offs.redistribute(
-        placements=[Shard(0) if p.is_shard(0) else Replicate() for p in w.placements]
-    )
 
 
 def _handler(op: Op[Any], rule: Callable[[Any], Rule], _: Any, values: Any, keywords: Any) -> Any:

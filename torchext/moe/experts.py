@@ -1,21 +1,18 @@
 """`MXExperts`: the experts of a mixture-of-experts layer, with MX weights."""
 
-import math
 from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from torchext.gemm.op import RAGGED_MATMUL
-from torchext.moe.routing import route
+from torchext.moe.args import GPT_OSS, SILU
+from torchext.moe.routing import Routes, check_routing, through_experts
 from torchext.quant.api import mx_fold
 from torchext.quant.formats import FORMATS
 from torchext.quant.op import MX_QUANTIZE, SWIZZLE_SCALES
 from torchext.runtime.checks import check_choice
 
-# alpha, limit and up_offset, in min(gate, limit) * sigmoid(alpha * that) * (clamp(up) + up_offset).
-SILU = (1.0, math.inf, 0.0)
-GPT_OSS = (1.702, 7.0, 1.0)
 _quantize, _swizzle, _gemm = MX_QUANTIZE.overload, SWIZZLE_SCALES.overload, RAGGED_MATMUL.overload
 
 
@@ -153,20 +150,13 @@ class MXExperts(nn.Module):
             expert_ids: [T, top_k], int32 or int64. An id that names no expert adds nothing.
             expert_weights: [T, top_k], of a floating-point type.
         """
-        if (
-            x.dim() != 2
-            or expert_ids.shape[:-1] != x.shape[:1]
-            or expert_weights.shape != expert_ids.shape
-        ):
-            shapes = [list(each.shape) for each in (x, expert_ids, expert_weights)]
-            raise ValueError(
-                f"MXExperts: x, expert_ids and expert_weights are {shapes}, but must be [T, H], "
-                "[T, top_k] and [T, top_k]"
-            )
-        check_choice("MXExperts", "expert_ids", expert_ids.dtype, (torch.int32, torch.int64))
-        routes = route(expert_ids, len(self.down.data))
-        inner = self.gate_up(routes.spread(x), routes.offs, self.fast, self.swiglu)
-        return routes.combine(self.down(inner, routes.offs, self.fast), expert_weights)
+        check_routing("MXExperts", x, expert_ids, expert_weights)
+
+        def compute(rows: Tensor, routes: Routes) -> Tensor:
+            inner = self.gate_up(rows, routes.offs, self.fast, self.swiglu)
+            return self.down(inner, routes.offs, self.fast)
+
+        return through_experts(x, expert_ids, expert_weights, len(self.down.data), compute)
 
     def extra_repr(self) -> str:
         return f"format={self.down.format!r}, swiglu={self.swiglu}, fast={self.fast}"

@@ -5,13 +5,24 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import activations
 from transformers.integrations import finegrained_fp8, moe
 
 from torchext.gemm.op import RAGGED_MATMUL
-from torchext.moe import routing
+from torchext.moe.api import moe as run_layer
+from torchext.moe.routing import Routes, through_experts
 from torchext.runtime import device as devices
 from torchext.runtime.checks import HALVES
 from torchext.runtime.dynamo_marks import assume_constant_result
+
+_FUNCTIONS = {
+    torch.nn.SiLU: "silu",
+    activations.SiLUActivation: "silu",
+    activations.GELUActivation: "gelu",
+    activations.GELUTanh: "gelu_tanh",
+    activations.ReLUSquaredActivation: "relu2",
+}
+_DEFAULT_GATE = moe._default_apply_gate
 
 
 @assume_constant_result
@@ -33,25 +44,45 @@ def fp8_experts(self: Any, *args: Any, **kwargs: Any) -> Tensor:
     return finegrained_fp8.ALL_FP8_EXPERTS_FUNCTIONS["grouped_mm"](self, *args, **kwargs)
 
 
+def activation_options(experts: Any) -> dict[str, Any] | None:
+    """Returns the keywords of `torchext.moe` for a module's activation, or None for any other."""
+    kind = type(experts)
+    if kind.__name__ == "GptOssExperts":
+        return {"interleaved": True, "swiglu": (experts.alpha, experts.limit, 1.0)}
+    function = _FUNCTIONS.get(type(getattr(experts, "act_fn", None)))
+    if function is None or (experts.has_gate and kind._apply_gate is not _DEFAULT_GATE):
+        return None
+    return {"activation": function, "gated": experts.has_gate}
+
+
 def experts(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     device, dtype = hidden_states.device.type, self.down_proj.dtype
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else dtype
     if reason := _limitation(hidden_states.device, dtype):
         _warn(reason)
         return moe.grouped_mm_experts_forward(self, hidden_states, top_k_index, top_k_weights)
-    routes = routing.route(top_k_index, self.down_proj.shape[0])
+    x, names = (
+        hidden_states.to(dtype),
+        ("gate_up_proj" if self.has_gate else "up_proj", "down_proj"),
+    )
+    first, down = (getattr(self, name).to(dtype) for name in names)
+    if self.is_transposed:
+        first, down = first.mT, down.mT
+    first_bias, down_bias = (getattr(self, f"{n}_bias") if self.has_bias else None for n in names)
+    has_norm, options = getattr(self, "has_post_expert_norm", False), activation_options(self)
+    if options is not None and not has_norm:
+        options |= {"gate_up_bias": first_bias, "down_bias": down_bias}
+        out = run_layer(x, first, down, top_k_index, top_k_weights, **options)
+        return out.to(hidden_states.dtype)
 
-    def project(x: Tensor, name: str) -> Tensor:
-        weights = getattr(self, name).to(dtype)
-        bias = getattr(self, f"{name}_bias") if self.has_bias else None
-        weights = weights if self.is_transposed else weights.mT
-        return RAGGED_MATMUL.overload(x.to(dtype), weights, routes.offs, bias=bias)
+    def compute(rows: Tensor, routes: Routes) -> Tensor:
+        rows = RAGGED_MATMUL.overload(rows, first.mT, routes.offs, bias=first_bias)
+        rows = (self._apply_gate if self.has_gate else self.act_fn)(rows).to(dtype)
+        rows = RAGGED_MATMUL.overload(rows, down.mT, routes.offs, bias=down_bias)
+        if has_norm:
+            ids = routes.for_each_row(top_k_index).clamp(0, len(down) - 1)
+            rows = self._apply_post_expert_norm(rows, ids).to(dtype)
+        return rows
 
-    x = routes.spread(hidden_states)
-    if self.has_gate:
-        x = project(self._apply_gate(project(x, "gate_up_proj")), "down_proj")
-    else:
-        x = project(self.act_fn(project(x, "up_proj")), "down_proj")
-    if getattr(self, "has_post_expert_norm", False):
-        x = self._apply_post_expert_norm(x, routes.ids.clamp(max=self.down_proj.shape[0] - 1))
-    return routes.combine(x, top_k_weights).to(hidden_states.dtype)
+    out = through_experts(x, top_k_index, top_k_weights, len(down), compute)
+    return out.to(hidden_states.dtype)

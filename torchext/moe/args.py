@@ -1,0 +1,142 @@
+"""The records of the ops around an expert layer's GEMMs. Each `*_results` checks a call."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated
+
+import torch
+
+from torchext.runtime.args import OpArgs, SymInt, T, TensorArg
+from torchext.runtime.checks import HALVES, check_choice, check_devices, check_rank, check_sizes
+from torchext.runtime.tensor_meta import TensorMeta, contiguous
+
+# alpha, limit and up_offset, in min(gate, limit) * sigmoid(alpha * that) * (clamp(up) + up_offset).
+SILU = (1.0, math.inf, 0.0)
+GPT_OSS = (1.702, 7.0, 1.0)
+FUNCTIONS = {"silu": "Silu", "gelu": "Gelu", "gelu_tanh": "GeluTanh", "relu2": "Relu2"}
+LAYOUTS = ("split", "interleaved", "ungated")
+ID_TYPES = (torch.int32, torch.int64)
+WEIGHT_TYPES = (*HALVES, torch.float32, torch.float64)
+
+
+@dataclass(eq=False)
+class DispatchArgs(OpArgs[T]):
+    """Sorts the choices by expert, and gathers a token for each."""
+
+    x: Annotated[T, TensorArg("..")]
+    expert_ids: Annotated[T, TensorArg("..")]
+    experts: SymInt
+
+
+@dataclass(eq=False)
+class GatherArgs(OpArgs[T]):
+    """Gathers the tokens for choices that are sorted already."""
+
+    x: Annotated[T, TensorArg("..")]
+    choice_of: Annotated[T, TensorArg(".")]
+    top_k: SymInt
+
+
+@dataclass(eq=False)
+class CombineArgs(OpArgs[T]):
+    """Sums each token's rows."""
+
+    rows: Annotated[T, TensorArg("..")]
+    row_of: Annotated[T, TensorArg("..")]
+    weights: Annotated[T | None, TensorArg("..")] = None
+
+
+@dataclass(eq=False)
+class ActivateArgs(OpArgs[T]):
+    inputs: Annotated[T, TensorArg("..")]
+    function: str
+    layout: str
+    constants: Sequence[float]  # as in SILU
+
+    @property
+    def width(self) -> int:
+        return self.inputs.shape[1] // (1 if self.layout == "ungated" else 2)
+
+
+@dataclass(eq=False)
+class ActivateBackwardArgs(ActivateArgs[T]):
+    d_results: Annotated[T, TensorArg("..")]  # as it would be with weights of 1
+    weights: Annotated[T, TensorArg("..")]
+    choice_of: Annotated[T, TensorArg(".")]
+
+
+def _check_rows(op: str, args: OpArgs[TensorMeta], name: str) -> TensorMeta:
+    rows = getattr(args, name)
+    check_rank(op, name, rows, "rows, columns")
+    check_choice(op, name, rows.dtype, HALVES)
+    check_devices(op, args.tensors())
+    return rows
+
+
+def _check_shape(
+    op: str, name: str, tensor: TensorMeta, shape: Sequence[int], dtypes: Sequence[torch.dtype]
+) -> None:
+    check_choice(op, name, tensor.dtype, dtypes)
+    if tensor.ndim != len(shape) or tensor.shape != tuple(shape):
+        raise ValueError(
+            f"ext::{op}: {name} has shape {list(tensor.shape)}, but must be {[*shape]}"
+        )
+
+
+def dispatch_results(args: DispatchArgs[TensorMeta]) -> list[TensorMeta]:
+    """Describes the rows, offs, row_of and choice_of."""
+    op, ids = "moe_dispatch", args.expert_ids
+    x = _check_rows(op, args, "x")
+    check_rank(op, "expert_ids", ids, "T, top_k")
+    _check_shape(op, "expert_ids", ids, (x.shape[0], ids.shape[1]), ID_TYPES)
+    count = math.prod(ids.shape)
+    check_sizes(op, {"T times top_k": count})
+    if args.experts < 1:
+        raise ValueError(f"ext::{op}: there must be an expert, but there are {args.experts}")
+    routes = (contiguous(s, torch.int32, x.device) for s in ([args.experts], ids.shape, [count]))
+    return [contiguous((count, x.shape[1]), x.dtype, x.device), *routes]
+
+
+def gather_results(args: GatherArgs[TensorMeta]) -> list[TensorMeta]:
+    x = _check_rows("moe_gather", args, "x")
+    count = x.shape[0] * args.top_k
+    _check_shape("moe_gather", "choice_of", args.choice_of, [count], [torch.int32])
+    return [contiguous((count, x.shape[1]), x.dtype, x.device)]
+
+
+def combine_results(args: CombineArgs[TensorMeta]) -> list[TensorMeta]:
+    op, row_of = "moe_combine", args.row_of
+    rows = _check_rows(op, args, "rows")
+    check_rank(op, "row_of", row_of, "T, top_k")
+    check_choice(op, "row_of", row_of.dtype, [torch.int32])
+    _check_shape(op, "rows", rows, (math.prod(row_of.shape), rows.shape[1]), HALVES)
+    if args.weights:
+        _check_shape(op, "weights", args.weights, row_of.shape, WEIGHT_TYPES)
+    return [contiguous((row_of.shape[0], rows.shape[1]), rows.dtype, rows.device)]
+
+
+def activate_results(args: ActivateArgs[TensorMeta]) -> list[TensorMeta]:
+    op = "moe_activate"
+    inputs = _check_rows(op, args, "inputs")
+    check_choice(op, "function", args.function, FUNCTIONS)
+    check_choice(op, "layout", args.layout, LAYOUTS)
+    if len(args.constants) != 3 or not args.constants[1] > 0:
+        wanted = "[alpha, limit, up_offset], with a positive limit"
+        raise ValueError(f"ext::{op}: swiglu is {list(args.constants)}, but must be {wanted}")
+    if args.layout != "ungated" and inputs.shape[1] % 2:
+        raise ValueError(f"ext::{op}: a gate needs even columns, but there are {inputs.shape[1]}")
+    return [contiguous((inputs.shape[0], args.width), inputs.dtype, inputs.device)]
+
+
+def activate_backward_results(args: ActivateBackwardArgs[TensorMeta]) -> list[TensorMeta]:
+    """Describes the inputs' gradient, the weighted results, and the weights' gradient."""
+    op, inputs, weights = "moe_activate_backward", args.inputs, args.weights
+    (results,) = activate_results(args)
+    _check_shape(op, "d_results", args.d_results, results.shape, [results.dtype])
+    check_rank(op, "weights", weights, "T, top_k")
+    check_choice(op, "weights", weights.dtype, WEIGHT_TYPES)
+    for count in (inputs.shape[0], math.prod(weights.shape)):
+        _check_shape(op, "choice_of", args.choice_of, [count], [torch.int32])
+    d_inputs = contiguous(inputs.shape, inputs.dtype, inputs.device)
+    return [d_inputs, results, contiguous(weights.shape, torch.float32, inputs.device)]

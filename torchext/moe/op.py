@@ -1,0 +1,126 @@
+"""Registers and plans the ops around an expert layer's GEMMs. To autograd they give constants."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from torchext.moe import reference
+from torchext.moe.args import (
+    ActivateArgs,
+    ActivateBackwardArgs,
+    CombineArgs,
+    DispatchArgs,
+    GatherArgs,
+    activate_backward_results,
+    activate_results,
+    combine_results,
+    dispatch_results,
+    gather_results,
+)
+from torchext.moe.kernels.activation import Activate, ActivateBackward
+from torchext.moe.kernels.routing import (
+    FEW_CHOICES,
+    MAX_SORTED_EXPERTS,
+    CombineRows,
+    DispatchFew,
+    GatherTokens,
+    SortChoices,
+)
+from torchext.runtime.copies import Copies, dense_copy, unless_dense
+from torchext.runtime.op import Op
+from torchext.runtime.plan import Plan
+from torchext.runtime.runner import Outcome, Runner
+from torchext.runtime.tensor_meta import TensorMeta
+
+_Results = Sequence[TensorMeta]
+
+
+def _add_dispatch(plan: Plan, args: DispatchArgs[TensorMeta], results: _Results) -> Outcome:
+    rows, *routes = results
+    if rows.shape[0] <= FEW_CHOICES:
+        plan.launch(DispatchFew(args, rows, routes))
+    elif args.experts <= MAX_SORTED_EXPERTS:
+        SortChoices.add_to(plan, args, routes)
+        plan.launch(GatherTokens(GatherArgs(args.x, routes[2], args.expert_ids.shape[1]), rows))
+    else:
+        return reference.dispatch
+    return results
+
+
+def _launching(make_kernel: Callable[..., Any]) -> Callable[[Plan, Any, _Results], Outcome]:
+    def add(plan: Plan, args: Any, results: _Results) -> Outcome:
+        plan.launch(make_kernel(args, results if len(results) > 1 else results[0]))
+        return results
+
+    return add
+
+
+def _copy_for(name: str, tensor: TensorMeta) -> Callable[[Tensor], Tensor] | None:
+    if name in ("row_of", "choice_of"):
+        return unless_dense(tensor)
+    is_by_choice = name in ("expert_ids", "weights")  # those may have any strides
+    return None if is_by_choice or tensor.shape[1] == 1 or tensor.strides[1] == 1 else dense_copy
+
+
+def _op(
+    name: str,
+    record: Any,
+    returns: str,
+    describe: Callable[[Any], _Results],
+    in_pytorch: Callable[[Any], Sequence[Tensor]],
+    add_launches: Callable[[Plan, Any, _Results], Outcome],
+) -> Op[Any]:
+    def planner(plan: Plan, args: Any) -> Outcome:
+        results, tensors = describe(args), args.tensors()
+        if any(0 in each.shape for each in tensors.values()):
+            return in_pytorch
+        copies = Copies(**{name: _copy_for(name, each) for name, each in tensors.items()})
+        return copies or add_launches(plan, args, [plan.buffer(each) for each in results])
+
+    on_gpu = Runner(name, record, planner)
+    return Op(
+        name=name,
+        args=record,
+        returns=returns,
+        results=describe,
+        reference=in_pytorch,
+        on_gpu=on_gpu,
+    )
+
+
+MOE_DISPATCH = _op(
+    "moe_dispatch",
+    DispatchArgs,
+    "(Tensor rows, Tensor offs, Tensor row_of, Tensor choice_of)",
+    dispatch_results,
+    reference.dispatch,
+    _add_dispatch,
+)
+MOE_GATHER = _op(
+    "moe_gather", GatherArgs, "Tensor", gather_results, reference.gather, _launching(GatherTokens)
+)
+MOE_COMBINE = _op(
+    "moe_combine",
+    CombineArgs,
+    "Tensor",
+    combine_results,
+    reference.combine,
+    _launching(CombineRows),
+)
+MOE_ACTIVATE = _op(
+    "moe_activate",
+    ActivateArgs,
+    "Tensor",
+    activate_results,
+    reference.activate,
+    _launching(Activate),
+)
+MOE_ACTIVATE_BACKWARD = _op(
+    "moe_activate_backward",
+    ActivateBackwardArgs,
+    "(Tensor d_inputs, Tensor weighted_results, Tensor d_weights)",
+    activate_backward_results,
+    reference.activate_backward,
+    _launching(ActivateBackward),
+)

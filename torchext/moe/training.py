@@ -1,0 +1,106 @@
+"""A whole expert layer as one node of autograd, which saves only x, the routing and one result."""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from torchext.gemm.gradients import weight_gradient
+from torchext.gemm.op import MX_QUANTIZED_PRODUCT, RAGGED_MATMUL, RAGGED_OUTER
+from torchext.moe import op
+from torchext.moe.routing import Activation, Routes
+
+_m_grouped, _k_grouped = RAGGED_MATMUL.overload, RAGGED_OUTER.overload
+_quantized_gemm = MX_QUANTIZED_PRODUCT.overload
+_dispatch, _combine = op.MOE_DISPATCH.overload, op.MOE_COMBINE.overload
+_activate, _activate_backward = op.MOE_ACTIVATE.overload, op.MOE_ACTIVATE_BACKWARD.overload
+
+
+class Gemms(NamedTuple):
+    """The grouped GEMMs of one routing: in 16 bits or, with `fast`, in MXFP8."""
+
+    offs: Tensor
+    fast: bool
+
+    def project(self, rows: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
+        if not self.fast:
+            return _m_grouped(rows, w, self.offs, bias=bias)
+        results = _quantized_gemm(rows, w, self.offs, True)
+        return (
+            results
+            if bias is None
+            else (results + bias_of_rows(bias, self.offs, len(rows))).to(rows.dtype)
+        )
+
+    def weight_gradient(self, w: Tensor, rows: Tensor, d_results: Tensor) -> Tensor:
+        gemm = functools.partial(_quantized_gemm, fast=True) if self.fast else _k_grouped
+        return weight_gradient(w, rows, d_results, self.offs, gemm)
+
+    def bias_gradient(self, d_results: Tensor, factors: Tensor | None = None) -> Tensor:
+        column = d_results.new_ones(len(d_results), 8)  # so wide for aligned columns
+        if factors is not None:
+            column = column * factors[:, None].to(column.dtype)
+        return _k_grouped(column[:, :1].T, d_results, self.offs, out_dtype=torch.float32)[:, 0]
+
+
+def bias_of_rows(bias: Tensor, offs: Tensor, rows: int) -> Tensor:
+    """The rows that have no expert get zeros."""
+    experts = torch.bucketize(torch.arange(rows, device=offs.device), offs, right=True)
+    return torch.nn.functional.pad(bias, (0, 0, 0, 1))[experts]
+
+
+class ExpertLayer(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        gate_up: Tensor,
+        down: Tensor,
+        expert_weights: Tensor,
+        gate_up_bias: Tensor | None,
+        down_bias: Tensor | None,
+        expert_ids: Tensor,
+        activation: Activation,
+        fast: bool,
+    ) -> Tensor:
+        rows, *sorted_choices = _dispatch(x, expert_ids, len(down))
+        routes = Routes(*sorted_choices)
+        gemms = Gemms(routes.offs, fast)
+        pre_activation = gemms.project(rows, gate_up.mT, gate_up_bias)
+        results = gemms.project(_activate(pre_activation, *activation), down.mT, down_bias)
+        ctx.save_for_backward(x, gate_up, down, expert_weights, down_bias, pre_activation, *routes)
+        ctx.activation, ctx.fast = activation, fast
+        return _combine(results, routes.row_of, expert_weights)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_out: Tensor) -> Any:
+        x, gate_up, down, weights, down_bias, pre_activation, *saved = ctx.saved_tensors
+        routes = Routes(*saved)
+        gemms = Gemms(routes.offs, ctx.fast)
+        wants_x, wants_gate_up, wants_down, wants_weights, *wants_biases = ctx.needs_input_grad[:6]
+        d_x = d_gate_up = d_down = d_gate_up_bias = d_down_bias = None
+        # The router's weight is applied after this GEMM, whose result also gives its gradient.
+        d_rows = routes.gather(d_out)
+        d_pre_activation, weighted, d_weights = _activate_backward(
+            pre_activation, *ctx.activation, gemms.project(d_rows, down), weights, routes.choice_of
+        )
+        if wants_down:
+            d_down = gemms.weight_gradient(down.mT, weighted, d_rows).mT
+        if wants_biases[1]:
+            d_down_bias = gemms.bias_gradient(d_rows, routes.for_each_row(weights))
+        if wants_weights and down_bias is not None:
+            column = down_bias.to(x.dtype)[..., None]
+            dots = _m_grouped(d_rows, column, routes.offs, out_dtype=torch.float32)[:, 0]
+            d_weights = d_weights + dots[routes.row_of].where(routes.row_of >= 0, 0)
+        del d_rows, weighted
+        if wants_x:
+            d_x = _combine(gemms.project(d_pre_activation, gate_up), routes.row_of)
+        if wants_gate_up:
+            d_gate_up = gemms.weight_gradient(gate_up.mT, routes.gather(x), d_pre_activation).mT
+        if wants_biases[0]:
+            d_gate_up_bias = gemms.bias_gradient(d_pre_activation)
+        d_weights = d_weights.to(weights.dtype) if wants_weights else None
+        return d_x, d_gate_up, d_down, d_weights, d_gate_up_bias, d_down_bias, None, None, None
