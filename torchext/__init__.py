@@ -8,10 +8,12 @@ from torchext.attention.merge import merge_attention
 from torchext.attention.paged.api import append_kv, paged_attention
 from torchext.attention.varlen import varlen_attention
 from torchext.gemm.api import mx_grouped_mm
+from torchext.gemm.quantized_linear import QuantizedLinear
 from torchext.integrations import flash_registry as _flash_registry  # noqa: F401
 from torchext.integrations import register_when_imported as _register_when_imported
 from torchext.moe.api import moe
 from torchext.moe.experts import MXExperts
+from torchext.moe.quantized_experts import QuantizedExperts
 from torchext.quant.api import mx_fold
 
 if TYPE_CHECKING:
@@ -21,6 +23,8 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "MXExperts",
+    "QuantizedExperts",
+    "QuantizedLinear",
     "append_kv",
     "create_block_mask",
     "explain",

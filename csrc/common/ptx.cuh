@@ -154,6 +154,11 @@ EXT_DEVICE u32 multiply_halves(u32 a, u32 b) {
   return product;
 }
 
+EXT_DEVICE u32 multiply_add_bf16(u32 a, u32 b, u32 c) {
+  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
 EXT_DEVICE u32 add_f16x2(u32 a, u32 b) {
   asm("add.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
   return a;

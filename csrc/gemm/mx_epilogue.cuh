@@ -3,7 +3,7 @@
 
 #include "common/predicated.cuh"
 #include "gemm/grouped_scheduler.cuh"
-#include "gemm/mx_weights.cuh"
+#include "gemm/scaled_weights.cuh"
 #include "gemm/swiglu.cuh"
 
 namespace ext::mx {
@@ -23,7 +23,8 @@ struct GemmProblem {
   i64 bias_strides[2];
   Out* out;
   SwiGlu swiglu;
-  const float *token_factors, *weight_factors;  // on the fast route
+  // Both on the fast route. With kRowScale, the second is [experts, columns].
+  const float *token_factors, *weight_factors;
 
   EXT_DEVICE bool is_tail(const GroupedTile& tile) const {
     return tile.group.index == schedule.groups.count;
@@ -35,7 +36,9 @@ struct GemmProblem {
   }
 
   EXT_DEVICE const u8* scales_of(const GroupedTile& tile, int row, int chunk) const {
-    return weight_scales + (i64(padded_row(tile, row) / 128) * scale_tiles + chunk) * 512;
+    return weight_scales +
+           (i64(padded_row(tile, row) / 128) * scale_tiles + chunk * Config::Format::kScaleWords) *
+               512;
   }
 
   // row_factor(j) is for the quad's row j.
@@ -48,8 +51,10 @@ struct GemmProblem {
 #pragma unroll
     for (int j = 0; j < Quad::kCount; ++j) {
       factors[j] = row_factor(j);
+      const int column = min(first + int(j ^ twist), columns - 1);
+      if constexpr (Config::kRowScale)
+        factors[j] *= __ldg(weight_factors + tile.group.index * columns + column);
       if constexpr (Config::kBias) {
-        const int column = min(first + int(j ^ twist), columns - 1);
         biases[j] = bias[tile.group.index * bias_strides[0] + column * bias_strides[1]];
       }
     }

@@ -50,6 +50,18 @@ struct alignas(128) ScaleTiles {
   u8 bytes[kDown][Chunks * 512];
 };
 
+template <class Format, int Chunks>
+constexpr int kScaleTiles = Format::kScaleWords > 0 ? Chunks* Format::kScaleWords : 1;
+
+template <class Format, int Rows, int Chunks>
+using ScalesOf = ScaleTiles<Rows, kScaleTiles<Format, Chunks>>;
+
+// For a whole warp: 1, or NaN if a lane of the quad has marked a code.
+EXT_DEVICE float nan_if_marked(u32 marks) {
+  const u32 lanes = __ballot_sync(kAllLanes, marks & 0x80808080);
+  return lanes >> (threadIdx.x & 28) & 15 ? not_a_number() : 1;
+}
+
 template <class Format, int Rows, int Chunks, int Fragments>
 class ThreadWeights {
  protected:
@@ -60,7 +72,7 @@ class ThreadWeights {
   EXT_DEVICE ThreadWeights(int tile_row, int warp_row) {
     const u32 row = warp_row + Quad::first() + Quad::twist();
     data_ = Tile::place(row, 0);
-    scales_ = swizzled(tile_row % 128 + row, threadIdx.x % 4, Chunks);
+    scales_ = swizzled(tile_row % 128 + row, threadIdx.x % 4, kScaleTiles<Format, Chunks>);
   }
 
   EXT_DEVICE void load(u32 (&words)[4], const Tile& tile, int j, int chunk, u32 vector) const {
@@ -76,25 +88,21 @@ class ThreadWeights {
   }
 
   // Of all four blocks.
-  EXT_DEVICE u32 four_scales(const ScaleTiles<Rows, Chunks>& tiles, int j, int chunk) const {
-    return load_shared_word(((shared_address(&tiles) + (scales_ & ~3)) ^ 16 * j) + 512 * chunk);
+  EXT_DEVICE u32 four_scales(const ScalesOf<Format, Rows, Chunks>& tiles, int j, int tile) const {
+    return load_shared_word(((shared_address(&tiles) + (scales_ & ~3)) ^ 16 * j) + 512 * tile);
   }
 
  private:
   u32 data_, scales_;
 };
 
-// The exact route. An element's bits go to the bottom of bf16's exponent and the top of its
-// fraction, which makes it 2^-kOffset times its value, subnormals included. One multiplication then
-// undoes that and applies the scale, if the scale's byte is below 128. Larger ones are rare, and
-// take two. The e2m1 code `s ee m`, for one, becomes `s 000000ee m000000`, with a kOffset of 126.
-template <class Format, int Rows, int Chunks, int Fragments>
+// The exact route. One multiplication undoes low_exponent_bits' offset and applies the scale, if
+// the scale's byte is below 128. Larger ones are rare, and take two. scaled_weights.cuh has the
+// formats that are not MX.
+template <class Format, int Rows, int Chunks, int Fragments, bool IsMx = Format::kIsMx>
 class UpcastWeights : ThreadWeights<Format, Rows, Chunks, Fragments> {
   using Base = ThreadWeights<Format, Rows, Chunks, Fragments>;
-  static constexpr int kCount = 2 * Fragments, kExponentBits = Format::kExponentBits;
-  static constexpr u32 kOffset = 128 - (1 << (kExponentBits - 1));
-  static constexpr u32 kTopBit = 128 << kExponentBits;  // just above the element's exponent
-  static constexpr u32 kMask = (0x8000 + kTopBit - (kTopBit >> (Format::kBits - 1))) * 0x10001;
+  static constexpr int kCount = 2 * Fragments;
 
  public:
   using Operand = u32[4][4];  // four steps of an MMA: half a chunk of one fragment
@@ -119,14 +127,15 @@ class UpcastWeights : ThreadWeights<Format, Rows, Chunks, Fragments> {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const int j = 2 * fragment + r;
-      const u32 factor = (min(scales_[j], 127u) + kOffset) * 0x00800080;
+      const u32 factor = (min(scales_[j], 127u) + kBf16Offset<Format>)*0x00800080;
       u32 words[4];
       this->load(words, tile, j, chunk, Format::kBits == 8 ? 2 * lane + half : lane);
 #pragma unroll
       for (int pair = 0; pair < 8; ++pair) {
-        const u32 bits = Format::kBits == 8 ? from_bytes(j, words[pair / 2], pair % 2)
-                                            : from_nibbles(words[2 * half + pair / 4], pair % 4);
-        operand[pair / 2][pair % 2 * 2 + r] = multiply_halves<bf16>(bits & kMask, factor);
+        const u32 word = Format::kBits == 8 ? words[pair / 2] : words[2 * half + pair / 4];
+        if (Format::kBits == 8 && pair % 2 == 0) marks_[j] |= mark_not_finite<Format>(word);
+        const u32 bits = low_exponent_bits<Format>(word, pair % (16 / Format::kBits));
+        operand[pair / 2][pair % 2 * 2 + r] = multiply_halves<bf16>(bits, factor);
       }
     }
   }
@@ -144,25 +153,9 @@ class UpcastWeights : ThreadWeights<Format, Rows, Chunks, Fragments> {
   }
 
   // For a whole warp: 1, or NaN if the row has held anything that is not finite.
-  EXT_DEVICE float row_factor(int j) const {
-    const u32 lanes = __ballot_sync(kAllLanes, marks_[j] & 0x80808080);
-    return lanes >> (threadIdx.x & 28) & 15 ? not_a_number() : 1;
-  }
+  EXT_DEVICE float row_factor(int j) const { return nan_if_marked(marks_[j]); }
 
  private:
-  EXT_DEVICE u32 from_bytes(int j, u32 word, int pair) {
-    // Only the codes that are not finite carry into a byte's top bit.
-    if (pair == 0)
-      marks_[j] |= (word & 0x7f7f7f7f) + (kExponentBits == 4 ? 0x01010101 : 0x04040404);
-    return permute(word, 0, 0x9180 + 0x2222 * pair) << kExponentBits;
-  }
-
-  // One selection moves the signs of two pairs away from their other bits.
-  static EXT_DEVICE u32 from_nibbles(u32 word, int pair) {
-    const u32 signs = pair < 2 ? word << 8 : word, sizes = pair < 2 ? word << 2 : word >> 6;
-    return select_bits(0x88008800, signs, sizes) << (pair % 2 ? 0 : 4);
-  }
-
   u32 scales_[kCount], marks_[kCount] = {};
   bool has_large_;
 };

@@ -17,9 +17,14 @@ EXT_DEVICE i64 swizzled(u32 row, u32 column, int tiles) {
          column % 4;
 }
 
+struct MxFormat {
+  static constexpr bool kIsMx = true, kHasMantissas = false;
+  static constexpr int kScaleWords = 1;  // of a row, for each 128 of K
+};
+
 // A format gives its largest value as 2^kMaxExponent x 1.kMaxFraction, and packs eight elements.
 template <int ExponentBits>
-struct Float8 {
+struct Float8 : MxFormat {
   static constexpr int kBits = 8, kExponentBits = ExponentBits;
   static constexpr int kMaxExponent = ExponentBits == 4 ? 8 : 15;
   static constexpr u32 kMaxFraction = 0x600000;
@@ -46,7 +51,7 @@ struct Float8 {
 using E4M3 = Float8<4>;
 using E5M2 = Float8<5>;
 
-struct E2M1 {
+struct E2M1 : MxFormat {
   static constexpr int kBits = 4, kExponentBits = 2, kMaxExponent = 2;
   static constexpr u32 kMaxFraction = 0x400000;
   using Eight = u32;
@@ -93,6 +98,32 @@ struct E2M1 {
     }
   }
 };
+
+// An element's bits go to the bottom of bf16's exponent and the top of its fraction, which makes it
+// 2^-kBf16Offset times its value, subnormals included. The e2m1 code `s ee m`, for one, becomes
+// `s 000000ee m000000`, with an offset of 126.
+template <class Format>
+constexpr u32 kBf16Offset = 128 - (1 << (Format::kExponentBits - 1));
+
+// Of one pair in a word: neighbouring bytes, or nibbles i and i + 4.
+template <class Format>
+EXT_DEVICE u32 low_exponent_bits(u32 word, int pair) {
+  constexpr u32 kTopBit = 128 << Format::kExponentBits;  // just above the element's exponent
+  constexpr u32 kMask = (0x8000 + kTopBit - (kTopBit >> (Format::kBits - 1))) * 0x10001;
+  if constexpr (Format::kBits == 8) {
+    return permute(word, 0, 0x9180 + 0x2222 * pair) << Format::kExponentBits & kMask;
+  } else {
+    // One selection moves the signs of two pairs away from their other bits.
+    const u32 signs = pair < 2 ? word << 8 : word, sizes = pair < 2 ? word << 2 : word >> 6;
+    return select_bits(0x88008800, signs, sizes) << (pair % 2 ? 0 : 4) & kMask;
+  }
+}
+
+// Only the codes that are not finite carry into a byte's top bit.
+template <class Format>
+EXT_DEVICE u32 mark_not_finite(u32 word) {
+  return (word & 0x7f7f7f7f) + (Format::kExponentBits == 4 ? 0x01010101 : 0x04040404);
+}
 
 // `largest` has the bits of a block's largest magnitude, which order NaN above infinity.
 template <class Format>

@@ -4,7 +4,7 @@
 // nothing.
 #pragma once
 
-#include "gemm/mx_weights.cuh"
+#include "gemm/scaled_weights.cuh"
 #include "quant/mx_token_order.cuh"
 #include "sm80/ptx.cuh"
 
@@ -17,9 +17,12 @@ class MxChunk : public mx::UpcastWeights<Format, Rows, Chunks, Fragments> {
  public:
   using Base::Base;
 
+  template <int Values>
   EXT_DEVICE void convert(const mx::WeightTile<Format, Rows, Chunks>& tile,
-                          const mx::ScaleTiles<Rows, Chunks>& tiles, int chunk, int blocks_left) {
+                          const mx::ScalesOf<Format, Rows, Chunks>& tiles, int chunk,
+                          int blocks_left, float (&acc)[Fragments][Values]) {
     this->start_chunk(tiles, chunk, blocks_left);
+    if constexpr (Format::kHasMantissas) this->rescale(acc);
 #pragma unroll
     for (int i = 0; i < 2 * Fragments; ++i)
       Base::convert(operands_[i / 2][i % 2], tile, chunk, i % 2, i / 2);

@@ -37,7 +37,7 @@ struct MxGemm {
   struct Shared {
     Weights weights[kStages];
     Atom tokens[kStages][kTokenParts][2];
-    mx::ScaleTiles<kRows, 1> scales[kStages];
+    mx::ScalesOf<Format, kRows, 1> scales[kStages];
   };
   static_assert(sizeof(Shared) <= Config::kSharedBytes, "the launch has too little shared memory");
 
@@ -73,7 +73,7 @@ struct MxGemm {
         copy_16_bytes(target + down * Weights::kRowBytes, source + down * params.weight_stride,
                       down < rows_left ? 16 : 0);
       }
-      if (threadIdx.x < 32) {
+      if (int(threadIdx.x) < 32 * Format::kScaleWords) {
         copy_16_bytes(shared_address(&shared.scales[stage]) + 16 * threadIdx.x,
                       problem.scales_of(tile, tile.column, chunk) + 16 * threadIdx.x, 16);
       }
@@ -105,7 +105,7 @@ struct MxGemm {
       __syncthreads();
       load(params, shared, tile, ahead, ahead % kStages);
       weights.convert(shared.weights[stage], shared.scales[stage], 0,
-                      problem.k_size / 32 - 4 * chunk);
+                      problem.k_size / 32 - 4 * chunk, acc);
       const u32 tokens =
           shared_address(shared.tokens[stage]) + weights.token_offset(sizeof(Atom), true);
 #pragma unroll

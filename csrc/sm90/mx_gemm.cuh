@@ -44,7 +44,7 @@ struct MxGemm {
   static constexpr int kLag = Config::kLag, kPermuteWarps = Config::kReorders ? 3 : 0;
 
   using Weights = mx::WeightTile<Format, kRows, kChunks>;
-  using Scales = mx::ScaleTiles<kRows, kChunks>;
+  using Scales = mx::ScalesOf<Format, kRows, kChunks>;
   using Atom = Tile<kTokens, 64>;
 
   // Every map counts bytes. The tokens have one with boxes of kAlignN rows, and one of 4 x that.
@@ -122,9 +122,12 @@ struct MxGemm {
                  tile.group.index, 0);
         bytes += kBoxRows * Weights::kRowBytes;
       }
-      bulk_load(shared.scales[stage].bytes[down / 128], problem.scales_of(tile, row, chunk),
-                512 * chunks, full);
-      bytes += 512 * chunks;
+      if constexpr (Format::kScaleWords > 0) {
+        const u32 scale_bytes = 512 * Format::kScaleWords * chunks;
+        bulk_load(shared.scales[stage].bytes[down / 128], problem.scales_of(tile, row, chunk),
+                  scale_bytes, full);
+        bytes += scale_bytes;
+      }
     }
 #pragma unroll 1
     for (int down = 0; down < tile.rows;) {
@@ -238,7 +241,7 @@ struct MxGemm {
         for (int chunk = 0; chunk < kChunks; ++chunk) {
           if (chunk && blocks_left <= 4 * chunk) break;
           weights.convert(shared.weights[stage], shared.scales[stage], chunk,
-                          blocks_left - 4 * chunk);
+                          blocks_left - 4 * chunk, acc);
 #pragma unroll
           for (int i = 0; i < N / 8 * kTokenParts; ++i) {
             const Atom& first =
@@ -267,6 +270,8 @@ struct MxGemm {
         const u32 tokens = Atom::descriptor(shared.tokens, stage * kAtoms * kTokenParts);
         await_stage();
         weights.start_chunk(shared.scales[stage], 0, blocks_left);
+        if constexpr (Format::kHasMantissas)
+          fence_operand(acc), weights.rescale(acc), fence_operand(acc);
 #pragma unroll
         for (int unit = 0; unit < 2 * kFragments; ++unit) {
           const int f = unit / 2, half = unit % 2;

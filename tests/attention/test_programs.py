@@ -12,6 +12,7 @@ from tests.attention import catalogue
 from tests.attention.accuracy import random_qkv
 from tests.attention.planning import empty_call, planned
 from torchext.attention.mods import functor, program
+from torchext.attention.mods.lowering import Indices
 
 
 def text(*ops, **fields):
@@ -61,7 +62,7 @@ def test_a_damaged_program_is_refused_or_still_a_program():
         except ValueError:
             refused += 1
         else:
-            assert "f32 apply(" in functor.generate("Mod", parsed, False).code
+            assert "f32 apply(" in functor.generate("Mod", parsed, Indices()).code
     assert refused > 1500
 
 

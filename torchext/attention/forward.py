@@ -1,5 +1,6 @@
 """Plans and runs attention's forward on a GPU."""
 
+import dataclasses
 import functools
 import typing
 from collections.abc import Sequence
@@ -46,7 +47,8 @@ def _plan(plan: Plan, args: AttentionArgs[TensorMeta], wanted: Wanted) -> Outcom
 def _plan_upcast(plan: Plan, args: AttentionArgs[TensorMeta], wanted: Wanted) -> Outcome:
     """Plans an FP8 call that was checked, and now has bf16 operands beside its scales."""
     problem = ForwardProblem(plan, args, wanted)
-    choose_kernel("flex_attn", _UPCAST_KERNELS, plan.gpu, problem).add_to(problem)
+    gpu = dataclasses.replace(plan.gpu, forces_sm80=True)  # as after a failed self-check
+    choose_kernel("flex_attn", _UPCAST_KERNELS, gpu, problem).add_to(problem)
     return problem.results
 
 

@@ -52,7 +52,11 @@ def weight_gradient(
 def _ragged_matmul_forward(
     args: RaggedMatmulArgs[Tensor], record: Callable[..., Sequence[Tensor]]
 ) -> Sequence[Tensor]:
-    operands = [each for each in (args.x, args.w, args.x_scale, args.w_scale) if each is not None]
+    operands = [
+        each
+        for each in (args.x, args.w, args.x_scale, args.w_scale, args.row_scale)
+        if each is not None
+    ]
     learns_mx_data = any(each.requires_grad and each.dtype not in HALVES for each in operands)
     if learns_mx_data or (args.x_scale is not None and args.w.requires_grad):
         raise NotImplementedError(
@@ -72,7 +76,9 @@ def _ragged_matmul_backward(args: RaggedMatmulArgs[Tensor], given: Backward) -> 
     d_out = given.d_results[0].to(x.dtype if x.dtype in HALVES else torch.bfloat16)
     if "x" in given.wanted:
         weights = w.mT
-        if args.w_scale is not None:
+        if args.format:
+            weights = _ops.dequantize_weights(*args.scaled_weights())
+        elif args.w_scale is not None:
             weights = _ops.mx_dequantize(weights, args.w_scale, x.dtype, swizzled=True)
         gradients["x"] = _ops.ragged_matmul(d_out, weights, offs)
     if "w" in given.wanted:

@@ -3,14 +3,15 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor
 
 from torchext.quant import swizzle
-from torchext.quant.formats import DATA_DTYPES, MXFP8, QuantFormat, format_of
+from torchext.quant.formats import DATA_DTYPES, MXFP8, SCALED_FORMATS, QuantFormat, format_of
 from torchext.quant.groups import group_count
+from torchext.quant.scaled import ScaledWeightArgs, check_scaled_weights
 from torchext.runtime.args import OpArgs, T, TensorArg
 from torchext.runtime.checks import FLOATS, HALVES, check_choice, check_devices, check_rank
 from torchext.runtime.tensor_meta import TensorMeta, contiguous, meta_of
@@ -53,6 +54,8 @@ class RaggedMatmulArgs(OpArgs[T]):
     out_dtype: torch.dtype | None = None
     fast: bool = False
     swiglu: Sequence[float] | None = None
+    format: str = ""  # of weights that are quantised, but not as MX
+    row_scale: Annotated[T | None, TensorArg("en")] = None
 
     @property
     def x_format(self) -> QuantFormat | None:
@@ -60,7 +63,15 @@ class RaggedMatmulArgs(OpArgs[T]):
 
     @property
     def w_format(self) -> QuantFormat | None:
+        if self.format:
+            check_choice("ragged_matmul", "format", self.format, SCALED_FORMATS)
+            return SCALED_FORMATS[self.format]
         return _operand_format("ragged_matmul", "w", self.w, self.w_scale)
+
+    def scaled_weights(self) -> ScaledWeightArgs[T]:
+        """Returns the call that dequantises weights which have a `format`."""
+        data: Any = self.w.transposed() if isinstance(self.w, TensorMeta) else self.w.mT
+        return ScaledWeightArgs(data, self.format, self.w_scale, self.row_scale, self.compute_dtype)
 
     @property
     def k_size(self) -> int:
@@ -79,6 +90,8 @@ class RaggedMatmulArgs(OpArgs[T]):
 
     def w_scale_tiles(self) -> int:
         """Checks the shape of w's scales, and returns their tiles along K."""
+        if self.format:
+            return self.scaled_weights().scale_tiles
         op, format = "ragged_matmul", self.w_format
         assert format and self.w_scale is not None
         plain = self.w.shape[0], self.w.shape[2], format.blocks(op, "w", self.k_size)
@@ -97,7 +110,11 @@ def ragged_matmul_results(args: RaggedMatmulArgs[TensorMeta]) -> list[TensorMeta
         raise ValueError(f"ext::{op}: offs has {groups} groups, but w has {experts} experts")
     if x_format:
         args.x_scale_tiles()
-    if w_format:
+    if (args.row_scale and not args.format) or (args.format and x_format):
+        raise ValueError(f"ext::{op}: row_scale needs a format, and a format needs a 16-bit x")
+    if args.format:
+        check_scaled_weights(op, args.scaled_weights())
+    elif w_format:
         args.w_scale_tiles()
     else:
         name = f"w, if it is not MX data and x is {x.dtype},"

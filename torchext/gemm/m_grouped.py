@@ -18,6 +18,7 @@ from torchext.gemm.kernels.mx_sm100 import BlockScaledProblem, MxGemmSm100, MxOp
 from torchext.gemm.kernels.split_hi_lo import SplitHiLo
 from torchext.quant.formats import MXFP8
 from torchext.quant.groups import EVERY_GROUP, GroupFilter
+from torchext.quant.kernels.dequantize_weights import DequantizeWeights
 from torchext.quant.kernels.mx_dequantize import Dequantize
 from torchext.quant.kernels.rows import ScaleRows, row_stride
 from torchext.quant.swizzle import padded_rows
@@ -58,11 +59,17 @@ def _multiply_zeros(args: RaggedMatmulArgs[Tensor]) -> Sequence[Tensor]:
 
 def _copies(args: RaggedMatmulArgs[TensorMeta], scaled: BlockScaledProblem | None) -> Copies:
     x = unless_aligned_rows(args.x, scaled.alignment(scaled.a) if scaled else 16)
-    if args.w_scale:
+    if args.w_format:
         w = unless_aligned_columns(args.w, scaled.alignment(scaled.b) if scaled else 16)
     else:
         w = unless_aligned_either_way(args.w)
-    return Copies(x=x, w=w, x_scale=unless_dense(args.x_scale), w_scale=unless_dense(args.w_scale))
+    return Copies(
+        x=x,
+        w=w,
+        x_scale=unless_dense(args.x_scale),
+        w_scale=unless_dense(args.w_scale),
+        row_scale=unless_dense(args.row_scale),
+    )
 
 
 def _block_scaled(problem: MxProblem) -> BlockScaledProblem | None:
@@ -143,11 +150,15 @@ def _add_mx_weights_gemm(plan: Plan, problem: MxProblem) -> None:
 
 
 def _dequantizes_weights_first(problem: MxProblem) -> bool:
-    """Whether that is worth it, to reach tcgen05. fp16 could not hold every weight."""
+    """Whether that is worth it, to reach tcgen05. fp16 could not hold every weight.
+
+    8-bit codes with a scale in fp32 would be rounded again.
+    """
     return (
         problem.gpu.generation in GroupedGemmSm100.gpus
         and problem.has_many_tokens
         and problem.args.compute_dtype == torch.bfloat16
+        and not (problem.args.format and problem.weight_format.per_byte == 1)
         and row_stride(problem.weights) is not None
     )
 
@@ -155,6 +166,9 @@ def _dequantizes_weights_first(problem: MxProblem) -> bool:
 def _add_dequantize_weights(plan: Plan, problem: MxProblem) -> TensorMeta:
     args, format = problem.args, problem.weight_format
     weights = plan.workspace([problem.experts, problem.columns, args.k_size], torch.bfloat16)
+    if args.format:
+        plan.launch(DequantizeWeights(args.scaled_weights(), weights))
+        return weights.transposed()
     rows = ScaleRows(
         _OP,
         plain_shape=(problem.experts, problem.columns, args.k_size // format.block_size),
@@ -179,11 +193,11 @@ def plan_gemm(plan: Plan, args: RaggedMatmulArgs[TensorMeta]) -> Outcome:
         return copies
     if block_scaled:
         plan.launch(MxGemmSm100(plan.gpu, block_scaled))
-    elif args.w_scale and not _dequantizes_weights_first(problem):
+    elif args.w_format and not _dequantizes_weights_first(problem):
         _add_mx_weights_gemm(plan, problem)
     else:
         x = _add_dequantize(plan, problem, EVERY_GROUP, reorders=False) if args.x_scale else args.x
-        w = _add_dequantize_weights(plan, problem) if args.w_scale else args.w
+        w = _add_dequantize_weights(plan, problem) if args.w_format else args.w
         plain = GroupedProblem(_OP, x, w, args.offs, problem.epilogue)
         plan.launch(choose_kernel(_OP, GROUPED_KERNELS, plan.gpu, plain)(plan.gpu, plain))
     return [out]

@@ -9,6 +9,7 @@ from torchext.quant import swizzle
 from torchext.quant.args import DequantizeArgs
 from torchext.quant.groups import group_slices
 from torchext.quant.reference import exact_values, plain_scales
+from torchext.quant.scaled import exact_weights
 
 
 def dot(args: I8DotArgs[Tensor]) -> list[Tensor]:
@@ -43,7 +44,9 @@ def ragged_matmul(args: RaggedMatmulArgs[Tensor]) -> list[Tensor]:
         positions = swizzle.m_grouped_positions(args.offs, len(x), blocks, args.x_scale_tiles())
         x_scale = swizzle.gather(args.x_scale, positions)
         x = exact_values(x[: len(positions)], x_scale, args.x_format)
-    if w_scale is not None:
+    if args.format:
+        w, w_scale = exact_weights(args.scaled_weights()).mT, None
+    elif w_scale is not None:
         w_scale = plain_scales(DequantizeArgs(w.mT, w_scale, torch.float32, swizzled=True))
     for expert, rows in enumerate(group_slices(args.offs, len(out))):
         weights = w[expert]

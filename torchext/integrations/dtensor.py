@@ -130,7 +130,7 @@ def _on_own_experts(x_name: str) -> Callable[[Op[Any], Any, Ranges], Sequence[Te
 def _ragged_matmul(args: RaggedMatmulArgs[Tensor]) -> Rule:
     has_stacked_scales = args.w_scale is None or len(args.w_scale) == len(args.w)
     splittable = ["e"] if _shares_experts_evenly(args.w) and has_stacked_scales else []
-    if args.w_scale is None and args.x_scale is None and args.swiglu is None:
+    if not args.w_format and args.x_scale is None and args.swiglu is None:
         splittable += ["k", "n"]
     return Rule(declared_labels(args, first=["w"]), [".n"], splittable, _on_own_experts("x"))
 

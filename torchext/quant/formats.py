@@ -1,4 +1,4 @@
-"""The block-scaled formats. Each is a record here and a struct in csrc/quant/mx_formats.cuh."""
+"""The formats that kernels read. Each is a record here and a struct in csrc/quant."""
 
 from dataclasses import dataclass
 
@@ -20,6 +20,7 @@ class QuantFormat:
     block: tuple[int, int] = (1, 32)  # the rows and the elements of K that share a scale
     scale_dtypes: tuple[torch.dtype, ...] = (E8M0, torch.uint8)
     scale_tile: tuple[int, int] = (128, 4)  # the rows and blocks of a tile of swizzled scales
+    scale_words: int = 1  # of four bytes, that a row has for each 128 of K
 
     @property
     def dtype(self) -> torch.dtype:
@@ -51,6 +52,36 @@ MXFP4 = QuantFormat(
 )
 FORMATS = {each.name: each for each in (MXFP8, MXFP8_E5M2, MXFP4)}
 DATA_DTYPES = list(dict.fromkeys(dtype for each in FORMATS.values() for dtype in each.dtypes))
+
+
+def _scaled(
+    name: str, element: str, dtype: torch.dtype, largest: int, scale_words: int
+) -> QuantFormat:
+    return QuantFormat(
+        name=name,
+        element=f"mx::{element}",
+        dtypes=(dtype,),
+        largest=largest,
+        per_byte=2 if dtype == torch.uint8 else 1,
+        scale_dtypes=(torch.uint8,),
+        scale_words=scale_words,
+    )
+
+
+# For weights alone, and given by name. csrc/quant/scaled_formats.cuh says what their words hold.
+SCALED_FORMATS = {
+    each.name: each
+    for each in (
+        _scaled("fp8_block", "Fp8Blocks", torch.float8_e4m3fn, 448, scale_words=1),
+        _scaled("fp8_row", "Fp8Rows", torch.float8_e4m3fn, 448, scale_words=0),
+        _scaled("int8", "Int8Rows", torch.int8, 127, scale_words=0),
+        _scaled("nvfp4", "Nvfp4", torch.uint8, 6, scale_words=2),
+        *(
+            _scaled(f"int4_g{128 // n}", f"Int4<{n}>", torch.uint8, 15, scale_words=n)
+            for n in (1, 2, 4)
+        ),
+    )
+}
 
 
 def format_of(

@@ -4,7 +4,7 @@ import math
 
 from torch import Tensor
 
-from torchext.quant import reference
+from torchext.quant import reference, scaled
 from torchext.quant.args import (
     DequantizeArgs,
     Int8QuantizeArgs,
@@ -18,6 +18,7 @@ from torchext.quant.args import (
     swizzle_results,
 )
 from torchext.quant.formats import FORMATS
+from torchext.quant.kernels.dequantize_weights import DequantizeWeights
 from torchext.quant.kernels.int8_quantize import Int8Quantize
 from torchext.quant.kernels.mx_dequantize import Dequantize
 from torchext.quant.kernels.mx_quantize import Quantize
@@ -25,6 +26,8 @@ from torchext.quant.kernels.mx_quantize_columns import QuantizeColumns
 from torchext.quant.kernels.mx_round_columns import RoundColumns
 from torchext.quant.kernels.mx_swizzle import Swizzle
 from torchext.quant.kernels.rows import ScaleRows, unless_evenly_spaced
+from torchext.quant.scaled import ScaledWeightArgs
+from torchext.quant.swizzle import padded_rows
 from torchext.runtime.checks import check_sizes
 from torchext.runtime.copies import Copies, unless_aligned_rows, unless_dense
 from torchext.runtime.kernel import first_kernel
@@ -124,4 +127,23 @@ MX_ROUND_COLUMNS: Op[RoundColumnsArgs[Tensor]] = Op(
     results=round_columns_results,
     reference=reference.round_columns,
     on_gpu=Runner("mx_round_columns", RoundColumnsArgs, _plan_round_columns),
+)
+
+
+def _plan_dequantize_weights(plan: Plan, args: ScaledWeightArgs[TensorMeta]) -> Outcome:
+    (out,) = map(plan.buffer, scaled.dequantize_weights_results(args))
+    scales = {"scale": unless_dense(args.scale), "row_scale": unless_dense(args.row_scale)}
+    if copies := Copies(data=unless_aligned_rows(args.data), **scales):
+        return copies
+    check_sizes("dequantize_weights", {"E times N": out.shape[0] * padded_rows(out.shape[1])})
+    plan.launch(DequantizeWeights(args, out))
+    return [out]
+
+
+DEQUANTIZE_WEIGHTS: Op[ScaledWeightArgs[Tensor]] = Op(
+    name="dequantize_weights",
+    args=ScaledWeightArgs,
+    results=scaled.dequantize_weights_results,
+    reference=scaled.dequantize_weights,
+    on_gpu=Runner("dequantize_weights", ScaledWeightArgs, _plan_dequantize_weights),
 )

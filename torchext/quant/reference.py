@@ -36,7 +36,7 @@ def _scale_of_each_element(scale: Tensor, format: QuantFormat) -> Tensor:
     return scale.view(E8M0).double().repeat_interleave(format.block_size, -1)
 
 
-def _encode(values: Tensor, format: QuantFormat) -> Tensor:
+def encode(values: Tensor, format: QuantFormat) -> Tensor:
     """Rounds to the nearest even code, saturating, and returns bytes."""
     if format.per_byte == 1:
         codes = values.clamp(-format.largest, format.largest).to(format.dtype).view(torch.uint8)
@@ -59,18 +59,21 @@ def quantize_blocks(x: Tensor, format: QuantFormat, rounding: str) -> tuple[Tens
         exponent += fraction > top_fraction
     scale = (exponent + 127).clamp(min=0).where(largest > 0, 0)
     scale = scale.where(largest.isfinite(), swizzle.NAN_SCALE).to(torch.uint8).contiguous()
-    data = _encode((x / _scale_of_each_element(scale, format)).float(), format)
+    data = encode((x / _scale_of_each_element(scale, format)).float(), format)
     return data.contiguous().view(format.dtype), scale.view(E8M0)
+
+
+def e2m1_values(data: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
+    codes = data.view(torch.uint8).int()
+    sizes = torch.tensor(_E2M1, dtype=dtype, device=data.device)
+    return torch.cat([sizes, -sizes])[torch.stack([codes % 16, codes // 16], -1).flatten(-2)]
 
 
 def exact_values(data: Tensor, scale: Tensor, format: QuantFormat) -> Tensor:
     """Dequantises to float64, with plain scales."""
     if format.per_byte == 1:
         return data.double() * _scale_of_each_element(scale, format)
-    codes = data.view(torch.uint8).long()
-    sizes = torch.tensor(_E2M1, dtype=torch.float64, device=data.device)
-    values = torch.cat([sizes, -sizes])[torch.stack([codes % 16, codes // 16], -1).flatten(-2)]
-    return values * _scale_of_each_element(scale, format)
+    return e2m1_values(data) * _scale_of_each_element(scale, format)
 
 
 def quantize(args: QuantizeArgs[Tensor]) -> list[Tensor]:

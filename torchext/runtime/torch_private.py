@@ -150,6 +150,11 @@ def known_jagged_lengths(tensor: Any) -> tuple[Any, Any]:
     return tensor._maybe_min_seqlen, tensor._maybe_max_seqlen
 
 
+def state_metadata(state_dict: Any) -> Any:
+    """Returns what a state dict records of each module, beside its tensors, or None."""
+    return getattr(state_dict, "_metadata", None)
+
+
 def is_compiled_function(function: Any) -> bool:
     return hasattr(function, "_torchdynamo_orig_callable")
 

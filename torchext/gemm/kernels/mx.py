@@ -11,6 +11,7 @@ from torchext.gemm.kernels.grouped import Epilogue, Schedule
 from torchext.quant.formats import QuantFormat
 from torchext.quant.groups import GroupFilter
 from torchext.quant.kernels.rows import ScaleRows
+from torchext.quant.swizzle import TILE_BYTES
 from torchext.runtime.device import Gpu
 from torchext.runtime.kernel import Config, Grid, Kernel
 from torchext.runtime.params import Struct
@@ -39,6 +40,11 @@ class MxProblem:
     def weight_format(self) -> QuantFormat:
         assert self.args.w_format
         return self.args.w_format
+
+    @property
+    def scale_bytes(self) -> int:
+        """Those of 128 rows, for 128 of K, in shared memory."""
+        return TILE_BYTES * max(self.weight_format.scale_words, 1)
 
     @property
     def has_few_tokens(self) -> bool:
@@ -121,6 +127,7 @@ class MxGemm(Kernel):
             "kTokens": self.tile.tokens,
             "kTokenParts": self.problem.token_parts,
             "kFast": self.epilogue.rowwise is not None,
+            "kRowScale": self.problem.args.row_scale is not None,
             "kAligned": self.problem.columns % 4 == 0,
         }
 
@@ -133,6 +140,7 @@ class MxGemm(Kernel):
             "weight_scales": args.w_scale,
             "scale_tiles": args.w_scale_tiles(),
             **self.epilogue.params(factors=("token_factors", "weight_factors")),
+            **({"weight_factors": args.row_scale} if args.row_scale else {}),
         }
 
     def grid(self) -> Grid:

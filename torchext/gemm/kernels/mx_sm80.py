@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 from torchext.gemm.examples import upcast_examples
 from torchext.gemm.kernels.mx import MxGemm, MxProblem, Tile, pipeline_stages
-from torchext.quant.swizzle import TILE_BYTES
 from torchext.runtime.device import NOT_HOPPER
 from torchext.runtime.kernel import Example
 from torchext.runtime.params import I64, Struct
@@ -12,7 +11,7 @@ from torchext.runtime.params import I64, Struct
 
 def make_tile(problem: MxProblem, tokens: int, ctas_per_sm: int) -> Tile:
     weight_bytes = 128 // problem.weight_format.per_byte
-    stage = 128 * (weight_bytes + 2 * problem.token_parts * tokens) + TILE_BYTES
+    stage = 128 * (weight_bytes + 2 * problem.token_parts * tokens) + problem.scale_bytes
     ctas_per_sm = max(1, min(ctas_per_sm, problem.gpu.shared_bytes // (3 * stage + 1024)))
     stages, shared_bytes = pipeline_stages(problem.gpu, stage, ctas_per_sm)
     return Tile(
@@ -27,7 +26,7 @@ def make_tile(problem: MxProblem, tokens: int, ctas_per_sm: int) -> Tile:
 
 class MxGemmSm80(MxGemm):
     name = "ext_mx_gemm_sm80"
-    summary = "M-grouped GEMM that upcasts MX weights to bf16"
+    summary = "M-grouped GEMM that upcasts quantised weights to bf16"
     header, struct = "sm80/mx_gemm.cuh", "sm80::MxGemm"
     gpus = NOT_HOPPER
     is_dynamic = False

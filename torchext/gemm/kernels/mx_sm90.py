@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from torchext.gemm.examples import ragged_example, upcast_examples
 from torchext.gemm.kernels.mx import MxGemm, MxProblem, Tile, pipeline_stages
 from torchext.quant.formats import MXFP4, MXFP8
-from torchext.quant.swizzle import TILE_BYTES, TILE_ROWS
+from torchext.quant.swizzle import TILE_ROWS
 from torchext.runtime.device import HOPPER
 from torchext.runtime.kernel import Config, Example
 from torchext.runtime.params import Pointer, Struct, TensorMap
@@ -33,7 +33,7 @@ def make_tile(
     ctas_per_sm = 4 - problem.token_parts if is_few else 1
     rows, token_bytes = 64 * warpgroups * fragments, 1 if is_fast else 2 * problem.token_parts
     data_bytes = 128 * (rows // problem.weight_format.per_byte + tokens * token_bytes)
-    stage = chunks * (data_bytes + TILE_BYTES * ceil_div(rows, TILE_ROWS))
+    stage = chunks * (data_bytes + problem.scale_bytes * ceil_div(rows, TILE_ROWS))
     stages, shared_bytes = pipeline_stages(problem.gpu, stage, ctas_per_sm)
     producer_registers, consumer_registers = _REGISTERS[warpgroups]
     config: Config = {
@@ -61,7 +61,7 @@ def make_tile(
 
 class MxGemmSm90(MxGemm):
     name = "ext_mx_gemm_sm90"
-    summary = "M-grouped GEMM that upcasts MX weights to bf16"
+    summary = "M-grouped GEMM that upcasts quantised weights to bf16"
     header, struct = "sm90/mx_gemm.cuh", "sm90::MxGemm"
     gpus = HOPPER
     is_dynamic = True

@@ -1,0 +1,212 @@
+"""`QuantizedLinear`, and the module that holds quantised weights for it and for experts."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from torchext.gemm.op import RAGGED_MATMUL
+from torchext.quant.formats import MXFP8
+from torchext.quant.standard import QuantizedWeight, check_weight, quantize_weight, reinterpreted
+from torchext.runtime import torch_private
+from torchext.runtime.checks import HALVES
+
+STATE_VERSION = 1
+_gemm = RAGGED_MATMUL.overload
+_METADATA = ("shape", "ndim", "dtype", "device", "layout", "requires_grad", "is_cuda", "is_meta")
+
+
+class WeightHolder(nn.Module):
+    """Frozen weights, whose state dict has the standard form's names and types.
+
+    Its buffers are bytes, which `.to(dtype)` leaves alone. Beside the standard scales it keeps
+    those that the GEMMs read.
+    """
+
+    def hold(self, weight: QuantizedWeight) -> None:
+        """Takes one matrix, or [E, parts, N, K] whose parts' rows follow each other."""
+        check_weight(type(self).__name__, weight)
+        tensors = weight.tensors()
+        self.format, self.dtypes = weight.format, {f: each.dtype for f, each in tensors.items()}
+        for field, each in tensors.items():
+            self.register_buffer(
+                f"{field}_bytes", reinterpreted(each, torch.uint8), persistent=False
+            )
+        self._prepare_scales()
+
+    def _prepare_scales(self) -> None:
+        weight = self.quantized_weight()
+        if weight.data.ndim == 2:
+            weight = weight._replace(**{f: t[None, None] for f, t in weight.tensors().items()})  # type: ignore[arg-type]
+        data, self.gemm_format, scale, row_scale = weight.for_gemms()
+        self.gemm_dtype, self.per_byte = data.dtype, weight.shape[-1] // data.shape[-1]
+        self.register_buffer("gemm_scale", scale, persistent=False)
+        bits = None if row_scale is None else row_scale.view(torch.int32)
+        self.register_buffer("row_scale_bits", bits, persistent=False)
+
+    def quantized_weight(self) -> QuantizedWeight:
+        views = {f: getattr(self, f"{f}_bytes").view(dtype) for f, dtype in self.dtypes.items()}
+        return QuantizedWeight(self.format, **views)
+
+    def multiply(
+        self, x: Tensor, offs: Tensor, bias: Tensor | None, swiglu: Sequence[float] | None = None
+    ) -> Tensor:
+        data, scale, bits = (
+            getattr(self, n) for n in ("data_bytes", "gemm_scale", "row_scale_bits")
+        )
+        data = data[None] if data.ndim == 2 else data.flatten(1, 2)
+        if x.shape[1] != data.shape[2] * self.per_byte:
+            raise ValueError(
+                f"x has {x.shape[1]} features, but the weight takes {data.shape[2] * self.per_byte}"
+            )
+        if padding := -x.shape[1] % MXFP8.block_size:  # the GEMMs take whole blocks
+            x, data = F.pad(x, (0, padding)), F.pad(data, (0, padding // self.per_byte))
+        return _gemm(
+            *(x, data.view(self.gemm_dtype).mT, offs),
+            w_scale=scale,
+            bias=bias,
+            swiglu=swiglu,
+            format=self.gemm_format,
+            row_scale=None if bits is None else bits.view(torch.float32),
+        )
+
+    def standard_tensors(self) -> dict[str, Tensor]:
+        weight = self.quantized_weight()
+        return {weight.form.names[field]: each for field, each in weight.tensors().items()}
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        destination.update({prefix + name: each for name, each in self.standard_tensors().items()})
+        if metadata := torch_private.state_metadata(destination):
+            metadata[prefix[:-1]] = {"version": STATE_VERSION, "format": self.format}
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+
+    def _load_from_state_dict(
+        self,
+        state_dict: Any,
+        prefix: str,
+        metadata: Any,
+        strict: bool,
+        missing: list[str],
+        unexpected: list[str],
+        errors: list[str],
+    ) -> None:
+        stored = metadata.get("format", self.format), metadata.get("version", STATE_VERSION)
+        if stored != (self.format, STATE_VERSION):
+            errors.append(
+                f"{prefix[:-1] or 'the module'} is {self.format} of version {STATE_VERSION}, but "
+                f"the state dict has {stored[0]} of version {stored[1]}"
+            )
+        for name, own in self.standard_tensors().items():
+            given = state_dict.pop(prefix + name, None)
+            if given is None:
+                missing.append(prefix + name)
+            elif given.shape != own.shape or given.dtype != own.dtype:
+                errors.append(
+                    f"{prefix + name} is {given.dtype} of shape {list(given.shape)}, but must be "
+                    f"{own.dtype} of shape {list(own.shape)}"
+                )
+            elif not errors:
+                own.view(torch.uint8).copy_(reinterpreted(given, torch.uint8))
+        self._prepare_scales()
+        super()._load_from_state_dict(
+            state_dict, prefix, metadata, strict, missing, unexpected, errors
+        )
+
+
+class _NotStored(Tensor):
+    """Tells libraries a weight's shape, type and device, and refuses to be read or written."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func not in (
+            Tensor.size,
+            Tensor.dim,
+            Tensor.numel,
+            Tensor.is_floating_point,
+            *(getattr(Tensor, n).__get__ for n in _METADATA),
+        ):
+            raise TypeError(
+                "a QuantizedLinear holds no floating-point weight: call its dequantize(), or leave "
+                "this layer out of quantising"
+            )
+        with torch_private.DisableTorchFunctionSubclass():
+            return func(*args, **(kwargs or {}))
+
+
+class QuantizedLinear(WeightHolder, nn.Linear):
+    """A linear layer with a frozen, quantised weight. x and the bias have gradients.
+
+    It is an `nn.Linear` for libraries such as peft, which look for one.
+    """
+
+    every_row: Tensor
+    type_marker: Tensor
+
+    def __init__(
+        self,
+        weight: QuantizedWeight,
+        bias: Tensor | None = None,
+        dtype: torch.dtype = torch.bfloat16,
+    ) -> None:
+        """Takes a weight in its standard form. `dtype` is that of the surrounding model."""
+        nn.Module.__init__(self)
+        if weight.data.ndim != 2 or (bias is not None and bias.shape != weight.shape[:1]):
+            shapes = f"{list(weight.shape)} and {bias if bias is None else list(bias.shape)}"
+            raise ValueError(
+                f"QuantizedLinear: weight and bias must be [N, K] and [N], but are {shapes}"
+            )
+        self.hold(weight)
+        self.out_features, self.in_features = weight.shape
+        self.register_parameter(
+            "bias", None if bias is None else nn.Parameter(bias.detach(), bias.requires_grad)
+        )
+        device = weight.data.device
+        every_row = torch.full((1,), 2**31 - 1, dtype=torch.int32, device=device)  # is clamped
+        self.register_buffer("every_row", every_row, persistent=False)
+        self.register_buffer(
+            "type_marker", torch.zeros((), dtype=dtype, device=device), persistent=False
+        )
+
+    @classmethod
+    def from_float(
+        cls,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        format: str = "fp8_block",
+        *,
+        group_size: int | None = None,
+    ) -> "QuantizedLinear":
+        """Quantises a weight by rounding to the nearest.
+
+        Args:
+            weight: [N, K], of a floating-point type.
+            bias: [N].
+            format: "fp8_block", "fp8_row", "int8", "int4", "nvfp4", "mxfp8" or "mxfp4".
+            group_size: For int4, a multiple of 32. By default the largest of 128, 64 and 32 that
+                divides K.
+        """
+        return cls(quantize_weight(weight, format, group_size), bias, weight.dtype)
+
+    @property
+    def weight(self) -> Tensor:  # type: ignore[override]
+        return self.type_marker.expand(self.out_features, self.in_features).as_subclass(_NotStored)
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        """Returns the [N, K] weight that it stores."""
+        return self.quantized_weight().dequantize().to(dtype)
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Takes [..., K]. Other types than bf16 and fp16 meet a dequantised copy of the weight."""
+        if torch.is_autocast_enabled(x.device.type):
+            x = x.to(torch.get_autocast_dtype(x.device.type))
+        if x.dtype not in HALVES:
+            bias = None if self.bias is None else self.bias.to(x.dtype)
+            return F.linear(x, self.dequantize(x.dtype), bias)
+        bias = None if self.bias is None else self.bias[None]
+        out = self.multiply(x.reshape(-1, x.shape[-1]), self.every_row, bias)
+        return out.view(*x.shape[:-1], self.out_features)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, format={self.format!r}"
