@@ -35,6 +35,7 @@ benchmark: .venv/installed
 	$(BIN)/python benchmarks/paged.py
 	$(BIN)/python benchmarks/integer.py
 	$(BIN)/python benchmarks/mx.py
+	$(BIN)/python benchmarks/layers.py
 	$(BIN)/python benchmarks/models.py
 	$(BIN)/python benchmarks/chart.py
 

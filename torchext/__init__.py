@@ -1,5 +1,6 @@
 """Hand-written CUDA kernels as `torch.ops.ext.*`, and `torch.compile(backend="ext")`."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from torchext.attention.api import flex_attention
@@ -17,6 +18,8 @@ from torchext.moe.quantized_experts import QuantizedExperts
 from torchext.quant.api import mx_fold
 
 if TYPE_CHECKING:
+    from torchext.checkpoints.convert import quantize
+    from torchext.checkpoints.pretrained import from_pretrained
     from torchext.inductor.explain import explain
     from torchext.inductor.patch import patch_inductor
 
@@ -29,24 +32,33 @@ __all__ = [
     "create_block_mask",
     "explain",
     "flex_attention",
+    "from_pretrained",
     "merge_attention",
     "moe",
     "mx_fold",
     "mx_grouped_mm",
     "paged_attention",
     "patch_inductor",
+    "quantize",
     "varlen_attention",
 ]
 
 
-def __getattr__(name: str) -> Any:
-    """Imports the backend when it is first asked for, since it needs PyTorch's compiler."""
-    if name not in ("explain", "inductor", "patch_inductor"):
-        raise AttributeError(f"module 'torchext' has no attribute {name!r}")
-    from torchext.inductor.explain import explain
-    from torchext.inductor.patch import patch_inductor
+# These need PyTorch's compiler or transformers, which take seconds to import.
+_LAZY = {
+    "explain": "inductor.explain",
+    "from_pretrained": "checkpoints.pretrained",
+    "patch_inductor": "inductor.patch",
+    "quantize": "checkpoints.convert",
+}
 
-    return {**globals(), "explain": explain, "patch_inductor": patch_inductor}[name]
+
+def __getattr__(name: str) -> Any:
+    if name == "inductor":
+        return importlib.import_module("torchext.inductor")
+    if name not in _LAZY:
+        raise AttributeError(f"module 'torchext' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"torchext.{_LAZY[name]}"), name)
 
 
 _register_when_imported()

@@ -39,7 +39,7 @@ class WeightHolder(nn.Module):
     def _prepare_scales(self) -> None:
         weight = self.quantized_weight()
         if weight.data.ndim == 2:
-            weight = weight._replace(**{f: t[None, None] for f, t in weight.tensors().items()})  # type: ignore[arg-type]
+            weight = weight.select(None, None)
         data, self.gemm_format, scale, row_scale = weight.for_gemms()
         self.gemm_dtype, self.per_byte = data.dtype, weight.shape[-1] // data.shape[-1]
         self.register_buffer("gemm_scale", scale, persistent=False)

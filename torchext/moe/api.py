@@ -26,7 +26,10 @@ Function = Callable[[Tensor], Tensor]
 
 
 def activation_of(
-    activation: str | Function, gated: bool, interleaved: bool, swiglu: Sequence[float] | None
+    activation: str | Function = "silu",
+    gated: bool = True,
+    interleaved: bool = False,
+    swiglu: Sequence[float] | None = None,
 ) -> Activation | Function:
     """Reads those arguments of `moe`."""
     if swiglu is not None and (activation != "silu" or not gated):

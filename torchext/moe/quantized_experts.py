@@ -34,14 +34,14 @@ class Projection(WeightHolder):
         return self.multiply(rows, offs, self.bias, swiglu)
 
 
-def quantize_projection(
-    weights: Tensor, bias: Tensor | None, format: str, parts: int, group_size: int | None
-) -> Projection:
-    """Takes one expert at a time, to bound the memory."""
+def quantize_stack(
+    weights: Tensor, format: str, parts: int, group_size: int | None
+) -> QuantizedWeight:
+    """Turns [E, parts * N, K] into [E, parts, N, K], one expert at a time to bound the memory."""
     each_expert = [
         quantize_weight(w.unflatten(0, (parts, -1)), format, group_size) for w in weights
     ]
-    return Projection(stack_weights("QuantizedExperts", each_expert), bias)
+    return stack_weights("QuantizedExperts", each_expert)
 
 
 class QuantizedExperts(nn.Module):
@@ -81,8 +81,8 @@ class QuantizedExperts(nn.Module):
         function = activation_of(activation, gated, interleaved, swiglu)
         parts = 2 if gated and not interleaved else 1
         return cls(
-            quantize_projection(gate_up, gate_up_bias, format, parts, group_size),
-            quantize_projection(down, down_bias, format, 1, group_size),
+            Projection(quantize_stack(gate_up, format, parts, group_size), gate_up_bias),
+            Projection(quantize_stack(down, format, 1, group_size), down_bias),
             function,
         )
 

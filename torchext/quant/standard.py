@@ -50,6 +50,10 @@ class QuantizedWeight(NamedTuple):
     def tensors(self) -> dict[str, Tensor]:
         return {name: each for name, each in self._asdict().items() if isinstance(each, Tensor)}
 
+    def select(self, *index: int | None) -> "QuantizedWeight":
+        """Indexes the leading dimensions."""
+        return self._replace(**{name: each[index] for name, each in self.tensors().items()})  # type: ignore[arg-type]
+
     def dequantize(self) -> Tensor:
         """Returns fp32."""
         return self.form.dequantize(self)
