@@ -33,7 +33,7 @@ class BackwardBlockIterator {
     step.column_start =
         KvStationary ? sequence.query_end(sizes) : sequence.keys_and_padding(sizes, 0).end;
     step.batch = tile.batch;
-    step.head = head_ = KvStationary ? tile.head * group : tile.head;
+    step.head = head_ = KvStationary ? tile.head * group + sequence.head_split : tile.head;
     step.kv_head = KvStationary ? tile.head : tile.head / group;
     step.sequence = sequence;
   }
@@ -50,12 +50,13 @@ class BackwardBlockIterator {
       if (KvStationary) {
         first = sequence.first_seeing(start) - origin;
         end = sequence.end_seeing(sizes, start + Rows - 1) - origin;
+        if (first < end) sequence.template keep_own_blocks<Columns>(first, end);
         if (start >= sequence.length || first >= end) end = 0;
       }
       if (top_ < 0) {
         top_ = (end + Columns - 1) / Columns;
       } else if ((top_ -= 32) <= first / Columns) {
-        if (!KvStationary || ++head_ == (step.kv_head + 1) * sizes.heads_per_kv_head) return false;
+        if (!KvStationary || !next_head(sizes)) return false;
         top_ = (end + Columns - 1) / Columns;
       }
       const int block = top_ - 1 - threadIdx.x % 32, column = origin + block * Columns;
@@ -80,6 +81,12 @@ class BackwardBlockIterator {
   }
 
  private:
+  EXT_DEVICE bool next_head(const AttentionSizes& sizes) {
+    head_ += step.sequence.head_splits;
+    const int end = (step.kv_head + 1) * sizes.heads_per_kv_head;
+    return Config::kSplit ? head_ < end : head_ != end;
+  }
+
   int head_, top_ = -1;  // lane i examined block top_ - 1 - i
   u32 waiting_ = 0, partial_ = 0;
 };

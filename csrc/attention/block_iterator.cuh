@@ -2,7 +2,7 @@
 // One whole warp runs this; its results are alike in all lanes.
 #pragma once
 
-#include "attention/tile_scheduler.cuh"
+#include "attention/split_scheduler.cuh"
 
 namespace ext {
 
@@ -132,8 +132,10 @@ template <int Rows, int Keys, class Config>
 EXT_DEVICE KeyRange keys_seen_by(const AttentionSizes& sizes, const Sequence<Config>& sequence,
                                  int q_start) {
   const int last = min(q_start + Rows, sequence.query_end(sizes)) - 1;
-  const int first_block = u32(sequence.begin_for(q_start)) / Keys;
-  return {first_block, first_block * Keys, max(sequence.end_for(last), 0)};
+  int begin = sequence.begin_for(q_start), end = max(sequence.end_for(last), 0);
+  sequence.template keep_own_blocks<Keys>(begin, end);
+  const int first_block = u32(begin) / Keys;
+  return {first_block, first_block * Keys, end};
 }
 
 // Yields the visible blocks of a row, examining 32 candidates at a time.

@@ -40,7 +40,7 @@ EXT_DEVICE void store_value_gradient(const BackwardInputs<Config>& in,
                                      const BackwardStep<Config>& step, int row,
                                      const RowOutput& d_v, Accumulator& acc) {
   const float factor = Config::kDropout ? in.extras.keep_scale : 1.f;
-  store_rows<typename Config::Element, Config::kVDim>(
+  store_results<Config, typename Config::Element, Config::kVDim>(
       d_v, step.sequence.keys_and_padding(in.sizes, step.batch), step.kv_head, step.row_start + row,
       acc, {factor, factor});
 }
@@ -53,8 +53,8 @@ EXT_DEVICE void store_qk_gradient(const BackwardInputs<Config>& in,
   const StoredRows rows = Config::kKvStationary
                               ? step.sequence.keys_and_padding(in.sizes, step.batch)
                               : step.sequence.queries(in.sizes, step.batch);
-  store_rows<typename Config::Element, Config::kQkDim>(d_qk, rows, head, step.row_start + row, acc,
-                                                       {in.scale, in.scale});
+  store_results<Config, typename Config::Element, Config::kQkDim>(
+      d_qk, rows, head, step.row_start + row, acc, {in.scale, in.scale});
 }
 
 }  // namespace ext

@@ -6,9 +6,15 @@
 
 namespace ext {
 
+// With Config::kSplit, `out` has fp32 values and `lse` SplitStats, for each split of a row.
 struct AttentionOutput {
   RowOutput out;
   float *lse, *max_scores;  // [batch, heads, q_len], contiguous; null when they are not wanted
+};
+
+// Of one split of a row. The two are kept apart because finfo.min would absorb the sum's logarithm.
+struct alignas(8) SplitStats {
+  float largest, sum;  // of the scores, and of exp(score - largest)
 };
 
 // Stores lse and the like for a thread's rows, from q on. Returns the factors for their
@@ -18,7 +24,7 @@ EXT_DEVICE RowPair store_totals(const AttentionOutput& output, const AttentionSi
                                 const Extras<Config>& extras, QueryTile tile, StoredRows queries,
                                 int q, RowTotals totals) {
 #pragma unroll
-  for (int row = 0; row < Layout::kRows; ++row) {
+  for (int row = 0; row < Layout::kRows * !Config::kSplit; ++row) {
     extras.finish_row(sizes, tile.batch, tile.head, totals.inverse_sum.of[row], totals.lse.of[row],
                       totals.row_max.of[row]);
   }
@@ -27,12 +33,45 @@ EXT_DEVICE RowPair store_totals(const AttentionOutput& output, const AttentionSi
   const i64 first = Config::kPacked ? i64(tile.head) * sizes.q_len + queries.batch
                                     : (i64(tile.batch) * sizes.heads + tile.head) * sizes.q_len;
   const i64 at = first + position;
-  if (row < 2 && position < queries.end) {
+  if constexpr (Config::kSplit) {
+    const int splits = u32(output.out.row_stride) / Config::kVDim;
+    const SplitStats stats = {row ? totals.row_max.of[1] : totals.row_max.of[0],
+                              row ? totals.sum.of[1] : totals.sum.of[0]};
+    if (row < 2 && position < queries.end)
+      reinterpret_cast<SplitStats*>(output.lse)[at * splits + queries.split] = stats;
+  } else if (row < 2 && position < queries.end) {
     if (output.lse) output.lse[at] = row ? totals.lse.of[1] : totals.lse.of[0];
     if (Config::kMaxScores)
       output.max_scores[at] = row ? totals.row_max.of[1] : totals.row_max.of[0];
   }
   return totals.inverse_sum;
+}
+
+// As store_rows, for one split in fp32. `output` has its strides in floats.
+template <int Dim, int RowDim, int Columns>
+EXT_DEVICE void store_split_rows(const RowOutput& output, StoredRows rows, int head, int first_row,
+                                 Fragment<Columns>& acc, RowPair factors, int first_column) {
+  const RowTensor<float> splits = {reinterpret_cast<float*>(output.data), output.batch_stride,
+                                   output.head_stride, output.row_stride};
+  const int own_column = Fragment<Columns>::first_column();
+#pragma unroll
+  for (int row = 0; row < 2; ++row) {
+    const int position = first_row + Fragment<Columns>::row_offset(row);
+    const int offset = rows.split * RowDim + first_column + own_column;
+    float* target = splits.row(rows.batch, head, position) + offset;
+#pragma unroll
+    for (int column = 0; column < Dim; column += 8) {
+      const int left = position < rows.end ? Dim - column - own_column : 0;
+      const float2 pair = {acc.at(row, column / 4) * factors.of[row],
+                           acc.at(row, column / 4 + 1) * factors.of[row]};
+      if constexpr (RowDim % 2 == 0) {
+        store_8_bytes_if(left > 0, target + column, pair);
+      } else {
+        if (left > 0) target[column] = pair.x;
+        if (left > 1) target[column + 1] = pair.y;
+      }
+    }
+  }
 }
 
 // Stores the first Dim columns of the thread's two rows, each multiplied by its factor. They may
@@ -68,6 +107,18 @@ EXT_DEVICE void store_rows(const RowOutput& output, StoredRows rows, int head_in
         }
       }
     }
+  }
+}
+
+// Stores a tile's results, or a split's, from a column on.
+template <class Config, class Element, int Dim, int RowDim = Dim, int Columns>
+EXT_DEVICE void store_results(RowOutput output, StoredRows rows, int head, int first_row,
+                              Fragment<Columns>& acc, RowPair factors, int column = 0) {
+  if constexpr (Config::kSplit) {
+    store_split_rows<Dim, RowDim>(output, rows, head, first_row, acc, factors, column);
+  } else {
+    output.data += column;
+    store_rows<Element, Dim, RowDim>(output, rows, head, first_row, acc, factors);
   }
 }
 

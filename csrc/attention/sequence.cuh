@@ -40,6 +40,30 @@ struct Packing {
 template <>
 struct Packing<false> {};
 
+// The share of a tile's work that split_scheduler.cuh hands out.
+template <bool Present>
+struct Split {
+  u8 head_split, head_splits, block_split, block_splits;
+
+  EXT_DEVICE int split() const { return block_split * head_splits + head_split; }
+
+  // Of the columns from `begin` to `end`, in whole blocks.
+  template <int Block>
+  EXT_DEVICE void keep_own_blocks(int& begin, int& end) const {
+    const int first = u32(begin) / Block, count = max((end + Block - 1) / Block - first, 0);
+    begin = (first + u32(count) * block_split / block_splits) * Block;
+    end = min(end, int(first + u32(count) * (block_split + 1) / block_splits) * Block);
+  }
+};
+template <>
+struct Split<false> {
+  static constexpr int head_split = 0, head_splits = 1;
+
+  EXT_DEVICE int split() const { return 0; }
+  template <int Block>
+  EXT_DEVICE void keep_own_blocks(int&, int&) const {}
+};
+
 // A sequence's rows in a tensor map, whose row is `row_shift` beyond the position. A packed tensor's
 // map starts a whole tensor early, and `batch` moves its end to that of the sequence. So TMA gives
 // zeros in place of the next sequence's rows.
@@ -48,7 +72,10 @@ struct MappedRows {
 };
 
 template <class Config>
-struct Sequence : KeyLimits, Window<Config::kWindow>, Packing<Config::kPacked> {
+struct Sequence : KeyLimits,
+                  Window<Config::kWindow>,
+                  Packing<Config::kPacked>,
+                  Split<Config::kSplit> {
   static constexpr bool kPacked = Config::kPacked;
 
   EXT_DEVICE int query_begin() const {
@@ -82,16 +109,16 @@ struct Sequence : KeyLimits, Window<Config::kWindow>, Packing<Config::kPacked> {
   // A packed tensor's batch stride is that of its rows, so `batch` moves it to the sequence.
   EXT_DEVICE StoredRows queries(const AttentionSizes& sizes, int batch) const {
     if constexpr (kPacked) batch = this->q_origin;
-    return {batch, query_end(sizes)};
+    return {batch, query_end(sizes), this->split()};
   }
 
   EXT_DEVICE StoredRows keys(int batch) const {
     if constexpr (kPacked) batch = this->kv_origin;
-    return {batch, length};
+    return {batch, length, this->split()};
   }
 
   EXT_DEVICE StoredRows keys_and_padding(const AttentionSizes& sizes, int batch) const {
-    return kPacked ? keys(batch) : StoredRows{batch, sizes.keys.length};
+    return kPacked ? keys(batch) : StoredRows{batch, sizes.keys.length, this->split()};
   }
 
   EXT_DEVICE MappedRows mapped_queries(const AttentionSizes& sizes, int batch) const {

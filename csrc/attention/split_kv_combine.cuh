@@ -5,11 +5,6 @@
 
 namespace ext {
 
-// Of one row. The two are kept apart because finfo.min would absorb the sum's logarithm.
-struct alignas(8) SplitStats {
-  float largest, sum;  // of the scores, and of exp(score - largest)
-};
-
 struct CombinedColumn {
   SplitStats stats;
   float value;
@@ -86,6 +81,29 @@ struct SplitKvCombine {
     const u32 flat_head = row / p.sizes.q_len;
     p.store_whole(flat_head / p.sizes.heads, flat_head % p.sizes.heads, row % p.sizes.q_len, column,
                   combine(kWarps, [&](int i) { return by_warp[i][lane]; }));
+  }
+};
+
+// For many rows with few splits: a thread takes one column of one row.
+template <class Config>
+struct TileSplitCombine {
+  struct Params {
+    SplitResults<Config> results;
+    u32 elements;
+  };
+
+  static EXT_DEVICE void run(const Params& params) {
+    const SplitResults<Config>& p = params.results;
+    const u32 element = blockIdx.x * blockDim.x + threadIdx.x;
+    if (element >= params.elements) return;
+    const u32 row = element / Config::kVDim, column = element % Config::kVDim;
+    const CombinedColumn combined = combine(p.splits, [&](int i) {
+      const i64 at = i64(row) * p.splits + i;
+      return CombinedColumn{p.stats[at], p.values[at * Config::kVDim + column]};
+    });
+    const u32 flat_head = row / p.sizes.q_len;
+    p.store_whole(flat_head / p.sizes.heads, flat_head % p.sizes.heads, row % p.sizes.q_len, column,
+                  combined);
   }
 };
 

@@ -20,6 +20,7 @@ struct RowTensor {
 // The rows before `end` of one batch entry.
 struct StoredRows {
   int batch, end;
+  int split = 0;  // for the results of a split tile
 };
 
 using RowInput = RowTensor<const u16>;  // rows start at multiples of 16 bytes

@@ -313,6 +313,12 @@ EXT_DEVICE void store_16_bytes_if(bool condition, void* target, const u32 (&word
       "l"(target), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]));
 }
 
+EXT_DEVICE void store_8_bytes_if(bool condition, float* target, float2 values) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v2.f32 [%1], {%2, %3}; }" ::"r"(
+                   u32(condition)),
+               "l"(target), "f"(values.x), "f"(values.y));
+}
+
 EXT_DEVICE void add_to_global_if(bool condition, float* target, float value) {
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p red.global.add.f32 [%1], %2; }" ::"r"(
                    u32(condition)),

@@ -405,12 +405,11 @@ struct AttentionForward {
                   0);
     const int row = first_row + acc.first_row();
     const RowPair factors = {shared.factors[half][row], shared.factors[half][row + 8]};
-    RowOutput output = params.output.out;
-    output.data += column;
     await_loads();
     fence_operand(acc.values);
-    store_rows<typename Config::Output, Columns, Config::kVDim>(
-        output, queries, tile.head, tile.q_start + kHalf * half + row, acc, factors);
+    store_results<Config, typename Config::Output, Columns, Config::kVDim>(
+        params.output.out, queries, tile.head, tile.q_start + kHalf * half + row, acc, factors,
+        column);
   }
 };
 

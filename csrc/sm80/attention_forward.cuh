@@ -166,7 +166,8 @@ struct AttentionForward {
       const int q = first_query(f);
       const RowPair factors =
           store_totals(p.output, p.sizes, p.extras, tile, queries, q, rows[f].softmax.totals());
-      store_rows<Element, Config::kVDim>(p.output.out, queries, tile.head, q, acc[f], factors);
+      store_results<Config, Element, Config::kVDim>(p.output.out, queries, tile.head, q, acc[f],
+                                                    factors);
     }
   }
 };

@@ -183,8 +183,8 @@ class HalfConsumer : ForwardConsumer<Kernel, Config> {
     const QueryTile tile = step(n_ - 1).tile;  // releasing V frees this step's slot too
     const StoredRows queries = this->queries(n_ - 1);
     await_pv();
-    store_rows<typename Config::Output, Config::kVDim>(params_.output.out, queries, tile.head,
-                                                       first_row(tile), acc_, inverse_row_sums);
+    store_results<Config, typename Config::Output, Config::kVDim>(
+        params_.output.out, queries, tile.head, first_row(tile), acc_, inverse_row_sums);
   }
 
   Probs probs_, second_probs_;

@@ -16,6 +16,7 @@ from torchext.attention.kernels.backward_sm80 import BackwardSm80
 from torchext.attention.kernels.backward_sm90 import BackwardSm90
 from torchext.attention.kernels.backward_sm100 import BackwardSm100
 from torchext.attention.kernels.row_statistics import RowStatistics, RowStatisticsSm100
+from torchext.attention.kernels.sum_splits import SumSplits
 from torchext.runtime import torch_private
 from torchext.runtime.copies import Copies, unless_dense
 from torchext.runtime.kernel import choose_kernel
@@ -34,6 +35,7 @@ def _add_launches(
     problem = BackwardProblem(plan, args)
     kernel = choose_kernel("flex_attn_backward", _KERNELS, plan.gpu, problem)
     passes = kernel.passes(problem, deterministic)
+    problem.split_keys_tiles(next(p.tiling.rows for p in passes if p.gradients.kv_stationary))
     if any(each.gradients.fuses_dq for each in passes):
         problem.dq_acc = problem.for_each_query(floats=problem.dq_acc_dim)
     statistics = choose_kernel("flex_attn_backward", _STATISTICS_KERNELS, plan.gpu, problem)
@@ -41,6 +43,8 @@ def _add_launches(
         plan.launch(each)
     if problem.dq_acc:
         plan.launch(BackwardPostprocess(problem))
+    if problem.splits:
+        plan.launch(SumSplits(problem))
     deltas = [problem.deltas] if problem.deltas else []
     return [problem.d_q, problem.d_k, problem.d_v, *problem.table_gradients, *deltas]
 

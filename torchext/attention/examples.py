@@ -83,6 +83,11 @@ def backward_example(name: str, *, dim: int = 128, score_mod: Mod | None = None)
     return _backward_of(f"{name}, dim {dim}", with_mods({"q": q, "k": k, "v": v}, score_mod))
 
 
+def split_backward_example() -> Example:
+    q, (k, v) = torch.randn(1, 5, 600, 64).bfloat16(), torch.randn(2, 1, 1, 50, 64).bfloat16()
+    return _backward_of("one tile of keys", AttentionArgs(q, k, v))
+
+
 def persistent_backward_example(
     name: str,
     sms: int,

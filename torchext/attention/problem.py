@@ -16,6 +16,7 @@ from torchext.attention.mods.compose import SCALED_SCORE
 from torchext.attention.mods.functor import Functor
 from torchext.attention.mods.lowering import NARROW_LIMIT, Indices
 from torchext.attention.mods.program import Program
+from torchext.attention.splitting import Work
 from torchext.runtime.checks import HALVES
 from torchext.runtime.kernel import CPP_TYPES, Config
 from torchext.runtime.params import (
@@ -165,15 +166,37 @@ class Problem:
             "kLengths": lengths is not None,
             "kWindow": self.args.window_left != UNBOUNDED,
             "kPacked": self.is_packed,
+            "kSplit": False,
             "kSinks": sinks is not None,
             "kDropout": self.args.dropout_p > 0,
             "kScales": self.has_scales,
         }
 
-    def tiled_config(self) -> Config:
+    def tiled_config(self, is_split: bool) -> Config:
         """Adds what the kernels that iterate over blocks have."""
-        scheduler = "PackedScheduler" if self.is_packed else "TileScheduler"
-        return self.config() | MOD_TYPES | {"Scheduler": scheduler}
+        tiles = "PackedScheduler" if self.is_packed else "TileScheduler"
+        scheduler = f"SplitScheduler<{tiles}>" if is_split else tiles
+        return self.config() | MOD_TYPES | {"Scheduler": scheduler, "kSplit": is_split}
+
+    def work(self, rows: int, by_keys: bool, launch: int) -> Work:
+        """Estimates it from the sizes. A mask is taken to be as uneven as a causal one."""
+        own, passed = (self.kv_len, self.q_len) if by_keys else (self.q_len, self.kv_len)
+        heads, (lower, upper) = self.kv_heads if by_keys else self.heads, self._diagonals()
+        longest = minimum(passed, own - lower if by_keys else own + upper)
+        tiles = self.batch * heads * ceil_div(own, rows)
+        if self.is_packed:  # its longest sequence is taken to have twice the mean length
+            longest = minimum(passed, 2 * passed // maximum(self.args.sequences, 1))
+            tiles += heads * minimum(self.args.sequences, own) // 2
+        longest = maximum(longest, 1)
+        is_even = not (self.is_uneven or self.is_packed)
+        mean = longest if is_even else longest - minimum(own, longest) // 2
+        if UNBOUNDED not in (self.args.window_left, self.args.keys_ahead):
+            longest, mean = (minimum(each, upper - lower + rows) for each in (longest, mean))
+        return Work(tiles, self.gqa_group if by_keys else 1, longest, mean, is_even, launch)
+
+    @property
+    def is_uneven(self) -> bool:
+        return bool(self.args.keys_ahead != UNBOUNDED or self.mask or self.lists)
 
     def _diagonals(self) -> tuple[int, int]:
         """Returns the least and the largest kv - q that is visible, within 32 bits."""
@@ -278,8 +301,7 @@ class Problem:
         section_heads = 1 if by_keys else self.gqa_group
         counter = WORK_COUNTER if is_persistent else None
         # Two rounds of tiles in order of length are enough to level out the longest one.
-        is_uneven = self.args.keys_ahead != UNBOUNDED or self.mask or self.lists
-        last_tiles = 2 * ctas_per_sm * self.gpu.sms if is_uneven else 1
+        last_tiles = 2 * ctas_per_sm * self.gpu.sms if self.is_uneven else 1
         if self.is_packed:
             return {
                 "counter": counter,

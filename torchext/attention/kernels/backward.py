@@ -6,7 +6,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 
-from torchext.attention import block_sources
+from torchext.attention import block_sources, splitting
 from torchext.attention.args import BackwardArgs, rows_like
 from torchext.attention.backward_passes import Division, Pass
 from torchext.attention.kernels.tile_table import QUERY_PADDING, SPARE_SEQUENCES
@@ -20,6 +20,7 @@ from torchext.runtime.sizes import minimum, round_up
 from torchext.runtime.tensor_meta import TensorMeta
 
 _MOST_QUERIES = 128  # of a tile or a step
+_LAUNCH_QUERIES = 384  # that a tile passes in the time of a further launch
 _QUERY_TABLE_ROWS = 64  # kTileRows in csrc/attention/query_blocks.cuh
 
 
@@ -57,6 +58,20 @@ class BackwardProblem(Problem):
         self.deltas = args.sinks and plan.workspace(args.lse.shape, torch.float32)
         self.dq_acc: TensorMeta | None = None  # if a pass fuses dQ
         self.blocks = block_sources.by_position(self)
+        self.splits: splitting.Splits | None = None  # of the passes that keep keys resident
+        self.k_results, self.v_results = self.d_k, self.d_v
+
+    def split_keys_tiles(self, rows: int) -> None:
+        """Does so if that is quicker. dK and dV then go to workspaces."""
+        self.splits = splitting.choose(self.work(rows, True, _LAUNCH_QUERIES), self.gpu.sms)
+        if splits := self.splits:
+            self.k_results, self.v_results = (
+                self.plan.workspace((*d.shape[:3], splits.total * d.shape[3]), torch.float32)
+                for d in (self.d_k, self.d_v)
+            )
+
+    def splits_of(self, gradients: Pass) -> splitting.Splits | None:
+        return self.splits if gradients.kv_stationary else None
 
     def for_each_query(self, floats: int) -> TensorMeta:
         shape = self.batch, self.heads, self.padded_q_len, floats
@@ -70,7 +85,7 @@ class BackwardProblem(Problem):
         return score, self.functor("MaskMod", self.mask, kv_stationary=kv_stationary)
 
     def pass_config(self, gradients: Pass, rows: int, columns: int) -> Config:
-        return self.tiled_config() | {
+        return self.tiled_config(is_split=bool(self.splits_of(gradients))) | {
             "Blocks": self.blocks.cpp_type,
             "kKvStationary": gradients.kv_stationary,
             "kQkGradient": gradients.has_qk_gradient,
@@ -185,24 +200,26 @@ class BackwardKernel(Kernel):
         problem, args, kv_stationary = self.problem, self.problem.args, self.gradients.kv_stationary
         of_keys, of_queries = (args.k, args.v), (args.q, args.d_out)
         rows, columns = (of_keys, of_queries) if kv_stationary else (of_queries, of_keys)
+        splits = problem.splits_of(self.gradients)
+        tiles = problem.tile_scheduler(
+            rows=self.tiling.rows, by_keys=kv_stationary, is_persistent=self.is_persistent
+        )
         return {
             "qk_rows": self.operand(rows[0], self.tiling.rows),
             "v_rows": self.operand(rows[1], self.tiling.rows),
             "qk_columns": self.operand(columns[0], self.tiling.columns),
             "v_columns": self.operand(columns[1], self.tiling.columns),
-            "d_qk": problem.rows(problem.d_k if kv_stationary else problem.d_q),
-            "d_v": problem.rows(problem.d_v),
+            "d_qk": problem.rows(problem.k_results if kv_stationary else problem.d_q),
+            "d_v": problem.rows(problem.v_results),
             "dq_acc": problem.dq_acc,
-            "scheduler": problem.tile_scheduler(
-                rows=self.tiling.rows,
-                by_keys=kv_stationary,
-                is_persistent=self.is_persistent,
-            ),
+            "scheduler": splits.scheduler(tiles) if splits else tiles,
             "blocks": problem.blocks.params,
             "in": problem.inputs(),
         }
 
     def grid(self) -> Grid:
         tiles = self.problem.tile_count(self.tiling.rows, self.gradients.kv_stationary)
+        if splits := self.problem.splits_of(self.gradients):
+            tiles *= splits.total
         ctas = minimum(tiles, self.problem.gpu.sms) if self.is_persistent else tiles
         return Grid(ctas=ctas, threads=self.tiling.threads, shared_bytes=self.tiling.shared_bytes)

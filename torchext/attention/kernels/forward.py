@@ -4,8 +4,10 @@ import abc
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from torchext.attention import splitting
 from torchext.attention.args import FP8, AttentionArgs, Wanted, forward_results
 from torchext.attention.block_sources import BlockSource
+from torchext.attention.kernels.split_kv_combine import TileSplitCombine
 from torchext.attention.mods.functor import Functor
 from torchext.attention.problem import Problem
 from torchext.runtime.kernel import Config, Kernel
@@ -14,6 +16,7 @@ from torchext.runtime.plan import Plan
 from torchext.runtime.sizes import minimum
 from torchext.runtime.tensor_meta import TensorMeta
 
+_LAUNCH_KEYS = 1024  # that a tile passes in the time of a further launch
 STEP_SLOTS = 8  # kSteps in the persistent kernels
 BOOKKEEPING_BYTES = 1024  # their steps and barriers
 
@@ -87,6 +90,19 @@ class TiledForward(ForwardKernel):
     blocks: BlockSource
     tile_rows: int
 
+    def __post_init__(self) -> None:
+        problem, self.splits, self.combine = self.problem, None, None
+        if not (problem.is_packed or problem.has_scales or problem.args.q.dtype == FP8):
+            work = problem.work(self.tile_rows, False, _LAUNCH_KEYS)
+            self.splits = splitting.choose(work, problem.gpu.sms)
+        if self.splits:
+            self.combine = TileSplitCombine(problem, self.splits.total)
+
+    def launch(self) -> None:
+        self.problem.plan.launch(self)
+        if self.combine:
+            self.problem.plan.launch(self.combine)
+
     @abc.abstractmethod
     def mods(self) -> tuple[Functor, ...]: ...
 
@@ -98,7 +114,9 @@ class TiledForward(ForwardKernel):
         return self.problem.mod_definitions(*self.mods())
 
     def config(self) -> Config:
-        return self.problem.tiled_config() | {"Blocks": self.blocks.cpp_type}
+        return self.problem.tiled_config(is_split=bool(self.splits)) | {
+            "Blocks": self.blocks.cpp_type
+        }
 
     def params(self) -> Struct:
         problem = self.problem
@@ -109,9 +127,9 @@ class TiledForward(ForwardKernel):
         )
         return {
             **self.operands(),
-            "output": problem.output(),
+            "output": self.combine.input() if self.combine else problem.output(),
             **problem.sizes_and_extras(),
-            "scheduler": scheduler,
+            "scheduler": self.splits.scheduler(scheduler) if self.splits else scheduler,
             "blocks": self.blocks.params,
             "log2_scale": problem.log2_scale,
             "mod_args": problem.mod_args(),
@@ -120,5 +138,5 @@ class TiledForward(ForwardKernel):
 
     def ctas(self) -> int:
         problem = self.problem
-        tiles = problem.tile_count(self.tile_rows)
+        tiles = problem.tile_count(self.tile_rows) * (self.splits.total if self.splits else 1)
         return minimum(tiles, problem.gpu.sms) if self.is_persistent else tiles

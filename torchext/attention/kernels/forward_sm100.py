@@ -81,7 +81,7 @@ class ForwardSm100(TiledForward):
         source = block_sources.by_position(problem)
         blocks = source._replace(params={"source": source.params, "q_len": problem.q_len})
         buffers = _choose_buffers(problem)
-        problem.plan.launch(cls(problem, blocks, tile_rows=128 * buffers.halves, buffers=buffers))
+        cls(problem, blocks, tile_rows=128 * buffers.halves, buffers=buffers).launch()
 
     def _rises(self) -> Program | None:
         return self.problem.score and monotony.rises(self.problem.score, self.problem.scale)

@@ -56,7 +56,7 @@ class ForwardSm80(TiledForward):
     @classmethod
     def add_to(cls, problem: ForwardProblem) -> None:
         tiling, blocks = block_sources.by_rows(problem, _choose_tiling)
-        problem.plan.launch(cls(problem, blocks, tile_rows=tiling.tile.rows, tiling=tiling))
+        cls(problem, blocks, tile_rows=tiling.tile.rows, tiling=tiling).launch()
 
     def mods(self) -> tuple[Functor, ...]:
         return self.problem.forward_mods()

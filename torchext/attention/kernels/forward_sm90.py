@@ -122,7 +122,7 @@ class ForwardSm90(TiledForward):
             values = TransposeValues.add_to(problem)
         elif problem.args.q.dtype == FP8:
             values = UpcastValues.add_to(problem)
-        problem.plan.launch(cls(problem, blocks, tile_rows=_ROWS, tiling=tiling, values=values))
+        cls(problem, blocks, tile_rows=_ROWS, tiling=tiling, values=values).launch()
 
     def mods(self) -> tuple[Functor, ...]:
         return self.problem.forward_mods(streams=True)
