@@ -276,12 +276,6 @@ def test_a_learned_mask_is_declined_in_deterministic_mode():
         compiled(lambda *t: sdpa(*t), "cpu")(*tensors, bias)
 
 
-def test_multi_head_attention_is_declined_with_a_reason():
-    layer, x = torch.nn.MultiheadAttention(32, 2), torch.randn(8, 2, 32)
-    with torch.no_grad(), pytest.raises(Exception, match="Dynamo does not trace into it"):
-        compiled(lambda x: layer(x, x, x, need_weights=False), "cpu")(x)
-
-
 @pytest.mark.parametrize(
     ("device", "sizes", "reason"),
     [

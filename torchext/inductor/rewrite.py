@@ -1,5 +1,6 @@
 """Edits a Dynamo graph by computing with its example values."""
 
+import contextlib
 import functools
 import itertools
 import math
@@ -63,6 +64,18 @@ class Rewrite:
         self.time = edits.writes.order[self.node]
         # A backward pass reads the op's inputs again.
         self._last_read = math.inf if self.result.requires_grad else self.time
+
+    @contextlib.contextmanager
+    def modes_of_the_node(self) -> Iterator[None]:
+        """For nodes that follow autocast and grad mode, so that their examples are true."""
+        kind, dtype = self.result.device.type, self.result.dtype
+        casts = self.site.autocast.get(kind, False)
+        dtype = dtype if dtype.itemsize == 2 else torch.get_autocast_dtype(kind)
+        with (
+            torch.autocast(kind, dtype, casts, cache_enabled=False),
+            torch.set_grad_enabled(self.result.requires_grad),
+        ):
+            yield
 
     def value(self, node: fx.Node) -> Any:
         if node in self._values:

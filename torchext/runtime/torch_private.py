@@ -58,6 +58,9 @@ NAMES = {
     "scaled_grouped_mm": "torch:_scaled_grouped_mm",
     "scaled_mm": "torch:_scaled_mm",
     # Sharding.
+    "assert_async": "torch:_assert_async",
+    "permute_tensor": "torch.distributed._functional_collectives:permute_tensor",
+    "wait_tensor": "torch.distributed._functional_collectives:wait_tensor",
     "dtensor_handlers": "torch.distributed.tensor:DTensor._op_dispatcher._custom_op_handlers",
 }
 BINDING_MODULES = ("torch._C", "torch._VF")  # where functions such as torch.add claim to live
@@ -130,6 +133,7 @@ def storage_identity(tensor: torch.Tensor) -> int:
 
 
 def fake_mode_of(tensor: Any) -> Any:
+    tensor = getattr(tensor, "_local_tensor", tensor)  # of a DTensor
     return (tensor._values if tensor.layout == torch.jagged else tensor).fake_mode
 
 

@@ -1,15 +1,17 @@
 """Swaps attention in Dynamo's graph, where it is still a few nodes, for `ext::flex_attn`."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from torchext.inductor.attention import fused, packed, written
+from torchext.inductor.attention import fused, packed, sharded, spellings, written
 from torchext.inductor.attention.span import Span, find_span
 from torchext.inductor.decisions import Declined, Swap, report_fault, report_refusal, report_swap
-from torchext.inductor.dynamo_graph import example, walk
+from torchext.inductor.dynamo_graph import Site, example, walk
 from torchext.inductor.rewrite import Edits, Rewrite
 from torchext.inductor.settings import Settings
 from torchext.runtime import torch_private
@@ -37,13 +39,15 @@ def _require_plain_tensors(*nodes: fx.Node) -> None:
 
 
 def _is_one_call(node: fx.Node) -> bool:
-    return node.target in fused.TARGETS or packed.is_varlen_attn(node)
+    return node.target in fused.TARGETS or fused.is_flash(node) or packed.is_varlen_attn(node)
 
 
 def _swap(rewrite: Rewrite, span: Span | None, settings: Settings) -> Swap:
     node = rewrite.node
     if node.target in fused.SDPA and packed.has_jagged_query(node):
         return packed.swap_jagged_sdpa(rewrite, settings)
+    if node.target in fused.SDPA and sharded.has_sharded_result(node):
+        return sharded.swap_sdpa(rewrite, settings)
     _require_plain_tensors(*(span or [node]))
     if span:
         return written.swap(rewrite, span, settings)
@@ -51,37 +55,55 @@ def _swap(rewrite: Rewrite, span: Span | None, settings: Settings) -> Swap:
     return swap(rewrite, settings)
 
 
+@contextlib.contextmanager
+def _undone_unless_it_works(rewrite: Rewrite, node: fx.Node, settings: Settings) -> Iterator[None]:
+    try:
+        yield
+    except (Declined, GuardOnDataDependentSymNode, *_UNFORESEEN) as error:
+        if not rewrite.can_be_undone:
+            raise
+        rewrite.undo()
+        if isinstance(error, Declined):
+            report_refusal(node, error, settings)
+        elif isinstance(error, GuardOnDataDependentSymNode):
+            report_refusal(node, Declined("it depends on a size that the data decides"), settings)
+        else:
+            report_fault(node, error, settings)
+
+
+def _respell(sites: list[Site], settings: Settings) -> None:
+    edits = Edits([site.node for site in sites])
+    for site in sites:
+        if not torch_private.is_erased(site.node) and (
+            respell := spellings.respelling_of(site.node)
+        ):
+            rewrite = Rewrite(site, edits)
+            with _undone_unless_it_works(rewrite, site.node, settings), rewrite.modes_of_the_node():
+                _require_plain_tensors(site.node)
+                respell(rewrite, settings)
+
+
 def swap_attention(module: fx.GraphModule, settings: Settings) -> list[Swap]:
     autocast = {kind: torch.is_autocast_enabled(kind) for kind in ("cpu", "cuda")}
-    sites = {site.node: site for site in walk(module, autocast)}
-    if not any(_is_one_call(node) or find_span(node) for node in sites):
+    found = list(walk(module, autocast))
+    if any(spellings.respelling_of(site.node) for site in found):
+        _respell(found, settings)
+        found = list(walk(module, autocast))
+    elif not any(_is_one_call(site.node) or find_span(site.node) for site in found):
         return []
+    sites = {site.node: site for site in found}
     edits = Edits(list(sites))
     edits.writes.follow_in_place_results()
     owners: set[Any] = {node.graph.owning_module for node in sites}
     swaps = []
     for node in sites:
         span = None if torch_private.is_erased(node) else find_span(node)
-        if not span and not _is_one_call(node):
+        if not (span or _is_one_call(node)) or spellings.respelling_of(node):  # that was declined
             continue
         rewrite = Rewrite(sites[span.second if span else node], edits)
-        try:
-            swap = _swap(rewrite, span, settings)
-        except (Declined, GuardOnDataDependentSymNode, *_UNFORESEEN) as error:
-            if not rewrite.can_be_undone:
-                raise
-            rewrite.undo()
-            if isinstance(error, Declined):
-                report_refusal(node, error, settings)
-            elif isinstance(error, GuardOnDataDependentSymNode):
-                report_refusal(
-                    node, Declined("it depends on a size that the data decides"), settings
-                )
-            else:
-                report_fault(node, error, settings)
-        else:
-            report_swap(node, swap)
-            swaps.append(swap)
+        with _undone_unless_it_works(rewrite, node, settings):
+            swaps.append(_swap(rewrite, span, settings))
+            report_swap(node, swaps[-1])
     for owner in owners:
         owner.recompile()
     return swaps

@@ -131,3 +131,14 @@ def replace(rewrite: Rewrite, node: fx.Node, out: Tensor) -> None:
         out = rewrite.method("permute", dense, [order.index(dim) for dim in range(len(order))])
         rewrite.node_of(out).meta["example_value"] = original  # by which its writes are known
     rewrite.replace(node, out)
+
+
+def replace_first_result(rewrite: Rewrite, out: Tensor) -> None:
+    """Replaces a node that has several results, of which no other is used."""
+    for user in list(rewrite.node.users):
+        if user.users:
+            replace(rewrite, user, out)
+        else:
+            rewrite.can_be_undone = False
+            rewrite.graph.erase_node(user)
+    rewrite.graph.erase_node(rewrite.node)

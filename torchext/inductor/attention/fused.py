@@ -23,6 +23,7 @@ from torchext.inductor.decisions import Declined, Swap, require_a_win, require_g
 from torchext.inductor.dynamo_graph import argument, example, fixed, is_same
 from torchext.inductor.rewrite import Rewrite
 from torchext.inductor.settings import Settings
+from torchext.runtime import torch_private
 from torchext.runtime.device import Gpu
 from torchext.runtime.torch_private import tree_leaves
 
@@ -32,14 +33,19 @@ SDPA = (
     torch.ops.aten.scaled_dot_product_attention.default,
 )
 _FLEX = torch.ops.higher_order.flex_attention
-_MULTI_HEAD = torch.nn.functional.multi_head_attention_forward
-TARGETS = (*SDPA, _FLEX, _MULTI_HEAD)
+# What `causal_lower_right` becomes on a GPU. Its causal mask is aligned to the last key.
+_FLASH_NAME = "aten::_scaled_dot_product_flash_attention"
+TARGETS = (*SDPA, _FLEX)
+
+
+def is_flash(node: fx.Node) -> bool:
+    return node.op == "call_function" and torch_private.qualified_name(node.target) == _FLASH_NAME
 
 
 def _sdpa_operands(rewrite: Rewrite, nodes: Sequence[fx.Node]) -> list[Tensor]:
     rank = example(nodes[0]).ndim
     if any(example(node).ndim != rank for node in nodes) or rank > 4:
-        raise Declined("q, k and v must be of one rank, 4 at most", "flatten the first dimensions")
+        raise Declined("q, k and v must be of one rank", "give them all four dimensions")
     labels = tuple("bhld")
     q, *given = (Operand(node, labels[-rank:], rewrite.node) for node in nodes)
     k, v = (without_copies(rewrite, each, "d", "h") for each in given)
@@ -96,6 +102,25 @@ def _swap_sdpa(
     return swap
 
 
+def _swap_flash(
+    rewrite: Rewrite, nodes: Sequence[fx.Node], gpu: Gpu | None, settings: Settings
+) -> Swap:
+    node, trains = rewrite.node, rewrite.result.requires_grad
+    if any(user.users and user.args[1] != 0 for user in node.users):
+        raise Declined("its lse or its other results are used")
+    q, _, v = tensors = _sdpa_operands(rewrite, nodes)
+    if gpu and not settings.force:
+        speed.require_a_gain(gpu, tensors, trains, baseline="plain")
+    require_a_win(gpu, settings, _workload("SDPA", q, v, trains))
+    is_causal = bool(fixed(argument(node, 4, "is_causal", default=False)))
+    dropout_p = float(fixed(argument(node, 3, "dropout_p", default=0.0)))
+    scale = None if (given := node.kwargs.get("scale")) is None else float(fixed(given))
+    masked = masks.Masked(SCORE, terms.TRUE, is_causal, is_causal, blocks={}, needs_nan=False)
+    out, swap = emit.attend_to_scores(rewrite, tensors, scale, masked, dropout_p)
+    emit.replace_first_result(rewrite, out)
+    return swap
+
+
 def _graph_mod(rewrite: Rewrite, module: fx.GraphModule, captured: Sequence[Any]) -> Mod:
     def execute(node: fx.Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if node.op == "get_attr" or any(isinstance(x, Traced) for x in tree_leaves((args, kwargs))):
@@ -146,14 +171,11 @@ def _swap_flex(rewrite: Rewrite) -> Swap:
 
 def swap(rewrite: Rewrite, settings: Settings) -> Swap:
     node = rewrite.node
-    if node.target is _MULTI_HEAD:
-        raise Declined(
-            "Dynamo does not trace into it, so its attention cannot be reached",
-            "call scaled_dot_product_attention directly",
-        )
     nodes = [argument(node, at, name) for at, name in enumerate(("query", "key", "value"))]
     gpu = require_gpu(rewrite.result.device, settings)
     emit.require_kernel(gpu, rewrite.result.dtype, *(example(nodes[at]).shape[-1] for at in (0, 2)))
+    if is_flash(node):
+        return _swap_flash(rewrite, nodes, gpu, settings)
     if node.target is not _FLEX:
         return _swap_sdpa(rewrite, nodes, gpu, settings)
     if gpu:

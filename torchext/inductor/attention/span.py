@@ -53,8 +53,11 @@ def _nearest_matmul(start: fx.Node, step: Callable[[fx.Node], Iterable[fx.Node]]
 
 def find_span(node: fx.Node) -> Span | None:
     """Returns the span if the node is a softmax between two matmuls."""
-    if name_of(node) != "softmax" or not isinstance(example(node), Tensor):
-        return None
+    is_softmax = name_of(node) == "softmax" and isinstance(example(node), Tensor)
+    return span_around(node) if is_softmax else None
+
+
+def span_around(node: fx.Node) -> Span | None:
     before = _nearest_matmul(node, lambda each: each.all_input_nodes)
     after = before and _nearest_matmul(node, lambda each: each.users)
     return Span(before[-1], node, after[-1]) if after else None
