@@ -1,10 +1,11 @@
-"""What each of two processes checks against the result of one. They run the ops' definitions."""
+"""What each process checks against the result of one. They run the ops' definitions."""
 
 import copy
 import datetime
 import json
 import sys
 import traceback
+from unittest import mock
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.nn.parallel import DistributedDataParallel
 
 import torchext
+from torchext.attention import reference
 from torchext.inductor import decisions
 from torchext.inductor.attention import swap_attention
 from torchext.inductor.settings import Settings
@@ -106,8 +108,104 @@ def attention_with_one_key_head(mesh):
 
 
 @check
-def attention_gathers_a_split_length(mesh):
-    compare(mesh, with_mods, attention_inputs(), [S(2)] * 3 + [None, None], R)
+def attention_gathers_keys_for_queries_that_are_whole(mesh):
+    compare(mesh, with_mods, attention_inputs(), [R, S(2), S(2), None, None], R)
+
+
+@check
+def sequence_with_mods(mesh):
+    given = [S(2)] * 3 + [R, R]
+    compare(mesh, with_mods, attention_inputs(), given, S(2), [S(2)] * 3 + [Partial()] * 2)
+
+
+def sequence_inputs(q_len, kv_len):
+    shapes = (2, 4, q_len, 8), (2, 2, kv_len, 8), (2, 2, kv_len, 6)
+    return [torch.randn(shape, requires_grad=True) for shape in shapes]
+
+
+@check
+def sequence_with_diagonals_and_uneven_shards(mesh):
+    for lengths in ((32, 32), (21, 37), (37, 21), (3, 5)):
+        for options in (
+            {},
+            {"causal": "top_left"},
+            {"causal": "bottom_right", "window": (6, None)},
+            {"window": (2, 9)},
+        ):
+
+            def attend(*tensors, options=options):
+                out, lse = torchext.flex_attention(
+                    *tensors, enable_gqa=True, return_lse=True, **options
+                )
+                return out + lse.clamp(min=-9)[..., None]
+
+            compare(mesh, attend, sequence_inputs(*lengths), [S(2)] * 3, S(2), [S(2)] * 3)
+
+
+@check
+def sequence_largest_scores(mesh):
+    tensors = [each.detach() for each in sequence_inputs(21, 37)]
+    compare(mesh, lambda *t: ops.flex_attn_with_max(*t)[2], tensors, [S(2)] * 3, S(2))
+
+
+@check
+def sequence_work_is_balanced_and_no_call_has_all_keys(mesh):
+    tensors = [distribute_tensor(each.detach(), mesh, [S(2)]) for each in sequence_inputs(64, 64)]
+    with mock.patch.object(reference, "attend", wraps=reference.attend) as attend:
+        torchext.flex_attention(*tensors, enable_gqa=True, causal="top_left")
+    calls = [each.args[0] for each in attend.call_args_list]
+    assert len(calls) == 2 * mesh.size() + 1
+    assert {(each.q.shape[2], each.k.shape[2]) for each in calls} == {(32 // mesh.size(),) * 2}
+
+
+@check
+def sequence_dropout_has_one_mask_forward_and_backward(mesh):
+    q, v = torch.zeros(1, 1, 32, 32), torch.eye(32)[None, None]
+    q, v = (distribute_tensor(each, mesh, [S(2)]).requires_grad_() for each in (q, v))
+    out = torchext.flex_attention(q, q, v, dropout_p=0.5)
+    out.sum().backward()
+    weights = out.full_tensor()[0, 0]
+    torch.testing.assert_close(v.grad.full_tensor()[0, 0, :, 0], weights.sum(0))
+    assert 0.35 < ((weights[:16] > 0) == (weights[16:] > 0)).float().mean() < 0.65
+
+
+@check
+def sequence_under_compile(mesh):
+    def attend(q, k, v):
+        return torchext.flex_attention(q, k, v, enable_gqa=True, causal="top_left")
+
+    compiled = torch.compile(attend, backend="aot_eager", fullgraph=True)
+    compare(mesh, compiled, sequence_inputs(24, 24), [S(2)] * 3, S(2))
+
+
+@check
+def sequence_refuses_rows_that_it_cannot_merge(mesh):
+    tensors = [distribute_tensor(each.detach(), mesh, [S(2)]) for each in sequence_inputs(16, 16)]
+    with pytest.raises(RuntimeError, match="too large in magnitude"):
+        torchext.flex_attention(*tensors, lambda s, b, h, i, j: s - 1e9, enable_gqa=True)
+
+
+@check
+def the_backend_swaps_sdpa_of_dtensors(mesh):
+    def attend(q, k, v):
+        return torch.nn.functional.scaled_dot_product_attention(q, k, v, scale=0.4) * 2
+
+    for placement in (S(1), S(2)):
+        torch.compiler.reset()
+        compiled = torch.compile(
+            attend, backend="ext", options={"ext.force": True, "ext.strict": True}
+        )
+        # With V's own dim, eager takes the one route that has a rule for DTensors on a CPU.
+        tensors = [torch.randn(2, 4, 20, dim, requires_grad=True) for dim in (8, 8, 6)]
+        placed = [distribute_tensor(each.detach(), mesh, [placement]) for each in tensors]
+        (result,) = attend(*placed).placements
+
+        def run(*tensors, compiled=compiled):
+            return (compiled if isinstance(tensors[0], DTensor) else attend)(*tensors)
+
+        with decisions.listening() as made:
+            compare(mesh, run, tensors, [placement] * 3, result)
+        assert made and all(isinstance(each.outcome, decisions.Swap) for each in made)
 
 
 @check
@@ -301,11 +399,15 @@ def fully_sharded(mesh):
     assert_same_gradients(Model(), parallelise)
 
 
-def main(rank, folder):
+def checks_for(ranks):
+    return {name: each for name, each in CHECKS.items() if ranks == 2 or "sequence" in name}
+
+
+def main(rank, ranks, folder):
     timeout = datetime.timedelta(seconds=200)
-    dist.init_process_group("gloo", f"file://{folder}/store", timeout, world_size=2, rank=rank)
-    mesh, failures = init_device_mesh("cpu", (2,)), {}
-    for name, function in CHECKS.items():
+    dist.init_process_group("gloo", f"file://{folder}/store", timeout, world_size=ranks, rank=rank)
+    mesh, failures = init_device_mesh("cpu", (ranks,)), {}
+    for name, function in checks_for(ranks).items():
         torch.manual_seed(0)
         try:
             function(mesh)
@@ -319,4 +421,4 @@ def main(rank, folder):
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), sys.argv[2])
+    main(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3])

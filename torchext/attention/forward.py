@@ -46,9 +46,10 @@ def _plan(plan: Plan, args: AttentionArgs[TensorMeta], wanted: Wanted) -> Outcom
 
 def _plan_upcast(plan: Plan, args: AttentionArgs[TensorMeta], wanted: Wanted) -> Outcome:
     """Plans an FP8 call that was checked, and now has bf16 operands beside its scales."""
+    # A Blackwell comes here only after a failed self-check, which this plan would not repeat.
+    plan.gpu = dataclasses.replace(plan.gpu, forces_sm80=True)
     problem = ForwardProblem(plan, args, wanted)
-    gpu = dataclasses.replace(plan.gpu, forces_sm80=True)  # as after a failed self-check
-    choose_kernel("flex_attn", _UPCAST_KERNELS, gpu, problem).add_to(problem)
+    choose_kernel("flex_attn", _UPCAST_KERNELS, plan.gpu, problem).add_to(problem)
     return problem.results
 
 

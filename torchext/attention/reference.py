@@ -17,15 +17,19 @@ _Args = AttentionArgs[Tensor]
 _SCORES_AT_ONCE = 2**24
 
 
-def _listed(counts: Tensor, indices: Tensor, args: _Args, q: Tensor, kv: Tensor) -> Tensor:
-    """Whether each score lies in a listed block. Entries outside the keys name no block."""
-    blocks = ceil_div(args.k.shape[2], args.kv_block)
-    row = q.flatten() // args.q_block
-    counts, indices = counts[:, :, row], indices[:, :, row].long()
+def listed_blocks(counts: Tensor, indices: Tensor, blocks: int) -> Tensor:
+    """Whether each block of each row is listed. Entries outside the keys name no block."""
     used = torch.arange(indices.shape[-1], device=indices.device) < counts[..., None]
-    targets = torch.where(used & (indices >= 0) & (indices < blocks), indices, blocks)
+    targets = torch.where(used & (indices >= 0) & (indices < blocks), indices.long(), blocks)
     listed = targets.new_zeros((*targets.shape[:3], blocks + 1), dtype=torch.bool)
-    return listed.scatter(-1, targets, True)[..., kv.flatten() // args.kv_block]
+    return listed.scatter(-1, targets, True)[..., :blocks]
+
+
+def _listed(counts: Tensor, indices: Tensor, args: _Args, q: Tensor, kv: Tensor) -> Tensor:
+    """Whether each score lies in a listed block."""
+    row, blocks = q.flatten() // args.q_block, ceil_div(args.k.shape[2], args.kv_block)
+    listed = listed_blocks(counts[:, :, row], indices[:, :, row], blocks)
+    return listed[..., kv.flatten() // args.kv_block]
 
 
 def positions(

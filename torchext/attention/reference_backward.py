@@ -15,6 +15,12 @@ from torchext.runtime.tensor_meta import allocate
 _Args = BackwardArgs[Tensor]
 
 
+def is_far(lse: Tensor, dtype: torch.dtype) -> Tensor:
+    """Whether it is too large to hold the logarithm of its row's sum, for results of that type."""
+    largest = 1024 if dtype == torch.float16 else 8192  # kLargestOffset in row_statistics.cuh
+    return lse.isfinite() & (lse.abs() > largest * math.log(2))
+
+
 def row_deltas(args: _Args) -> Tensor:
     dtype = args.lse.dtype
     deltas = (args.d_out.to(dtype) * args.out.to(dtype)).sum(-1)
@@ -59,7 +65,11 @@ def _add_gradients(
     for rows in reference.row_chunks(part.args):
         scores, at = reference.masked_scores(part, q[:, :, rows], k, rows)
         masked_out = scores == -math.inf
-        probs = reference.softmax(scores, args.sinks)[0]
+        probs, own_lse, _ = reference.softmax(scores, args.sinks)
+        # As in the kernels, lse may also count keys that the call lacks.
+        lse = args.lse[:, :, part.queries][:, :, rows]
+        follows_lse = own_lse.isfinite() & ~is_far(lse, args.q.dtype)
+        probs = probs * (own_lse - lse).exp().where(follows_lse, 1)[..., None]
         kept = reference.dropout_factors(args, at, deltas.dtype)
         d_probs = d_out[:, :, rows] @ v.mT * kept
         d_scores = (probs * (d_probs - deltas[:, :, rows, None])).masked_fill(masked_out, 0)

@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Shard
 
 from torchext.attention.args import AttentionArgs, BackwardArgs
-from torchext.attention.mods import compose, program
+from torchext.attention.mods import compose
 from torchext.gemm.grouped_args import QuantizedGemmArgs, RaggedMatmulArgs, RaggedOuterArgs
 from torchext.gemm.integer_args import IntegerArgs
+from torchext.integrations.ring_attention import Ring, RingAttention, can_run
 from torchext.integrations.sharding import Labels, Ranges, Rule, declared_labels, run_on_shards
 from torchext.quant.args import SwizzleArgs
 from torchext.quant.groups import group_bounds
@@ -36,28 +37,42 @@ def _first_index(ranges: Ranges, label: Hashable) -> int:
     return ranges[label].start if label in ranges else 0
 
 
+def _ring(args: AttentionArgs[Tensor]) -> Ring | None:
+    """Returns the ranks that split the sequence, if one dimension of the mesh does."""
+    tensors: list[Any] = [each for each in (args.q, args.k, args.v) if isinstance(each, DTensor)]
+    dims = {at for each in tensors for at, p in enumerate(each.placements) if p == Shard(2)}
+    if len(dims) != 1 or 1 in (args.q.shape[2], args.k.shape[2]) or not can_run(args):
+        return None
+    mesh, dim = tensors[0].device_mesh, dims.pop()
+    if not isinstance(args.q, DTensor) or args.q.placements[dim] != Shard(2):
+        return None
+    return Ring(mesh.get_group(dim), mesh.size(dim), mesh.get_local_rank(dim))
+
+
 def _attention(args: AttentionArgs[Tensor]) -> Rule:
-    heads, kv_heads = args.q.shape[1], args.k.shape[1]
+    heads, kv_heads, ring = args.q.shape[1], args.k.shape[1], _ring(args)
 
     def run(op: Op[Any], local: AttentionArgs[Tensor], ranges: Ranges) -> Sequence[Tensor]:
-        batch, head, ints = _first_index(ranges, "b"), _first_index(ranges, "h"), local.ints or ()
-        changes: dict[str, Any] = {"ints": [*ints, batch, head]}
-        for name, parsed in (("score_program", local.score), ("mask_program", local.mask)):
-            if parsed:
-                changes[name] = program.text_of(compose.with_offsets(parsed, len(ints)))
+        batch, head = _first_index(ranges, "b"), _first_index(ranges, "h")
+        local = compose.shifted(local, {"batch": batch, "head": head})
         if local.seed is not None:  # or else all shards would drop the same probabilities
-            changes["seed"] = local.seed + (batch * heads + head)
-        return op(local.replace(**changes))
+            local = local.replace(seed=local.seed + (batch * heads + head))
+        if ring is None:
+            return op(local)
+        attention = RingAttention(ring, args.q.shape[2], args.k.shape[2], local)
+        return attention.backward(op) if isinstance(args, BackwardArgs) else attention.forward(op)
 
     inputs = declared_labels(args, first="qkv")
-    outputs: list[Labels] = ["bh..", "bh.", "bh."]
+    inputs |= dict.fromkeys(["q", "k", "v", "out", "d_out"], "bhs.")
+    inputs |= dict.fromkeys(["lse", "d_lse"], "bhs")
+    outputs: list[Labels] = ["bhs.", "bhs", "bhs"]
     if isinstance(args, BackwardArgs):
         outputs = [inputs[name.partition("[")[0]] for name in args.differentiated()]
     ranks = max(_ranks_along(each, 1) for each in (args.q, args.k, args.v))
     # A rank needs the keys of all its heads.
     can_split_heads = heads % ranks == 0 and (kv_heads == 1 or kv_heads % ranks == 0)
     splittable = ("" if args.is_packed else "b") + ("h" if can_split_heads else "")
-    return Rule(inputs, outputs, splittable=splittable, run=run)
+    return Rule(inputs, outputs, splittable=splittable + ("s" if ring else ""), run=run)
 
 
 def _adding_once(op: Op[Any], local: Any, ranges: Ranges) -> Sequence[Tensor]:

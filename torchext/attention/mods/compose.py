@@ -1,8 +1,10 @@
 """Programs that are made of others."""
 
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
-from torchext.attention.mods.program import Op, Program
+from torchext.attention.mods.program import Op, Program, text_of
 
 SCALED_SCORE = Program((Op("score", "f32"),), 0)
 
@@ -36,14 +38,22 @@ def within_blocks(mask: Program | None, table_slot: int, first_int: int) -> Prog
     return Program(tuple(ops), result)
 
 
-def with_offsets(program: Program, first_int: int) -> Program:
-    """Adds the two ints from `first_int` on to the batch and the head, for a shard of those."""
+def _with_offsets(program: Program, slots: Mapping[str, int]) -> Program:
     ops: list[Op] = []
     moved: list[int] = []
     for op in program.ops:
         ops.append(replace(op, operands=tuple(moved[operand] for operand in op.operands)))
-        if op.code in ("batch", "head"):
-            ops.append(Op("int", "i64", slot=first_int + (op.code == "head")))
+        if op.code in slots:
+            ops.append(Op("int", "i64", slot=slots[op.code]))
             ops.append(Op("add", "i64", (len(ops) - 2, len(ops) - 1)))
         moved.append(len(ops) - 1)
     return Program(tuple(ops), moved[program.result])
+
+
+def shifted(args: Any, offsets: Mapping[str, int]) -> Any:
+    """Makes a shard's mods see global indices. `offsets` is by input, such as "head" or "kv"."""
+    ints = [*(args.ints or ())]
+    slots = {code: slot for slot, code in enumerate(offsets, len(ints))}
+    programs = {"score_program": args.score, "mask_program": args.mask}
+    texts = {name: text_of(_with_offsets(each, slots)) for name, each in programs.items() if each}
+    return args.replace(ints=[*ints, *offsets.values()], **texts)
