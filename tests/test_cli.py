@@ -7,6 +7,8 @@ import sys
 import pytest
 import torch
 
+import torchext
+from tests.attention.accuracy import random_qkv
 from tests.sim import simulate
 from torchext import cli
 from torchext.cli import check
@@ -45,6 +47,30 @@ def test_cache_shows_and_clears(tmp_path, monkeypatch, capsys):
     assert str(tmp_path) in shown and "Entries: 1" in shown and "1.0 of 5 MiB" in shown
     assert cli.main(["cache", "--clear"]) == 0 and "Removed 1" in capsys.readouterr().out
     assert [path.name for path in tmp_path.iterdir()] == ["mine.kernel"]
+
+
+def test_a_warm_cache_has_the_kernels_of_later_requests(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    with simulate("sm90") as simulation:
+        assert cli.main(["cache", "--warm", "64", "--page-size", "16"]) == 0
+        warmed = len(simulation.launches)
+        q, k, v = random_qkv("cpu", 150, 200, heads=4, kv_heads=2)
+        for queries in (q, q[:, :, :3]):
+            torchext.flex_attention(queries, k, v, enable_gqa=True, causal="bottom_right")
+        pool, lengths = torch.zeros(9, 16, 2, 64).to(q), torch.tensor([0, 1, 41]).int()
+        table = torch.ones(2, 5).int()
+        torchext.paged_attention(
+            q[0, :, :41].transpose(0, 1), pool, pool + 1, table, lengths[1:], lengths
+        )
+    sources = [each.source for each in simulation.launches]
+    assert sources[warmed:] and set(sources[warmed:]) <= set(sources[:warmed])
+
+
+def test_warming_needs_a_gpu(monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    with pytest.raises(SystemExit):
+        cli.main(["cache", "--warm", "64"])
+    assert "--warm needs a GPU" in capsys.readouterr().err
 
 
 def test_a_gpu_that_is_not_there(capsys):

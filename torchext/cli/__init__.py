@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from torchext.cli import check
+from torchext.cli import check, warm
 from torchext.runtime import cache
 
 
@@ -35,12 +35,25 @@ def main(arguments: Sequence[str] | None = None) -> int:
         )
     caching = commands.add_parser("cache", help="show the cache of compiled kernels")
     caching.add_argument("--clear", action="store_true", help="remove its entries")
+    caching.add_argument(
+        "--warm", type=int, nargs="+", metavar="DIM", help="compile attention for these head dims"
+    )
+    caching.add_argument("--dtypes", nargs="+", choices=warm.DTYPES, default=["bf16"])
+    caching.add_argument("--page-size", type=int, help="also for a paged cache")
+    caching.add_argument("--training", action="store_true", help="also its backward")
     given = parser.parse_args(arguments)
     try:
         if given.command == "tune":
             from torchext.cli import tune  # which loads Triton and PyTorch's compiler
 
             return tune.run(given.gpu)
-        return check.run(given.gpu) if given.command == "check" else _show_cache(given.clear)
+        if given.command == "check":
+            return check.run(given.gpu)
+        if given.warm and given.clear:
+            raise ValueError("give --warm or --clear, but not both")
+        if given.warm:
+            device = check.chosen_device(None)
+            warm.run(device, given.warm, given.dtypes, given.page_size, given.training)
+        return _show_cache(given.clear)
     except ValueError as error:
         parser.error(str(error))
