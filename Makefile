@@ -3,7 +3,7 @@ BIN := .venv/bin
 CXX_FILES := $(wildcard csrc/*/*.cuh csrc/*/*.cpp csrc/*/*.h tests/*/*.h tests/*/*.cpp tests/sim/*/*.h tests/sim/*/*.cpp tests/sim/*/*.cu)
 OLD_NVRTCS := build/nvrtc/12.6 build/nvrtc/12.8 build/nvrtc/12.9
 
-.PHONY: test test-all lint format demo examples benchmark blackwell
+.PHONY: test test-all lint format demo docs examples benchmark blackwell
 
 test: lint $(OLD_NVRTCS)
 	$(BIN)/pytest -q -n auto --maxprocesses 8
@@ -24,6 +24,9 @@ format: .venv/installed
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
+
+docs: .venv/installed
+	$(BIN)/mkdocs build
 
 examples: .venv/installed
 	ls examples/*.py | xargs -n 1 -P 2 $(BIN)/python

@@ -51,3 +51,21 @@ def test_an_exported_program_runs_at_another_length(tmp_path):
     torch.export.save(exported, files[0])
     torch.save((given := inputs(150), model(*given)), files[1])
     subprocess.run([sys.executable, "-c", SCRIPT, *files], check=True)
+
+
+PACKAGE_SCRIPT = """
+import sys, torch, torchext
+inputs, expected = torch.load(sys.argv[2])
+torch.testing.assert_close(torch._inductor.aoti_load_package(sys.argv[1])(*inputs), expected)
+"""
+
+
+def test_an_aotinductor_package_runs_in_a_new_process(tmp_path):
+    device, files = "cuda" if NATIVE else "cpu", (tmp_path / "package.pt2", tmp_path / "data.pt")
+    x, offs = torch.randn(1, 2, 40, 64).bfloat16(), torch.tensor([7, 40], dtype=torch.int32)
+    model, inputs = EveryFamily().to(device), (x.to(device), offs.to(device))
+    with torch.no_grad():
+        exported = torch.export.export(model, inputs)
+        torch._inductor.aoti_compile_and_package(exported, package_path=str(files[0]))
+        torch.save((inputs, model(*inputs)), files[1])
+    subprocess.run([sys.executable, "-c", PACKAGE_SCRIPT, *files], check=True)

@@ -22,6 +22,17 @@ def test_a_snippet(snippet, op_runs, capsys):
         assert op_runs
 
 
+@pytest.mark.parametrize("page", ["experts.md", "quantized.md"])
+def test_the_snippets_of_a_page(page, op_runs):
+    pytest.importorskip("transformers")
+    for snippet in re.findall(
+        r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL
+    ):
+        op_runs.clear()
+        exec(snippet, {"__name__": "__main__"})
+        assert op_runs
+
+
 @pytest.mark.parametrize(
     "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda p: p.name
 )
