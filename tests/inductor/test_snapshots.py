@@ -33,7 +33,7 @@ def test_sdpa_graph():
     expecttest.assert_expected_inline(
         code,
         """\
-flex_attn_default = torch.ops.ext.flex_attn.default(l_q_, l_k_, l_v_, 0.5, False, '', '{"version":1,"ops":[["batch","i64"],["head","i64"],["q","i64"],["kv","i64"],["const","i64",0],["load","bool",0,0,4,4,3]],"result":5}', [l_m_], None, None, None, None, None, None, 128, 128, False, 0.0, None, None, None, None, None, None)
+flex_attn_default = torch.ops.ext.flex_attn.default(l_q_, l_k_, l_v_, 0.5, False, '', '{"version":1,"ops":[["batch","i64"],["head","i64"],["q","i64"],["kv","i64"],["const","i64",0],["load","bool",0,0,4,4,3]],"result":5}', [l_m_], None, None, None, None, None, None, 128, 128, False, 0.0, None, None, None, None, None, None, -1, -1, None, None, False)
 getitem = flex_attn_default[0]""",
     )
 
@@ -48,7 +48,7 @@ def test_flex_graph():
         rewritten(attend, *random_qkv("cpu", 8), torch.ones(8)),
         """\
 mul = l_bias_ * 2
-flex_attn_default = torch.ops.ext.flex_attn.default(l_q_, l_k_, l_v_, 0.125, False, '{"version":1,"ops":[["score","f32"],["batch","i64"],["head","i64"],["q","i64"],["kv","i64"],["load","f32",0,4],["add","f32",0,5]],"result":6}', '', [mul], None, None, None, None, None, None, 128, 128, False, 0.0, None, None, None, None, None, None)
+flex_attn_default = torch.ops.ext.flex_attn.default(l_q_, l_k_, l_v_, 0.125, False, '{"version":1,"ops":[["score","f32"],["batch","i64"],["head","i64"],["q","i64"],["kv","i64"],["load","f32",0,4],["add","f32",0,5]],"result":6}', '', [mul], None, None, None, None, None, None, 128, 128, False, 0.0, None, None, None, None, None, None, -1, -1, None, None, False)
 getitem = flex_attn_default[0]
 getitem = flex_attn_default[1]
 truediv = getitem / 0.6931471805599453""",

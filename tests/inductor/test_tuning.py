@@ -15,7 +15,7 @@ from torchext.cli import check, trials, tune
 from torchext.cli.trials import AttentionShape, GemmShape
 from torchext.inductor import decisions, post_grad, tuning
 from torchext.inductor.settings import Settings
-from torchext.runtime import cache
+from torchext.runtime import cache, torch_private
 
 CPU = torch.device("cpu")
 
@@ -193,7 +193,9 @@ def test_a_wrong_result_never_wins(monkeypatch, capsys):
 
 
 def test_a_trial_that_pytorch_refuses_is_no_fault_of_ours(monkeypatch, capsys):
-    monkeypatch.setattr(torch, "_int_mm", mock.Mock(side_effect=RuntimeError("not supported")))
+    monkeypatch.setattr(
+        torch_private, "int_mm", mock.Mock(side_effect=RuntimeError("not supported"))
+    )
     code, gpu = tuned(monkeypatch, [9, 1])
     assert code == 0 and "PyTorch raised: not supported" in capsys.readouterr().out
     assert not any(map(tuning.wins, tuning.read(gpu).values()))

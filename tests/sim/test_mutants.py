@@ -139,7 +139,7 @@ def test_every_kernel_that_waits_is_a_target():
 SOURCE_MUTANTS = {
     "the diagonal": ("attention/sequence.cuh", "q + diagonal + 1)", "q + diagonal + 2)"),
     "the last key": ("attention/apply_mods.cuh", "column >= end[row]", "column > end[row]"),
-    "the last row": ("attention/epilogue.cuh", "= position < rows.end", "= position <= rows.end"),
+    "the last row": ("attention/epilogue.cuh", "= position < rows.end;", "= position <= rows.end;"),
     "the swizzle bit": ("sm90/wgmma.cuh", "(1u << 30)", "(2u << 30)"),
     "a stride bit": ("sm90/wgmma.cuh", "(1024 >> 4)", "(1040 >> 4)"),
     "a panel bit": ("sm90/tile.cuh", "(kAtomBytes >> 4 << 16)", "(kAtomBytes >> 5 << 16)"),
