@@ -90,11 +90,11 @@ def from_pretrained(model_class: Any, name_or_folder: str | os.PathLike[str], **
     """
     name, hub = os.fspath(name_or_folder), {k: kwargs[k] for k in _HUB_OPTIONS if k in kwargs}
     config, others = copy.deepcopy(kwargs.get("config")), kwargs
-    if config is None:
+    if config is None or isinstance(config, str | os.PathLike):
         trust = {"trust_remote_code": kwargs.get("trust_remote_code")}
         changes = {k: v for k, v in kwargs.items() if k not in ("dtype", *_NOT_SUPPORTED, "config")}
         config, others = AutoConfig.from_pretrained(
-            name, return_unused_kwargs=True, **changes | trust
+            config or name, return_unused_kwargs=True, **changes | trust
         )
         others = {k: v for k, v in kwargs.items() if k in others or k in (*hub, *trust, "dtype")}
     stored = _take_stored_config(config, name, hub)

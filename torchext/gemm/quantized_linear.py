@@ -34,9 +34,9 @@ class WeightHolder(nn.Module):
             self.register_buffer(
                 f"{field}_bytes", reinterpreted(each, torch.uint8), persistent=False
             )
-        self._prepare_scales()
+        self._derive_buffers()
 
-    def _prepare_scales(self) -> None:
+    def _derive_buffers(self) -> None:
         weight = self.quantized_weight()
         if weight.data.ndim == 2:
             weight = weight.select(None, None)
@@ -98,7 +98,9 @@ class WeightHolder(nn.Module):
                 f"{prefix[:-1] or 'the module'} is {self.format} of version {STATE_VERSION}, but "
                 f"the state dict has {stored[0]} of version {stored[1]}"
             )
-        for name, own in self.standard_tensors().items():
+        weight = self.quantized_weight()
+        for field, own in weight.tensors().items():
+            name = weight.form.names[field]
             given = state_dict.pop(prefix + name, None)
             if given is None:
                 missing.append(prefix + name)
@@ -107,9 +109,11 @@ class WeightHolder(nn.Module):
                     f"{prefix + name} is {given.dtype} of shape {list(given.shape)}, but must be "
                     f"{own.dtype} of shape {list(own.shape)}"
                 )
+            elif metadata.get("assign_to_params_buffers") and not errors:
+                setattr(self, f"{field}_bytes", reinterpreted(given, torch.uint8))
             elif not errors:
                 own.view(torch.uint8).copy_(reinterpreted(given, torch.uint8))
-        self._prepare_scales()
+        self._derive_buffers()
         super()._load_from_state_dict(
             state_dict, prefix, metadata, strict, missing, unexpected, errors
         )
@@ -162,12 +166,16 @@ class QuantizedLinear(WeightHolder, nn.Linear):
         self.register_parameter(
             "bias", None if bias is None else nn.Parameter(bias.detach(), bias.requires_grad)
         )
-        device = weight.data.device
+        marker = torch.zeros((), dtype=dtype, device=weight.data.device)
+        self.register_buffer("type_marker", marker, persistent=False)
+
+    def _derive_buffers(self) -> None:
+        super()._derive_buffers()
+        device = self.quantized_weight().data.device
         every_row = torch.full((1,), 2**31 - 1, dtype=torch.int32, device=device)  # is clamped
         self.register_buffer("every_row", every_row, persistent=False)
-        self.register_buffer(
-            "type_marker", torch.zeros((), dtype=dtype, device=device), persistent=False
-        )
+        if hasattr(self, "type_marker"):
+            self.type_marker = self.type_marker.new_zeros((), device=device)
 
     @classmethod
     def from_float(

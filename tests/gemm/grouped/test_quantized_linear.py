@@ -137,6 +137,13 @@ def test_a_state_dict_restores_the_bits_and_a_cast_leaves_them(format):
     assert torch.equal(copy.deepcopy(first).float().to(BF16)(x), first(x))
 
 
+def test_a_state_dict_can_be_assigned_to_a_layer_without_data():
+    layer, x = QuantizedLinear.from_float(spread_weight(40, 256), None, "int4"), torch.randn(3, 256)
+    empty = copy.deepcopy(layer).to("meta")
+    empty.load_state_dict(layer.state_dict(), assign=True)
+    assert torch.equal(empty(x.to(BF16)), layer(x.to(BF16))) and not empty.weight.is_meta
+
+
 def test_a_state_dict_of_another_format_or_version_is_refused():
     rows, mx = (
         QuantizedLinear.from_float(torch.randn(8, 32), None, f) for f in ("fp8_row", "mxfp8")
