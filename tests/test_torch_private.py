@@ -13,7 +13,7 @@ from torchext.runtime import torch_private
 PACKAGE = Path(torchext.__file__).parent
 # Ours, a NamedTuple's, transformers', and the names of ATen's operators.
 NOT_PYTORCHS = re.compile(
-    r"\._(replace|asdict|supports_\w+|attn_implementation|keys_to_ignore_\w+|(default_)?apply_gate)$|^super\(\)\._(save_to|load_from)_state_dict$|^(self|cls|op|scaling|aten)\._\w+$"
+    r"\._(replace|asdict|supports_\w+|attn_implementation|keys_to_ignore_\w+|weight_conversions|(default_)?apply_gate)$|^super\(\)\._((save_to|load_from)_state_dict|derive_buffers)$|^(self|cls|op|scaling|aten)\._\w+$"
 )
 
 

@@ -215,5 +215,5 @@ def test_lora_trains_over_a_quantised_model(tmp_path):
     model.save_pretrained(tmp_path / "adapter")
     again = peft.PeftModel.from_pretrained(checkpoint.load(), tmp_path / "adapter")
     assert torch.equal(logits(again), logits(model))
-    with pytest.raises(TypeError, match="holds no floating-point weight"):
+    with pytest.raises(RuntimeError, match="holds no floating-point weight"):
         model.merge_and_unload()

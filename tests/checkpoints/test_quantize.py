@@ -19,6 +19,7 @@ from tests.checkpoints.comparing import (
     logits,
 )
 from tests.checkpoints.writers import BF16, CausalLM, small_model
+from tests.integrations import small_models
 from tests.moe.test_experts import INNER, E, H, error, routed
 from torchext import QuantizedExperts, QuantizedLinear
 from torchext.quant.standard import FORMS
@@ -137,3 +138,14 @@ def test_smollm2_has_its_twins_perplexity(format):
     with torch.no_grad():
         ours, expected = (each(tokens, labels=tokens).loss.exp().item() for each in (model, twin))
     assert expected < 100 and abs(ours / expected - 1) < 0.01
+
+
+@pytest.mark.parametrize("kind", ["mamba", "hrm_text", "inkling2_text", "longcat_flash"])
+def test_models_that_read_or_rearrange_a_weight_or_nest_their_router(tmp_path, kind):
+    if (kind, "generate") not in small_models.CASES:
+        pytest.skip(f"this transformers has no {kind}")
+    small_models.find(kind, "generate", padded=False)[0].build("eager").save_pretrained(
+        tmp_path / "in"
+    )
+    model = torchext.quantize(CausalLM.from_pretrained(tmp_path / "in", dtype=BF16), "int8")
+    assert_survives_saving(model, tmp_path / "out")

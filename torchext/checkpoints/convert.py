@@ -44,7 +44,7 @@ def _chosen(model: nn.Module, ignore: Sequence[str]) -> list[list[str]]:
     def is_kept(module: nn.Module) -> bool:
         is_tied = any(owners[id(each)] > 1 for each in module.parameters(False))
         is_ignored = any(_matches(name, pattern) for name in names[module] for pattern in ignore)
-        is_sensitive = any(name.rpartition(".")[2] in _KEPT for name in names[module])
+        is_sensitive = any(_matches(name, part) for name in names[module] for part in _KEPT)
         return is_tied or is_ignored or is_sensitive or module is head
 
     return [each for module, each in names.items() if _weights(module) and not is_kept(module)]

@@ -42,6 +42,11 @@ class Loader:
         self.state = model.state_dict()
         for prefix, keys in self._quantized_matrices().items():
             self._assign(prefix, keys)
+        matrices = (keys for layer in self.layers.values() for keys in layer.values())
+        claimed = {key for keys in matrices for key in keys.values()}
+        for key in files.keys:
+            if key not in claimed and files.holds_codes(key):
+                self._refuse_cast(key)
         for name in self.layers:
             self._make_room(name)
         ignored = set(model._keys_to_ignore_on_load_unexpected or ())
@@ -53,8 +58,6 @@ class Loader:
             prefix, _, part = key.rpartition(".")
             if stacked := _STACKED.fullmatch(key):
                 prefix, part = stacked.groups()
-            elif self.files.holds_codes(key) and not part.startswith("weight"):
-                self._refuse_cast(key)
             if part != "bias":
                 matrices[prefix][part] = key
         return {
@@ -67,7 +70,10 @@ class Loader:
     def _converted(self, key: str) -> tuple[str, str | None]:
         """Returns the model's name for a key, and a pattern if transformers would rearrange it."""
         prefix = self.model.base_model_prefix
-        return rename_source_key(key, self.renamings, self.converters, prefix, self.state)
+        target, pattern = rename_source_key(
+            key, self.renamings, self.converters, prefix, self.state
+        )
+        return (key, None) if target not in self.state and key in self.state else (target, pattern)
 
     def _refuse_cast(self, key: str) -> None:
         target = self.state.get(self._converted(key)[0])
@@ -81,16 +87,19 @@ class Loader:
 
     def _assign(self, prefix: str, keys: Keys) -> None:
         """What belongs to no module, such as a layer that predicts further tokens, is left."""
-        renamed = rename_source_key(f"{prefix}.weight", self.renamings, [])[0]
+        key = f"{prefix}.weight"
+        target, rearranged = self._converted(key)
+        is_direct = target in self.state and not rearranged
+        renamed = target if is_direct else rename_source_key(key, self.renamings, [])[0]
         path, place = renamed.removesuffix(".weight"), (None, "")
         if "blocks" in keys:
             path, _, projection = path.rpartition(".")
             place = None, projection
         elif not self._module_name(path) and (one := _ONE_EXPERT.fullmatch(path)):
             path, place = one[1], (int(one[2]), _ALIASES.get(one[3], one[3]))  # type: ignore[assignment]
-        name, (target, rearranged) = self._module_name(path), self._converted(f"{prefix}.weight")
+        name = self._module_name(path)
         if name is None or isinstance(self.modules[name], nn.ModuleList):
-            self._refuse_cast(f"{prefix}.weight")
+            self._refuse_cast(key)
             return
         module, tied = self.modules[name], self.model.all_tied_weights_keys
         if place[1] and expert_modules.can_replace(module):
@@ -105,7 +114,7 @@ class Loader:
             self.layers[name][place] = keys
 
     def _claimed_patterns(self) -> set[str]:
-        own = r"(\d+\.\w+\.|\w+_proj\.?)?(?!bias$)\w+$"
+        own = r"(?!.*bias$)"
         names = (name.removeprefix(f"{self.model.base_model_prefix}.") for name in self.layers)
         return {rf"(^|\.)({'|'.join(map(re.escape, names))})\.{own}", r"\.[kvq]_scale$"}
 

@@ -35,6 +35,7 @@ class ExtConfig(QuantizationConfigMixin):
 class ExtQuantizer(HfQuantizer):
     requires_calibration = True  # it only loads: `torchext.quantize` converts
     quantization_config: ExtConfig
+    loader: Loader | None = None
     is_trainable = is_compileable = True
 
     def is_serializable(self) -> bool:
@@ -45,22 +46,24 @@ class ExtQuantizer(HfQuantizer):
         self.loader = Loader(model, Files(kwargs["checkpoint_files"]), schemes)
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
-        self.loader.finish()
-        del self.loader
+        if self.loader:
+            self.loader.finish()
+        self.loader = None  # which closes the files
         return model
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[Any, dict[str, str]]:
         if getattr(model, "peft_config", None):  # only the adapters are saved
             return None, {}
         model.config.quantization_config = ExtConfig(saving.quantization_config(model))
+        saving.keep_only_renamings(model)
         return saving.state_dict(model), {}
 
 
 def mark_as_quantized(model: Any) -> None:
     """Does for a converted model what loading does, so that it can be saved."""
     model.hf_quantizer = ExtQuantizer(ExtConfig(saving.quantization_config(model)))
-    model.config.quantization_config = model.hf_quantizer.quantization_config
     model.is_quantized, model.quantization_method = True, "ext"
+    model.hf_quantizer.postprocess_model(model)
 
 
 def _take_stored_config(config: Any, name: str, hub: dict[str, Any]) -> dict[str, Any] | None:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 from torchext.checkpoints.experts import ModelExperts
 from torchext.checkpoints.schemes import VERSION, VERSION_KEY, Scheme, compressed_weights
@@ -100,6 +101,24 @@ def _tensors(weight: QuantizedWeight, method: str) -> dict[str, Tensor]:
     if weight.format == "int4":
         tensors["weight_shape"] = torch.tensor(weight.shape)
     return tensors
+
+
+def keep_only_renamings(model: Any) -> None:
+    """Saving would otherwise join and cut codes as it does weights, without their scales."""
+    used = getattr(model, "_weight_conversions", None)
+    if used is None:
+        every = get_model_conversion_mapping(model, add_legacy=False)
+        used = [each for each in every if type(each) is WeightRenaming]
+    renamings = [each for each in used if isinstance(each, WeightRenaming)]
+    undoing = [each.reverse_transform() for each in reversed(renamings)]
+
+    def stays_with_its_scale(name: str) -> bool:
+        weight, scale = (
+            rename_source_key(f"{name}.weight{end}", undoing, [])[0] for end in ("", "_scale")
+        )
+        return weight.endswith(".weight") and scale == f"{weight}_scale"
+
+    model._weight_conversions = renamings if all(map(stays_with_its_scale, _layers(model))) else []
 
 
 def state_dict(model: Any) -> dict[str, Tensor]:

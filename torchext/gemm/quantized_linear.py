@@ -16,6 +16,14 @@ from torchext.runtime.checks import HALVES
 STATE_VERSION = 1
 _gemm = RAGGED_MATMUL.overload
 _METADATA = ("shape", "ndim", "dtype", "device", "layout", "requires_grad", "is_cuda", "is_meta")
+_QUERIES = (
+    Tensor.size,
+    Tensor.dim,
+    Tensor.numel,
+    Tensor.is_floating_point,
+    *(getattr(Tensor, name).__get__ for name in _METADATA),
+)
+_PRODUCTS = (F.linear, torch.matmul, Tensor.matmul, Tensor.__matmul__)
 
 
 class WeightHolder(nn.Module):
@@ -120,21 +128,24 @@ class WeightHolder(nn.Module):
 
 
 class _NotStored(Tensor):
-    """Tells libraries a weight's shape, type and device, and refuses to be read or written."""
+    """Tells libraries a weight's shape, type and device, and can be multiplied, as Mamba does.
+
+    Any other use raises, since a write to a dequantised copy would be lost.
+    """
+
+    layer: "QuantizedLinear"
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func not in (
-            Tensor.size,
-            Tensor.dim,
-            Tensor.numel,
-            Tensor.is_floating_point,
-            *(getattr(Tensor, n).__get__ for n in _METADATA),
-        ):
-            raise TypeError(
+        if func in _PRODUCTS:
+            args = [x.layer.dequantize(x.dtype) if isinstance(x, cls) else x for x in args]
+        elif func not in _QUERIES:
+            raise RuntimeError(
                 "a QuantizedLinear holds no floating-point weight: call its dequantize(), or leave "
                 "this layer out of quantising"
             )
+        if any(isinstance(each, cls) for each in (kwargs or {}).values()):
+            raise RuntimeError("a QuantizedLinear's weight must be passed by position")
         with torch_private.DisableTorchFunctionSubclass():
             return func(*args, **(kwargs or {}))
 
@@ -199,7 +210,11 @@ class QuantizedLinear(WeightHolder, nn.Linear):
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
-        return self.type_marker.expand(self.out_features, self.in_features).as_subclass(_NotStored)
+        weight = self.type_marker.expand(self.out_features, self.in_features).as_subclass(
+            _NotStored
+        )
+        weight.layer = self
+        return weight
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """Returns the [N, K] weight that it stores."""

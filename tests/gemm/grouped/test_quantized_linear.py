@@ -119,8 +119,10 @@ def test_no_wide_copy_is_held(format):
     layer = QuantizedLinear.from_float(spread_weight(512, 1024), None, format)
     bits = 8 * sum(each.nbytes for each in layer.buffers()) / (512 * 1024)
     assert bits < (5.1 if "4" in format else 8.6)
-    with pytest.raises(TypeError, match="holds no floating-point weight"):
+    with pytest.raises(RuntimeError, match="holds no floating-point weight"):
         layer.weight.data.add_(1)
+    x = torch.randn(1024, 2).to(BF16)
+    assert torch.equal(layer.weight @ x, layer.dequantize(BF16) @ x)
     assert layer.weight.shape == (512, 1024) and layer.weight.dtype == BF16
 
 
