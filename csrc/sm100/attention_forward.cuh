@@ -369,22 +369,23 @@ struct AttentionForward {
       const ForwardStep<Config>& step = shared.await_step(n);
       const u32 flags = __shfl_sync(kAllLanes, step.flags, 0);
       if (flags & Step::kEnd) break;
+      // Copied, so that the step's addresses need none of these warps' few registers meanwhile.
+      const QueryTile tile = step.tile;
+      const StoredRows queries = step.sequence.queries(params.sizes, tile.batch);
+      shared.step_pipeline.empty(n).arrive_as_warp();
 #pragma unroll 1
       for (int half = 0; half < kHalves && (flags & Step::kLast); ++half, ++item) {
         shared.acc_pipeline.wait_full(item);
         fence_after_barrier();
-        store_half(params, shared, step, half, 32 * warp);
+        store_half(params, shared, tile, queries, half, 32 * warp);
         hand_over(shared.acc_pipeline.empty(item));
       }
-      shared.step_pipeline.empty(n).arrive_as_warp();
     }
     shared.tmem.free();
   }
 
-  static EXT_DEVICE void store_half(const Params& params, Shared& shared,
-                                    const ForwardStep<Config>& step, int half, int first_row) {
-    const QueryTile tile = step.tile;
-    const StoredRows queries = step.sequence.queries(params.sizes, tile.batch);
+  static EXT_DEVICE void store_half(const Params& params, Shared& shared, QueryTile tile,
+                                    StoredRows queries, int half, int first_row) {
     constexpr int kWholeParts = Config::kVDim / 32, kRest = Config::kVDim % 32;
 #pragma unroll 1
     for (int part = 0; part < 2 * kWholeParts; ++part)
