@@ -160,13 +160,14 @@ def sequence_work_is_balanced_and_no_call_has_all_keys(mesh):
 
 @check
 def sequence_dropout_has_one_mask_forward_and_backward(mesh):
-    q, v = torch.zeros(1, 1, 32, 32), torch.eye(32)[None, None]
-    q, v = (distribute_tensor(each, mesh, [S(2)]).requires_grad_() for each in (q, v))
-    out = torchext.flex_attention(q, q, v, dropout_p=0.5)
-    out.sum().backward()
-    weights = out.full_tensor()[0, 0]
-    torch.testing.assert_close(v.grad.full_tensor()[0, 0, :, 0], weights.sum(0))
-    assert 0.35 < ((weights[:16] > 0) == (weights[16:] > 0)).float().mean() < 0.65
+    for score_mod in (None, lambda s, b, h, i, j: s - 1e9):
+        q, v = torch.zeros(1, 1, 32, 32), torch.eye(32)[None, None]
+        q, v = (distribute_tensor(each, mesh, [S(2)]).requires_grad_() for each in (q, v))
+        out = torchext.flex_attention(q, q, v, score_mod, dropout_p=0.5)
+        out.sum().backward()
+        weights = out.full_tensor()[0, 0]
+        torch.testing.assert_close(v.grad.full_tensor()[0, 0, :, 0], weights.sum(0))
+        assert 0.35 < ((weights[:16] > 0) == (weights[16:] > 0)).float().mean() < 0.65
 
 
 @check
@@ -178,11 +179,56 @@ def sequence_under_compile(mesh):
     compare(mesh, compiled, sequence_inputs(24, 24), [S(2)] * 3, S(2))
 
 
+def hiding_the_first_keys(**options):
+    """As in a batch that is padded on the left, the first rows then see only finfo.min."""
+
+    def attend(q, k, v, table):
+        def score_mod(s, b, h, i, j):
+            return s + table[h, j] + torch.where(j < 13, torch.finfo(torch.float32).min, 0.0)
+
+        return torchext.flex_attention(q, k, v, score_mod, enable_gqa=True, **options)
+
+    return attend
+
+
 @check
-def sequence_refuses_rows_that_it_cannot_merge(mesh):
-    tensors = [distribute_tensor(each.detach(), mesh, [S(2)]) for each in sequence_inputs(16, 16)]
-    with pytest.raises(RuntimeError, match="too large in magnitude"):
-        torchext.flex_attention(*tensors, lambda s, b, h, i, j: s - 1e9, enable_gqa=True)
+def sequence_with_rows_that_finfo_min_hides(mesh):
+    for lengths in ((32, 32), (21, 37), (37, 21), (3, 5)):
+        tensors = [*sequence_inputs(*lengths), torch.randn(4, 37, requires_grad=True)]
+        for options in ({"causal": "top_left"}, {"causal": "bottom_right", "window": (20, None)}):
+            given = [S(2)] * 3 + [R]
+            compare(mesh, hiding_the_first_keys(**options), tensors, given, S(2), given[:3])
+
+
+@check
+def sequence_with_huge_scores_and_sinks(mesh):
+    """Only the last row is huge, so only one rank can tell."""
+
+    def attend(q, k, v, sinks):
+        def score_mod(s, b, h, i, j):
+            return torch.where(i == 19, s + 1e9, s)
+
+        return torchext.flex_attention(q, k, v, score_mod, enable_gqa=True, sinks=sinks)
+
+    tensors = [*sequence_inputs(20, 37), torch.randn(4, requires_grad=True)]
+    compare(mesh, attend, tensors, [S(2)] * 3 + [R], S(2))
+
+
+@check
+def sequence_with_hidden_rows_under_compile(mesh):
+    compiled = torch.compile(hiding_the_first_keys(causal="top_left"), fullgraph=True)
+    tensors = [*sequence_inputs(24, 24), torch.randn(4, 24)]
+    compare(mesh, compiled, tensors, [S(2)] * 3 + [None], S(2))
+
+
+@check
+def sequence_results_are_laid_out_as_they_claim(mesh):
+    def attend(*tensors):
+        out = torchext.flex_attention(*(each.transpose(1, 2) for each in tensors))
+        return out.transpose(1, 2).view(2, 24, 32)
+
+    tensors = [torch.randn(2, 24, 4, 8, requires_grad=True) for _ in "qkv"]
+    compare(mesh, attend, tensors, [S(1)] * 3, S(1))
 
 
 @check

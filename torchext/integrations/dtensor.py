@@ -7,13 +7,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 from torch.distributed.tensor import DTensor, Shard
 
 from torchext.attention.args import AttentionArgs, BackwardArgs
 from torchext.attention.mods import compose
 from torchext.gemm.grouped_args import QuantizedGemmArgs, RaggedMatmulArgs, RaggedOuterArgs
 from torchext.gemm.integer_args import IntegerArgs
-from torchext.integrations.ring_attention import Ring, RingAttention, can_run
+from torchext.integrations.ring_attention import can_run
+from torchext.integrations.ring_op import run_in_ring
 from torchext.integrations.sharding import Labels, Ranges, Rule, declared_labels, run_on_shards
 from torchext.quant.args import SwizzleArgs
 from torchext.quant.groups import group_bounds
@@ -37,7 +39,7 @@ def _first_index(ranges: Ranges, label: Hashable) -> int:
     return ranges[label].start if label in ranges else 0
 
 
-def _ring(args: AttentionArgs[Tensor]) -> Ring | None:
+def _ring(args: AttentionArgs[Tensor]) -> ProcessGroup | None:
     """Returns the ranks that split the sequence, if one dimension of the mesh does."""
     tensors: list[Any] = [each for each in (args.q, args.k, args.v) if isinstance(each, DTensor)]
     dims = {at for each in tensors for at, p in enumerate(each.placements) if p == Shard(2)}
@@ -46,7 +48,7 @@ def _ring(args: AttentionArgs[Tensor]) -> Ring | None:
     mesh, dim = tensors[0].device_mesh, dims.pop()
     if not isinstance(args.q, DTensor) or args.q.placements[dim] != Shard(2):
         return None
-    return Ring(mesh.get_group(dim), mesh.size(dim), mesh.get_local_rank(dim))
+    return mesh.get_group(dim)
 
 
 def _attention(args: AttentionArgs[Tensor]) -> Rule:
@@ -59,8 +61,7 @@ def _attention(args: AttentionArgs[Tensor]) -> Rule:
             local = local.replace(seed=local.seed + (batch * heads + head))
         if ring is None:
             return op(local)
-        attention = RingAttention(ring, args.q.shape[2], args.k.shape[2], local)
-        return attention.backward(op) if isinstance(args, BackwardArgs) else attention.forward(op)
+        return run_in_ring(op, local, ring, q_len=args.q.shape[2], kv_len=args.k.shape[2])
 
     inputs = declared_labels(args, first="qkv")
     inputs |= dict.fromkeys(["q", "k", "v", "out", "d_out"], "bhs.")

@@ -2,6 +2,9 @@
 
 Keys and values travel round the ranks, and their gradients with them. First each rank swaps the
 second half of its shard with the rank at the other end, which gives all the same causal work.
+
+A row's parts are weighed by their lse, which fp32 cannot do where that is huge. A call with such a
+row gathers the keys, so that one kernel sees the whole row.
 """
 
 import math
@@ -9,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -46,6 +50,12 @@ class Ring(NamedTuple):
         first, second = tensor.chunk(2, 2)
         return torch.cat([first, self._send(second, [*reversed(range(self.ranks))])], 2)
 
+    def any(self, flags: Tensor) -> bool:
+        """Whether one is set on some rank. The host waits for the answer."""
+        found = flags.any().int()
+        dist.all_reduce(found, dist.ReduceOp.MAX, self.group)
+        return bool(found)
+
 
 class _Run(NamedTuple):
     positions: range
@@ -72,6 +82,10 @@ class _Layout(NamedTuple):
         size = ceil_div(self.length, self.ring.ranks)
         return range(self.length)[rank * size : (rank + 1) * size]
 
+    @property
+    def own(self) -> range:
+        return self.shard(self.ring.rank)
+
     def runs(self, rank: int) -> tuple[_Run, _Run]:
         opposite = self.shard(self.ring.ranks - 1 - rank)
         return _Run(self.shard(rank)[: self.half], 0), _Run(opposite[self.half :], self.half)
@@ -81,8 +95,32 @@ class _Layout(NamedTuple):
         return self.ring.swap_second_half(F.pad(shard, padding))
 
     def as_shard(self, balanced: Tensor) -> Tensor:
-        rows = len(self.shard(self.ring.rank))
-        return self.ring.swap_second_half(balanced)[:, :, :rows].contiguous()
+        return self.ring.swap_second_half(balanced)[:, :, : len(self.own)].contiguous()
+
+    def gathered(self, shard: Tensor) -> Tensor:
+        padded = F.pad(shard, [0, 0, 0, len(self.shard(0)) - shard.shape[2]]).contiguous()
+        shards = [torch.empty_like(padded) for _ in range(self.ring.ranks)]
+        dist.all_gather(shards, padded, self.ring.group)
+        return torch.cat(shards, 2)[:, :, : self.length]
+
+    def shard_of_sum(self, whole: Tensor) -> Tensor:
+        dist.all_reduce(whole, group=self.ring.group)
+        return whole[:, :, self.own.start : self.own.stop].contiguous()
+
+
+class _Gradients(NamedTuple):
+    q: Tensor
+    kv: list[Tensor]
+    tables: list[Tensor]
+
+    @staticmethod
+    def zeros(args: BackwardArgs[Tensor], keys: int) -> "_Gradients":
+        zeros, tables = args.lse.new_zeros, args.captures or ()
+        return _Gradients(
+            q=zeros(args.q.shape),
+            kv=[zeros((*each.shape[:2], keys, each.shape[3])) for each in (args.k, args.v)],
+            tables=[zeros(tables[slot].shape) for slot in args.learned],
+        )
 
 
 def _with_lists_as_a_mask(args: _Args, q_len: int, kv_len: int) -> _Args:
@@ -109,21 +147,32 @@ class RingAttention:
 
     def __init__(self, ring: Ring, q_len: int, kv_len: int, args: _Args) -> None:
         self.ring, self.queries, self.keys = ring, _Layout(ring, q_len), _Layout(ring, kv_len)
-        self.args = args
+        self.args = _with_lists_as_a_mask(args, q_len, kv_len)
         shift = kv_len - q_len if args.bottom_right else 0
         # The least and the largest kv - q that is visible.
         self.lower = -q_len if args.window_left == UNBOUNDED else shift - args.window_left
         self.upper = kv_len if args.keys_ahead == UNBOUNDED else shift + args.keys_ahead
 
+    def _visible(self, queries: _Run, keys: _Run) -> Iterator[tuple[_Run, _Run]]:
+        """Yields the pair if a key is visible, cut so that the first query sees the first key."""
+        distance = keys.positions.start - queries.positions.start
+        seeing = queries.without_first(max(distance - self.upper, 0))
+        seen = keys.without_first(max(self.lower - distance, 0))
+        if seeing.positions and seen.positions:
+            yield seeing, seen
+
     def _pairs(self, step: int) -> Iterator[tuple[_Run, _Run]]:
-        """Yields those that have a visible key, cut so that the first query sees the first key."""
         for queries in self.queries.runs(self.ring.rank):
             for keys in self.keys.runs((self.ring.rank - step) % self.ring.ranks):
-                distance = keys.positions.start - queries.positions.start
-                seeing = queries.without_first(max(distance - self.upper, 0))
-                seen = keys.without_first(max(self.lower - distance, 0))
-                if seeing.positions and seen.positions:
-                    yield seeing, seen
+                yield from self._visible(queries, keys)
+
+    def _pairs_with_all_keys(self) -> Iterator[tuple[_Run, _Run]]:
+        return self._visible(_Run(self.queries.own, 0), _Run(range(self.keys.length), 0))
+
+    def _needs_all_keys(self, lse: Tensor) -> bool:
+        if lse.is_cuda and torch.cuda.is_current_stream_capturing():
+            return True  # the host cannot ask
+        return self.ring.any(reference_backward.is_far(lse, self.args.q.dtype))
 
     def _call(self, args: _Args, queries: _Run, keys: _Run, kv: Sequence[Tensor]) -> _Args:
         first_query, first_key = queries.positions.start, keys.positions.start
@@ -144,13 +193,12 @@ class RingAttention:
         )
 
     def _balanced_call(self) -> Any:
-        args = _with_lists_as_a_mask(self.args, self.queries.length, self.keys.length)
         by_query = {
             name: self.queries.balanced(tensor)
             for name in ("q", "out", "d_out", "lse", "d_lse")
-            if (tensor := getattr(args, name, None)) is not None
+            if (tensor := getattr(self.args, name, None)) is not None
         }
-        return args.replace(**by_query)
+        return self.args.replace(**by_query)
 
     def _visitors(self) -> Iterator[list[Tensor]]:
         kv = [self.keys.balanced(each) for each in (self.args.k, self.args.v)]
@@ -177,38 +225,51 @@ class RingAttention:
                     target.copy_(value)
                 if has_largest:
                     queries.of(largest).clamp_(min=part_largest[0])
-        torch_private.assert_async(
-            ~reference_backward.is_far(lse, args.q.dtype).any(),
-            "ext::flex_attn: a row's scores are too large in magnitude to be merged over a sharded "
-            "sequence. Hide keys with a mask_mod or with -inf, and not with finfo.min",
-        )
         results = [out.to(args.q.dtype), lse, *[largest] * has_largest]
-        return [self.queries.as_shard(each) for each in results]
+        results = [self.queries.as_shard(each) for each in results]
+        # lse stays, so that the backward decides alike and repeats dropout's mask.
+        if self._needs_all_keys(lse):
+            kv = [self.keys.gathered(each) for each in (self.args.k, self.args.v)]
+            for queries, keys in self._pairs_with_all_keys():
+                call = self._call(self.args, queries, keys, kv).replace(sinks=args.sinks)
+                queries.of(results[0]).copy_(op(call)[0])
+        return results
 
-    def backward(self, op: Op[Any]) -> list[Tensor]:
-        args: BackwardArgs[Tensor] = self._balanced_call()
-        given, dtype = self.args, args.lse.dtype
-        d_q = torch.zeros_like(args.q, dtype=dtype)
-        d_kv = [
-            each.new_zeros((*each.shape[:2], 2 * self.keys.half, each.shape[3]), dtype=dtype)
-            for each in (given.k, given.v)
-        ]
-        tables = [(given.captures or ())[slot] for slot in args.learned]
-        d_tables = [torch.zeros_like(each, dtype=dtype) for each in tables]
+    def _add_gradients(
+        self, op: Op[Any], call: Any, queries: _Run, keys: _Run, sums: _Gradients
+    ) -> None:
+        results = {name: getattr(call, name) for name in ("out", "d_out", "lse", "d_lse")}
+        own = {name: queries.of(t) for name, t in results.items() if t is not None}
+        totals = queries.of(sums.q), *map(keys.of, sums.kv), *sums.tables
+        for total, part in zip(totals, op(call.replace(**own)), strict=False):  # but the sinks'
+            total.add_(part)
+
+    def _backward_round_the_ring(self, op: Op[Any]) -> _Gradients:
+        args = self._balanced_call()
+        sums = _Gradients.zeros(args, keys=2 * self.keys.half)
         for step, kv in enumerate(self._visitors()):
             for queries, keys in self._pairs(step):
-                results = {name: getattr(args, name) for name in ("out", "d_out", "lse", "d_lse")}
-                own = {name: queries.of(t) for name, t in results.items() if t is not None}
-                parts = op(self._call(args, queries, keys, kv).replace(**own))
-                sums = queries.of(d_q), *map(keys.of, d_kv), *d_tables
-                for total, part in zip(sums, parts, strict=True):
-                    total.add_(part)
-            d_kv = [torch_private.wait_tensor(self.ring.pass_on(each)) for each in d_kv]
-        gradients = [self.queries.as_shard(d_q.to(given.q.dtype))]
-        gradients += [self.keys.as_shard(each.to(given.q.dtype)) for each in d_kv]
-        gradients += [d.to(table.dtype) for d, table in zip(d_tables, tables, strict=True)]
-        if given.sinks is not None:
-            assert isinstance(given, BackwardArgs)
-            deltas = reference_backward.row_deltas(given)
-            gradients.append(reference_backward.sink_gradient(given.sinks, given.lse, deltas))
+                self._add_gradients(op, self._call(args, queries, keys, kv), queries, keys, sums)
+            sums.kv[:] = [torch_private.wait_tensor(self.ring.pass_on(each)) for each in sums.kv]
+        d_kv = [self.keys.as_shard(each.to(args.q.dtype)) for each in sums.kv]
+        return _Gradients(self.queries.as_shard(sums.q.to(args.q.dtype)), d_kv, sums.tables)
+
+    def _backward_with_all_keys(self, op: Op[Any]) -> _Gradients:
+        args: Any = self.args
+        sums = _Gradients.zeros(args, keys=self.keys.length)
+        kv = [self.keys.gathered(each) for each in (args.k, args.v)]
+        for queries, keys in self._pairs_with_all_keys():
+            call = self._call(args, queries, keys, kv).replace(sinks=args.sinks)
+            self._add_gradients(op, call, queries, keys, sums)
+        return sums._replace(kv=[self.keys.shard_of_sum(each) for each in sums.kv])
+
+    def backward(self, op: Op[Any]) -> list[Tensor]:
+        args = self.args
+        assert isinstance(args, BackwardArgs)
+        gathers = self._needs_all_keys(args.lse)
+        sums = self._backward_with_all_keys(op) if gathers else self._backward_round_the_ring(op)
+        gradients = [sums.q, *sums.kv, *sums.tables]
+        if args.sinks is not None:
+            deltas = reference_backward.row_deltas(args)
+            gradients.append(reference_backward.sink_gradient(args.sinks, args.lse, deltas))
         return gradients

@@ -58,7 +58,7 @@ NAMES = {
     "scaled_grouped_mm": "torch:_scaled_grouped_mm",
     "scaled_mm": "torch:_scaled_mm",
     # Sharding.
-    "assert_async": "torch:_assert_async",
+    "resolve_process_group": "torch.distributed.distributed_c10d:_resolve_process_group",
     "permute_tensor": "torch.distributed._functional_collectives:permute_tensor",
     "wait_tensor": "torch.distributed._functional_collectives:wait_tensor",
     "dtensor_handlers": "torch.distributed.tensor:DTensor._op_dispatcher._custom_op_handlers",
