@@ -35,7 +35,8 @@ _CONFIGS = {
             "decoder_start_token_id": 0,
         },
     ),
-    "vit": ("ViT", _ENCODER | {"image_size": 24, "patch_size": 4}),
+    # 65 tokens. The backend may leave fewer to PyTorch.
+    "vit": ("ViT", _ENCODER | {"image_size": 32, "patch_size": 4}),
     "qwen3_moe": ("Qwen3Moe", _DECODER | _EXPERTS | {"moe_intermediate_size": 32}),
     "gpt_oss": ("GptOss", _WINDOW | _EXPERTS),
 }
@@ -80,7 +81,7 @@ def padded(side, length=40, device="cpu"):
 
 def inputs_for(name, side, length=40, device="cpu"):
     if name == "vit":
-        return {"pixel_values": torch.randn(3, 3, 24, 24).to(device)}
+        return {"pixel_values": torch.randn(3, 3, 32, 32).to(device)}
     inputs = padded(side, length, device) | {"use_cache": False}
     if name == "t5":
         inputs["decoder_input_ids"] = inputs["input_ids"][:, : length // 2 + 1].clone()

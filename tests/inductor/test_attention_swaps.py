@@ -239,7 +239,7 @@ def test_a_decoding_step(device, op_runs):
 
 DECLINED = {
     "torch.func transform": lambda *t: torch.vmap(lambda *rows: sdpa(*rows))(*t),
-    "4 at most": lambda q, k, v: sdpa(q[None], k[None], v[None]),
+    "of one rank": lambda q, k, v: sdpa(q, k[0], v[0]),
     "`sinh` is not supported": lambda *t: flex_attention(*t, lambda s, *_: s.sinh() / 9),
 }
 
