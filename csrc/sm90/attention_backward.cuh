@@ -87,7 +87,10 @@ struct AttentionBackward {
   class Consumer {
    public:
     EXT_DEVICE Consumer(const Params& params, Shared& shared, bool is_second)
-        : params_(params), shared_(shared), is_second_(is_second) {}
+        : params_(params), shared_(shared), is_second_(is_second) {
+      // Up to 12.8, ptxas serialises these passes' MMAs if an accumulator starts undefined.
+      if (!kFusedDq) qk_acc_ = {}, v_acc_ = {};
+    }
 
     EXT_DEVICE void run() {
       if (is_second_) ping_pong_arrive();
