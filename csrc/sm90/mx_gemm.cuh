@@ -258,7 +258,7 @@ struct MxGemm {
     // runs.
     template <int N>
     EXT_DEVICE void multiply_upcast(const GroupedTile& tile) {
-      static_assert(kChunks == 1);
+      static_assert(kChunks == 1 && kFragments <= 2);
       mx::UpcastWeights<Format, kRows, 1, kFragments> weights(tile.column, warp_row);
       float acc[kFragments][N / 2] = {};
       u32 operands[1 + kLag][4][4];
@@ -272,8 +272,7 @@ struct MxGemm {
         weights.start_chunk(shared.scales[stage], 0, blocks_left);
         if constexpr (Format::kHasMantissas)
           fence_operand(acc), weights.rescale(acc), fence_operand(acc);
-#pragma unroll
-        for (int unit = 0; unit < 2 * kFragments; ++unit) {
+        const auto multiply_unit = [&](int unit) __attribute__((always_inline)) {
           const int f = unit / 2, half = unit % 2;
           auto& operand = operands[unit % (1 + kLag)];
           weights.convert(operand, shared.weights[stage], 0, half, f);
@@ -287,7 +286,10 @@ struct MxGemm {
           }
           wgmma_commit();
           if (unit >= kLag && unit + 1 < 2 * kFragments) wgmma_wait<kLag>();
-        }
+        };
+        // NVRTC 12.6 would not unroll so large a loop, and would keep acc in local memory.
+        multiply_unit(0), multiply_unit(1);
+        if constexpr (kFragments == 2) multiply_unit(2), multiply_unit(3);
         wgmma_wait<0>();
         shared.stage_pipeline.empty(n++).arrive_as_warp();
       } while ((blocks_left -= 4) > 0);
