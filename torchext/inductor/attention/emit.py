@@ -17,7 +17,16 @@ from torchext.attention.traced import Given, Mod, with_mods
 from torchext.inductor.attention import masks, views
 from torchext.inductor.attention.programs import GraphArguments, as_mod
 from torchext.inductor.decisions import Declined, Swap, declining_what_ops_refuse
-from torchext.inductor.dynamo_graph import example, hint, hinted, is_same, name_of, source_of
+from torchext.inductor.dynamo_graph import (
+    argument,
+    example,
+    fixed,
+    hint,
+    hinted,
+    is_same,
+    name_of,
+    source_of,
+)
 from torchext.inductor.rewrite import Rewrite
 from torchext.runtime.device import Gpu
 
@@ -100,6 +109,19 @@ def attend_to_scores(
     return out, swap
 
 
+def sdpa_options(rewrite: Rewrite) -> dict[str, Any]:
+    """Returns the op's arguments for the scale, causality and dropout of an SDPA node."""
+    node = rewrite.node
+    scale = argument(node, 6, "scale")
+    dropout_p = float(fixed(argument(node, 4, "dropout_p", default=0.0)))
+    return {
+        "scale": None if scale is None else float(fixed(scale)),
+        "causal": bool(fixed(argument(node, 5, "is_causal", default=False))),
+        "dropout_p": dropout_p,
+        "seed": rewrite.call(dropout.new_seed, rewrite.result.device) if dropout_p else None,
+    }
+
+
 def _has_layout_of(tensor: Tensor, original: Tensor) -> bool:
     return all(
         is_same(tensor.stride(dim), original.stride(dim)) or is_same(size, 1)
@@ -131,6 +153,10 @@ def replace(rewrite: Rewrite, node: fx.Node, out: Tensor) -> None:
         out = rewrite.method("permute", dense, [order.index(dim) for dim in range(len(order))])
         rewrite.node_of(out).meta["example_value"] = original  # by which its writes are known
     rewrite.replace(node, out)
+
+
+def has_later_results_in_use(node: fx.Node) -> bool:
+    return any(user.users and user.args[1] != 0 for user in node.users)
 
 
 def replace_first_result(rewrite: Rewrite, out: Tensor) -> None:

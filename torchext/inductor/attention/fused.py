@@ -106,7 +106,7 @@ def _swap_flash(
     rewrite: Rewrite, nodes: Sequence[fx.Node], gpu: Gpu | None, settings: Settings
 ) -> Swap:
     node, trains = rewrite.node, rewrite.result.requires_grad
-    if any(user.users and user.args[1] != 0 for user in node.users):
+    if emit.has_later_results_in_use(node):
         raise Declined("its lse or its other results are used")
     q, _, v = tensors = _sdpa_operands(rewrite, nodes)
     if gpu and not settings.force:

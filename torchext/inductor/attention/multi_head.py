@@ -84,21 +84,21 @@ def _for_each_key(rewrite: Rewrite, mask: Tensor) -> Tensor:
     return rewrite.method("unsqueeze", rewrite.method("unsqueeze", mask, 1), 1)
 
 
+def _thirds(rewrite: Rewrite, tensor: Tensor, dim: int) -> list[Tensor]:
+    parts = rewrite.method("chunk", tensor, 3, dim)
+    return [rewrite.call(operator.getitem, parts, index) for index in range(3)]
+
+
 def _projections(rewrite: Rewrite, given: dict[str, Any]) -> list[Tensor]:
     inputs = [given[name] for name in ("query", "key", "value")]
     weight, bias = given["in_proj_weight"], given["in_proj_bias"]
-
-    def thirds(tensor: Tensor, dim: int) -> list[Tensor]:
-        parts = rewrite.method("chunk", tensor, 3, dim)
-        return [rewrite.call(operator.getitem, parts, index) for index in range(3)]
-
     if given["use_separate_proj_weight"]:
         weights = [given[f"{name}_proj_weight"] for name in "qkv"]
     elif inputs[0] is inputs[1] is inputs[2]:
-        return thirds(rewrite.call(F.linear, inputs[0], weight, bias), 2)
+        return _thirds(rewrite, rewrite.call(F.linear, inputs[0], weight, bias), dim=2)
     else:
-        weights = thirds(weight, 0)
-    biases = [None] * 3 if bias is None else thirds(bias, 0)
+        weights = _thirds(rewrite, weight, dim=0)
+    biases = [None] * 3 if bias is None else _thirds(rewrite, bias, dim=0)
     return [rewrite.call(F.linear, *each) for each in zip(inputs, weights, biases, strict=True)]
 
 
@@ -123,7 +123,7 @@ def expand_attention(rewrite: Rewrite, settings: Settings) -> None:
     bound = inspect.signature(F.multi_head_attention_forward).bind(*args, **kwargs)
     bound.apply_defaults()
     given, heads = bound.arguments, fixed(bound.arguments["num_heads"])
-    if any(user.users and user.args[1] != 0 for user in node.users):
+    if emit.has_later_results_in_use(node):
         raise Declined("its weights are used", "need_weights=False")
     if given["add_zero_attn"] or any(given[name] is not None for name in _NOT_COVERED):
         raise Declined("it has add_bias_kv, add_zero_attn or static keys")
@@ -142,10 +142,7 @@ def expand_attention(rewrite: Rewrite, settings: Settings) -> None:
 
 
 def _self_attention(rewrite: Rewrite, x: Tensor, layer: _EncoderLayer) -> Tensor:
-    joined = rewrite.method(
-        "chunk", rewrite.call(F.linear, x, layer.qkv_weight, layer.qkv_bias), 3, 2
-    )
-    parts = (rewrite.call(operator.getitem, joined, index) for index in range(3))
+    parts = _thirds(rewrite, rewrite.call(F.linear, x, layer.qkv_weight, layer.qkv_bias), dim=2)
     tensors = [_by_head(rewrite, each, fixed(layer.num_heads), [0, 2, 1, 3]) for each in parts]
     if layer.mask is None:
         out = rewrite.call(F.scaled_dot_product_attention, *tensors)

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from torchext.attention import dropout
 from torchext.attention.args import UNBOUNDED
 from torchext.inductor.attention import emit
 from torchext.inductor.decisions import Declined, Swap, require_a_win, require_gpu
@@ -101,13 +100,8 @@ def swap_jagged_sdpa(rewrite: Rewrite, settings: Settings) -> Swap:
         raise Declined("PyTorch's kernels align a causal mask differently for other key lengths")
     _require_kernel(rewrite, q, v, settings)
     by_token = [rewrite.method("values", rewrite.method("transpose", t, 1, 2)) for t in tensors]
-    scale = argument(node, 6, "scale")
-    dropout_p = float(fixed(argument(node, 4, "dropout_p", default=0.0)))
     given = _as_one_batch_entry(rewrite, by_token) | {
-        "scale": None if scale is None else float(fixed(scale)),
-        "causal": is_causal,
-        "dropout_p": dropout_p,
-        "seed": rewrite.call(dropout.new_seed, q.device) if dropout_p else None,
+        **emit.sdpa_options(rewrite),
         "cu_seqlens_q": rewrite.method("offsets", q),
         "cu_seqlens_k": rewrite.method("offsets", k),
     }

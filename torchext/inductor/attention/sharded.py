@@ -5,12 +5,11 @@ from typing import Any
 
 from torch import fx
 
-from torchext.attention import dropout
 from torchext.attention.op import FLEX_ATTN
 from torchext.inductor import workloads
 from torchext.inductor.attention import emit
 from torchext.inductor.decisions import Declined, Swap, require_a_win, require_gpu
-from torchext.inductor.dynamo_graph import argument, example, fixed, is_same
+from torchext.inductor.dynamo_graph import argument, example, is_same
 from torchext.inductor.rewrite import Rewrite
 from torchext.inductor.settings import Settings
 
@@ -37,15 +36,8 @@ def swap_sdpa(rewrite: Rewrite, settings: Settings) -> Swap:
     require_a_win(
         gpu, settings, workloads.attention("SDPA", q.shape[2], dims, result.requires_grad)
     )
-    scale = argument(node, 6, "scale")
-    dropout_p = float(fixed(argument(node, 4, "dropout_p", default=0.0)))
     cast = [rewrite.method("to", each, result.dtype) for each in tensors]  # as autocast would
-    options = {
-        "scale": None if scale is None else float(fixed(scale)),
-        "causal": bool(fixed(argument(node, 5, "is_causal", default=False))),
-        "dropout_p": dropout_p,
-        "seed": rewrite.call(dropout.new_seed, q.device) if dropout_p else None,
-    }
+    options = emit.sdpa_options(rewrite)
     out = rewrite.call(operator.getitem, rewrite.call(FLEX_ATTN.overload, *cast, **options), 0)
     mesh, placements = result.device_mesh, result.placements  # type: ignore[attr-defined]
 
