@@ -325,8 +325,15 @@ EXT_DEVICE void add_to_global_if(bool condition, float* target, float value) {
                "l"(target), "f"(value));
 }
 
-// Hopper adds four floats in one instruction.
+// Hopper adds up to four floats in one instruction.
 constexpr bool kHasVectorAtomics = __CUDA_ARCH__ >= 900;
+
+EXT_DEVICE void add_to_global_if(bool condition, float* target, float2 values) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p red.global.add.v2.f32 [%1], {%2, %3}; }" ::"r"(
+          u32(condition)),
+      "l"(target), "f"(values.x), "f"(values.y));
+}
 
 EXT_DEVICE void add_to_global(float4* target, float4 values) {
   asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(target), "f"(values.x),

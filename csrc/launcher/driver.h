@@ -17,7 +17,7 @@ namespace ext {
   X(cuKernelGetFunction)        \
   X(cuKernelGetParamInfo)       \
   X(cuKernelSetAttribute)       \
-  X(cuLaunchKernel)             \
+  X(cuLaunchKernelEx)           \
   X(cuLibraryGetKernel)         \
   X(cuLibraryLoadData)          \
   X(cuMemAlloc)                 \

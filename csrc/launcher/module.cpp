@@ -7,12 +7,12 @@
 #include <array>
 #include <cstdint>
 #include <cstring>
-#include <optional>
 #include <stdexcept>
 #include <string>
 #include <vector>
 
 #include "driver.h"
+#include "fast_call.h"
 #include "formulas.h"
 #include "signature.h"
 
@@ -63,8 +63,7 @@ struct FloatPatch {
 struct PointerPatch {
   size_t offset, slot, displacement_value;
 
-  // A call's lists are read where they are: converting them would take a tenth of a launch's time.
-  uint64_t address(const Values& values, const py::sequence& addresses) const {
+  uint64_t address(const Values& values, Items addresses) const {
     return addresses[slot].cast<uint64_t>() + values[displacement_value];
   }
 };
@@ -73,13 +72,14 @@ struct PointerPatch {
 // swizzle, or is longer and not swizzled. Dimensions run innermost first, and index the Values.
 struct TensorMap {
   static constexpr size_t kMaxRank = 5;
+  static constexpr int64_t kSmallSpan = 128 * 1024;
 
   PointerPatch place;
   int element_bytes;  // 0 for nibbles, of which each 16 take 16 bytes in shared memory
   std::vector<size_t> sizes;
   std::vector<size_t> byte_strides;  // of every dimension but the innermost
   std::vector<size_t> box;
-  bool is_small;  // runtime/params.py says what that means
+  size_t span;  // runtime/params.py says what that means
 
   // The caching allocator gives a repeated call the same addresses, and encoding is slow.
   struct Encoded {
@@ -99,7 +99,7 @@ struct TensorMap {
     return found;
   }
 
-  void encode(char* parameter, const Values& values, const py::sequence& addresses) const {
+  void encode(char* parameter, const Values& values, Items addresses) const {
     const uint64_t address = place.address(values, addresses);
     const auto own_sizes = gather<cuuint64_t>(sizes, values);
     const auto own_strides = gather<cuuint64_t>(byte_strides, values);
@@ -125,7 +125,7 @@ struct TensorMap {
               swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
           "encode a tensor map");
     // NVIDIA's workaround for sporadic MMU faults on Blackwell, from the notes of driver 595.71.05.
-    if (is_small) map->opaque[1] &= ~(1ull << 21);
+    if (values[span] < kSmallSpan) map->opaque[1] &= ~(1ull << 21);
     last = {address, own_sizes, own_strides, box_sizes};
     std::memcpy(last.bytes, map, sizeof(last.bytes));
   }
@@ -138,8 +138,7 @@ struct Parameter {
   std::vector<FloatPatch> floats;
   std::vector<PointerPatch> pointers;
 
-  void fill(char* target, const Values& values, const py::sequence& addresses,
-            const py::sequence& float_values) const {
+  void fill(char* target, const Values& values, Items addresses, Items float_values) const {
     const auto write = [&](size_t offset, auto value) {
       std::memcpy(target + offset, &value, sizeof(value));
     };
@@ -161,10 +160,9 @@ struct Parameter {
       write(patch.offset, patch.address(values, addresses));
   }
 
-  py::bytes filled(const py::bytes& values, const py::sequence& addresses,
-                   const py::sequence& float_values) const {
+  py::bytes filled(const py::bytes& values, py::handle addresses, py::handle float_values) const {
     std::string bytes = constants;
-    fill(bytes.data(), Values(values), addresses, float_values);
+    fill(bytes.data(), Values(values), Items(addresses), Items(float_values));
     return bytes;
   }
 };
@@ -175,9 +173,10 @@ struct Launch {
   unsigned threads;
   Parameter parameter;
   std::vector<TensorMap> tensor_maps;
+  bool starts_early;  // csrc/common/launch.cuh says what that means
 
-  void run(uintptr_t stream, const py::bytes& value_bytes, const py::sequence& addresses,
-           const py::sequence& float_values) const {
+  void run(uintptr_t stream, const py::bytes& value_bytes, Items addresses,
+           Items float_values) const {
     const size_t size = parameter.constants.size();
     if (size != kernel.parameter_bytes || size > kMaxParameterBytes) {
       throw std::runtime_error("a launch has " + std::to_string(size) +
@@ -190,14 +189,25 @@ struct Launch {
     parameter.fill(bytes, values, addresses, float_values);
     for (const TensorMap& map : tensor_maps) map.encode(bytes, values, addresses);
     void* arguments[] = {bytes};
-    const unsigned ctas = values[ctas_value];
+    CUlaunchAttribute early = {CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION};
+    early.value.programmaticStreamSerializationAllowed = 1;
+    CUlaunchConfig config = {unsigned(values[ctas_value]), 1, 1, threads, 1, 1};
+    config.sharedMemBytes = kernel.shared_bytes;
+    config.hStream = reinterpret_cast<CUstream>(stream);
+    config.attrs = &early, config.numAttrs = starts_early;
     py::gil_scoped_release unlocked;  // a full queue makes the launch wait
-    check(driver().cuLaunchKernel(reinterpret_cast<CUfunction>(kernel.handle), ctas, 1, 1, threads,
-                                  1, 1, kernel.shared_bytes, reinterpret_cast<CUstream>(stream),
-                                  arguments, nullptr),
+    check(driver().cuLaunchKernelEx(&config, reinterpret_cast<CUfunction>(kernel.handle), arguments,
+                                    nullptr),
           "launch a kernel");
   }
 };
+
+py::object run_launch(PyObject* launch, PyObject* const* arguments) {
+  py::cast<const Launch&>(launch).run(py::cast<uintptr_t>(arguments[0]),
+                                      py::cast<py::bytes>(arguments[1]), Items(arguments[2]),
+                                      Items(arguments[3]));
+  return py::none();
+}
 
 // Zeroed words that live as long as the process, outside PyTorch's allocator and graph pools.
 uint64_t allocate_counters(int device, uintptr_t stream, size_t count) {
@@ -212,16 +222,16 @@ uint64_t allocate_counters(int device, uintptr_t stream, size_t count) {
 
 // A number that no other stream ever has, or none while the stream is being captured. Handles will
 // not do: the per-thread stream's is the same in every thread, and the null one in every context.
-std::optional<uint64_t> stream_identity(int device, uintptr_t handle) {
-  ContextScope scope(open_device(device));
-  const auto stream = reinterpret_cast<CUstream>(handle);
+py::object stream_identity(PyObject*, PyObject* const* device_and_stream) {
+  ContextScope scope(open_device(py::cast<int>(device_and_stream[0])));
+  const auto stream = reinterpret_cast<CUstream>(py::cast<uintptr_t>(device_and_stream[1]));
   CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
   // The null stream cannot be captured.
   if (stream) check(driver().cuStreamIsCapturing(stream, &status), "query a stream");
-  if (status != CU_STREAM_CAPTURE_STATUS_NONE) return {};
+  if (status != CU_STREAM_CAPTURE_STATUS_NONE) return py::none();
   unsigned long long identity;
   check(driver().cuStreamGetId(stream, &identity), "identify a stream");
-  return identity;
+  return py::int_(identity);
 }
 
 }  // namespace
@@ -259,19 +269,23 @@ PYBIND11_MODULE(_launcher, module) {
   py::class_<PointerPatch>(module, "PointerPatch")
       .def(py::init<size_t, size_t, size_t>(), "offset"_a, "slot"_a, "displacement_value"_a);
   py::class_<TensorMap>(module, "TensorMap")
-      .def(py::init<PointerPatch, int, Indices, Indices, Indices, bool>(), "place"_a,
-           "element_bytes"_a, "sizes"_a, "byte_strides"_a, "box"_a, "is_small"_a);
+      .def(py::init<PointerPatch, int, Indices, Indices, Indices, size_t>(), "place"_a,
+           "element_bytes"_a, "sizes"_a, "byte_strides"_a, "box"_a, "span"_a);
   py::class_<Parameter>(module, "Parameter")
       .def(py::init<std::string, std::vector<IntegerPatch>, std::vector<FloatPatch>,
                     std::vector<PointerPatch>>(),
            "constants"_a, "integers"_a, "floats"_a, "pointers"_a)
       .def("filled", &Parameter::filled);
   py::class_<Launch>(module, "Launch")
-      .def(py::init<Kernel, size_t, unsigned, Parameter, std::vector<TensorMap>>(), "kernel"_a,
-           "ctas_value"_a, "threads"_a, "parameter"_a, "tensor_maps"_a)
-      .def("run", &Launch::run);
+      .def(py::init<Kernel, size_t, unsigned, Parameter, std::vector<TensorMap>, bool>(),
+           "kernel"_a, "ctas_value"_a, "threads"_a, "parameter"_a, "tensor_maps"_a,
+           "starts_early"_a)
+      .def_property_readonly("run",
+                             [](py::handle self) { return fast_call<run_launch, 4>("run", self); });
   module.def("allocate_counters", &allocate_counters);
   module.def("driver_version", &driver_version);
-  module.def("stream_identity", &stream_identity);
-  module.def("signature_function", &signature_function);
+  module.attr("stream_identity") = fast_call<stream_identity, 2>("stream_identity");
+  module.def("signature_function", [](const py::capsule& exchange) {
+    return fast_call<signature, 1>("signature", exchange);
+  });
 }

@@ -7,6 +7,9 @@
 #include <cstdint>
 #include <stdexcept>
 #include <string>
+#include <utility>
+
+#include "fast_call.h"
 
 namespace ext {
 
@@ -29,17 +32,21 @@ struct DLExchange {
 // For a list of tensors and Nones, returns three things: bytes that are equal for two lists just
 // when the devices, types, ranks and alignments to 16 and 32 bytes are; each tensor's shape and then
 // its strides, as int64; and the tensors' addresses.
-inline pybind11::tuple signature(const pybind11::capsule& exchange, const pybind11::list& tensors) {
-  auto* api = exchange.get_pointer<const DLExchange>();
+inline pybind11::object signature(PyObject* exchange, PyObject* const* arguments) {
+  auto* api =
+      static_cast<const DLExchange*>(PyCapsule_GetPointer(exchange, PyCapsule_GetName(exchange)));
   while (api && api->major_version != 1) api = api->older;
   if (!api || !api->view_tensor) throw std::runtime_error("PyTorch does not offer DLPack 1");
-  static thread_local std::string kinds, sizes;  // which keep their memory
+  static thread_local std::pair<std::string, std::string> kept;  // with their memory
+  auto& [kinds, sizes] = kept;
   kinds.clear(), sizes.clear();
   const auto append = [](std::string& bytes, const auto* values, size_t count) {
     bytes.append(reinterpret_cast<const char*>(values), count * sizeof(*values));
   };
   pybind11::list addresses;
-  for (pybind11::handle object : tensors) {
+  const Items tensors(arguments[0]);
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    const pybind11::handle object = tensors[i];
     kinds.push_back(object.is_none());
     if (object.is_none()) continue;
     DLTensor tensor;
@@ -53,26 +60,6 @@ inline pybind11::tuple signature(const pybind11::capsule& exchange, const pybind
     addresses.append(address);
   }
   return pybind11::make_tuple(pybind11::bytes(kinds), pybind11::bytes(sizes), addresses);
-}
-
-// Makes `signature` a function of the tensors alone. pybind11's dispatch would double its time.
-inline pybind11::object signature_function(const pybind11::capsule& exchange) {
-  static constexpr auto call = [](PyObject* exchange, PyObject* tensors) -> PyObject* {
-    try {
-      return signature(pybind11::reinterpret_borrow<pybind11::capsule>(exchange),
-                       pybind11::reinterpret_borrow<pybind11::object>(tensors))
-          .release()
-          .ptr();
-    } catch (pybind11::error_already_set& error) {
-      error.restore();
-    } catch (const std::exception& error) {
-      PyErr_SetString(PyExc_RuntimeError, error.what());
-    }
-    return nullptr;
-  };
-  static PyMethodDef definition = {"signature", call, METH_O, nullptr};
-  return pybind11::reinterpret_steal<pybind11::object>(
-      PyCFunction_New(&definition, exchange.ptr()));
 }
 
 }  // namespace ext

@@ -81,7 +81,7 @@ def test_params_that_do_not_match_the_struct_do_not_compile(mistake, monkeypatch
     ],
 )
 def test_which_tensor_maps_get_blackwells_workaround(element_bytes, sizes, byte_strides, is_small):
-    assert tensor_map(element_bytes, sizes, byte_strides).is_small == is_small
+    assert (tensor_map(element_bytes, sizes, byte_strides).span < 128 * 1024) == is_small
 
 
 def test_a_signature_tells_layouts_apart_but_not_addresses():

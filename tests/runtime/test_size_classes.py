@@ -84,7 +84,7 @@ def test_a_reused_plan_launches_what_a_fresh_one_would(call, generation):
         indices, params = list(map(tape.index, sizes)), launch.params.compile(tape)
 
         def run(stream, values, addresses, floats):
-            filled = params.filled(values, range(len(addresses)), floats)
+            filled = params.filled(values, [*range(len(addresses))], floats)
             value_at = memoryview(values).cast("q")
             launched.append((launch.source, filled, [value_at[i] for i in indices]))
 

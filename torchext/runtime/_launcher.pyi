@@ -48,7 +48,7 @@ class TensorMap:
         sizes: Sequence[int],
         byte_strides: Sequence[int],
         box: Sequence[int],
-        is_small: bool,
+        span: int,
     ) -> None: ...
 
 class Parameter:
@@ -69,6 +69,7 @@ class Launch:
         threads: int,
         parameter: Parameter,
         tensor_maps: Sequence[TensorMap],
+        starts_early: bool,
     ) -> None: ...
     def run(
         self, stream: int, values: bytes, addresses: Sequence[int], floats: Sequence[float]

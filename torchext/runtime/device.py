@@ -44,6 +44,10 @@ class Gpu:
         """Whether the kernels' speed is known on its generation."""
         return self.capability == (9, 0) and not self.obstacle
 
+    @property
+    def has_dependent_launch(self) -> bool:
+        return self.capability >= (9, 0)
+
     @functools.cached_property
     def limitation(self) -> str | None:
         """Why it can run none of the kernels, or None."""

@@ -45,7 +45,7 @@ def prepare(launch: Launch, tape: Tape, device: int) -> _launcher.Launch:
             sizes=list(map(tape.index, each.sizes)),
             byte_strides=list(map(tape.index, each.byte_strides)),
             box=list(map(tape.index, each.box)),
-            is_small=each.is_small,
+            span=tape.index(each.span),
         )
         for offset, each in launch.params.tensor_maps.items()
     ]
@@ -55,11 +55,23 @@ def prepare(launch: Launch, tape: Tape, device: int) -> _launcher.Launch:
         threads=launch.grid.threads,
         parameter=launch.params.compile(tape),
         tensor_maps=tensor_maps,
+        starts_early=launch.starts_early,
     )
 
 
+_LEGACY_STREAM, _PER_THREAD_STREAM = 1, 2  # CUDA's handles
+
+
 def current_stream(device: int) -> int:
-    return torch_private.current_raw_stream(device)
+    """Returns the handle of the stream to launch on.
+
+    PyTorch's allocator takes all threads' default streams for one, and would hand a workspace to
+    another thread while a kernel still uses it. The legacy stream is ordered with all of them.
+    """
+    stream = torch_private.current_raw_stream(device)
+    if stream == _PER_THREAD_STREAM and _launcher.stream_identity(device, stream) is not None:
+        return _LEGACY_STREAM
+    return stream
 
 
 def empty(
@@ -76,8 +88,6 @@ signature = _launcher.signature_function(torch_private.dlpack_exchange_api)
 
 _COUNTERS_OF_A_STREAM = 4096
 _spare_counters: dict[int, list[int]] = collections.defaultdict(list)  # by device
-
-
 _stream_counters: dict[tuple[int, int], int] = {}  # by device and the stream's identity
 
 
@@ -107,7 +117,7 @@ def work_counter(device: int, stream: int) -> tuple[int, torch.Tensor | None]:
 
 class ReadyPlan(NamedTuple):
     device: int
-    launches: list[_launcher.Launch]
+    launches: list[Callable[..., None]]  # each one's `run`
     buffers: list[tuple[torch.dtype, bool]]  # each one's type, and whether it is zeroed
     results: Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]  # picks them from those
     uses_work_counter: bool
@@ -127,7 +137,7 @@ def make_ready(plan: Plan, tape: Tape) -> tuple[_launcher.Formulas, ReadyPlan]:
     prepared = [(each, ready) for each, ready in prepared if each.grid.ctas > 0]
     ready = ReadyPlan(
         device=plan.device.index,
-        launches=[ready for _, ready in prepared],
+        launches=[ready.run for _, ready in prepared],
         buffers=[(buffer.meta.dtype, buffer.zeroed) for buffer in plan.buffers],
         results=_picker([Pointer.to(each).slot - plan.first_buffer_slot for each in plan.results]),
         uses_work_counter=any(each.params.uses_work_counter for each, _ in prepared),
@@ -174,5 +184,5 @@ def run(
         addresses.append((buffer.zero_() if zeroed else buffer).data_ptr())
         at += 2
     for launch in launches:
-        launch.run(stream, values, addresses, floats)
+        launch(stream, values, addresses, floats)
     return results(buffers)

@@ -6,14 +6,14 @@ from typing import Any, TypeVar
 
 import torch
 
-from torchext.runtime.torch_private import is_dynamo_loaded, mark_constant_result
+from torchext.runtime import torch_private
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def assume_constant_result(function: _Function) -> _Function:
     """Has Dynamo call the function while it traces, and keep the result."""
-    mark_constant_result(function)
+    torch_private.mark_constant_result(function)
     return function
 
 
@@ -23,9 +23,9 @@ def never_traced(function: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(function)
     def call(*args: Any) -> Any:
+        if not torch.compiler.is_dynamo_compiling() and torch_private.frame_hook() is None:
+            return function(*args)
         if not disabled:
-            if not is_dynamo_loaded():
-                return function(*args)
             disabled.append(torch.compiler.disable(function))
         return disabled[0](*args)
 

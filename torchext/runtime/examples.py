@@ -13,6 +13,8 @@ _LEAST_ROW = 0.01  # of the mean row's norm; a smaller row's error is measured a
 
 
 def _error(found: Tensor, expected: Tensor, is_exact: bool) -> float:
+    if found.numel() == expected.numel() == 0:  # a result that was not asked for
+        return 0.0
     if is_exact:
         ours, right = (each.contiguous().view(torch.uint8) for each in (found, expected))
         return (ours != right).double().mean().item()

@@ -78,6 +78,10 @@ class Kernel(abc.ABC):
         """Returns the name that profilers show."""
         return self.name
 
+    def is_independent(self) -> bool:
+        """Says whether it may run beside the plan's previous launch (csrc/common/launch.cuh)."""
+        return False
+
     def instantiation(self) -> str:
         """Returns the C++ type to run."""
         return f"{self.struct}<Config>" if self.config() else self.struct

@@ -62,13 +62,13 @@ class TensorMap:
     box: tuple[int, ...]
 
     @property
-    def is_small(self) -> bool:
-        """Whether it spans under 128 KiB. Such a map needs NVIDIA's workaround on Blackwell."""
+    def span(self) -> int:
+        """Counts the bytes that it spans. A small map needs NVIDIA's workaround on Blackwell."""
         is_nibbles = self.element_bytes == PADDED_NIBBLES
         row = self.sizes[0] // 2 if is_nibbles else self.sizes[0] * self.element_bytes
         outer = zip(self.sizes[1:], self.byte_strides, strict=True)
         span = row + sum((size - 1) * stride for size, stride in outer)
-        return span + minimum(self.base.offset, 0) < 128 * 1024  # it may start before its tensor
+        return span + minimum(self.base.offset, 0)  # it may start before its tensor
 
 
 Leaf: TypeAlias = int | float | I64 | U32 | FloatArgument | Pointer | TensorMeta | TensorMap | None

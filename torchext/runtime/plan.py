@@ -19,6 +19,7 @@ class Launch(NamedTuple):
     source: KernelSource
     grid: Grid
     params: Layout
+    starts_early: bool = False  # the kernel itself then waits for the one before it
 
 
 class Buffer(NamedTuple):
@@ -43,14 +44,17 @@ def _source(kernel: Kernel, grid: Grid, params: Layout, target: str) -> KernelSo
     if grid.shared_bytes:
         config = config | {"kSharedBytes": grid.shared_bytes}
     cluster = f" __cluster_dims__({grid.cluster})" if grid.cluster > 1 else ""
+    run = "run_beside_previous" if kernel.is_independent() else "run_after_previous"
+    run += f"<Kernel{''.join(f', {offset}' for offset in params.tensor_maps)}>"
     code = (
-        f'#include "common/params.cuh"\n#include "{kernel.header}"\nusing namespace ext;\n'
+        f'#include "common/launch.cuh"\n#include "common/params.cuh"\n'
+        f'#include "{kernel.header}"\nusing namespace ext;\n'
         f"{kernel.definitions()}{_config_struct(config)}"
         f"using Kernel = {kernel.instantiation()};\nusing Params = Kernel::Params;\n"
         f"{params.assertions()}"
         'extern "C" __global__ void '
         f"__launch_bounds__({grid.threads}, {grid.ctas_per_sm}){cluster}\n"
-        f"{kernel.symbol()}(const __grid_constant__ Params params) {{ Kernel::run(params); }}\n"
+        f"{kernel.symbol()}(const __grid_constant__ Params params) {{ {run}(params); }}\n"
     )
     launch = {"threads": grid.threads, "cluster": grid.cluster, "ctas_per_sm": grid.ctas_per_sm}
     return KernelSource(
@@ -92,5 +96,6 @@ class Plan:
                 f"the tensors are too large: {kernel.name} would need {grid.ctas} CTAs, and a "
                 "launch has fewer than 2**31"
             )
-        self.launches.append(Launch(_source(kernel, grid, params, self.gpu.target), grid, params))
+        source = _source(kernel, grid, params, self.gpu.target)
+        self.launches.append(Launch(source, grid, params, self.gpu.has_dependent_launch))
         self.kernels.append(type(kernel))

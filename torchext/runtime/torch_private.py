@@ -40,6 +40,7 @@ NAMES = {
     "enable_python_dispatcher": "torch._dispatch.python:enable_python_dispatcher",
     "enter_autocast": "torch.amp.autocast_mode:_enter_autocast",
     "exit_autocast": "torch.amp.autocast_mode:_exit_autocast",
+    "frame_hook": "torch._C:_dynamo.eval_frame.get_eval_frame_callback",
     "jagged_view": "torch.nested._internal.nested_tensor:nested_view_from_values_offsets",
     "set_grad_enabled": "torch._C:_set_grad_enabled",
     "unset_fake_temporarily": "torch._subclasses.fake_tensor:unset_fake_temporarily",
@@ -165,10 +166,6 @@ def is_compiled_function(function: Any) -> bool:
 
 def mark_constant_result(function: Any) -> None:
     function._dynamo_marked_constant = True
-
-
-def is_dynamo_loaded() -> bool:
-    return "torch._dynamo" in sys.modules
 
 
 def reset_cuda_graph_trees() -> None:

@@ -62,8 +62,16 @@ Action nanosleep(Decoder& d) {
   return do_nothing();
 }
 
-const Family kControl = {{"mov", mov},   {"selp", selp},  {"bra", bra},   {"brx.idx", brx},
-                         {"ret", leave}, {"exit", leave}, {"trap", trap}, {"nanosleep", nanosleep}};
+// Launches run one after the other here.
+Action griddepcontrol(Decoder& d) {
+  d.check(d.take("wait") || d.take("launch_dependents"), "it has no action");
+  return do_nothing();
+}
+
+const Family kControl = {
+    {"mov", mov},     {"selp", selp},           {"bra", bra},
+    {"brx.idx", brx}, {"ret", leave},           {"exit", leave},
+    {"trap", trap},   {"nanosleep", nanosleep}, {"griddepcontrol", griddepcontrol}};
 
 }  // namespace
 }  // namespace sim

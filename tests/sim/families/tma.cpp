@@ -88,6 +88,10 @@ Transfer tensor_transfer(Warp& warp, const Address& address, int lane, Use use) 
       transfer.pieces.push_back({transfer.size(), data, bytes});
     }
   }
+  // On an H100, such a load faults if the map's own address is not mapped.
+  const auto is_empty = [](const Piece& piece) { return piece.bytes == 0; };
+  if (use == Use::kRead && std::ranges::all_of(transfer.pieces, is_empty))
+    warp.global(map.address, 1, 1, use);
   return transfer;
 }
 
