@@ -12,6 +12,7 @@ from torchext.gemm.api import mx_grouped_mm
 from torchext.gemm.quantized_linear import QuantizedLinear
 from torchext.integrations import flash_registry as _flash_registry  # noqa: F401
 from torchext.integrations import register_when_imported as _register_when_imported
+from torchext.moe import composite as _composite  # noqa: F401
 from torchext.moe.api import moe
 from torchext.moe.experts import MXExperts
 from torchext.moe.quantized_experts import QuantizedExperts

@@ -17,7 +17,17 @@ struct alignas(16) BackwardStep {
   Sequence<Config> sequence;
 };
 
-// The steps of one tile, head by head and last to first. It is plain data, alike in all lanes.
+// The steps of one tile. It is plain data, alike in all lanes.
+//
+// The tiles that share queries should pass each at about the same time, or else Q, dO and dQ's
+// accumulator leave L2 in between. So the order depends on the tile:
+//
+// - One that sees the last queries goes block by block, and within a block head by head. Tiles that
+//   start together then keep in step, if they take the last block first.
+// - In a section that outnumbers the CTAs, tiles start one after the other: under a causal mask,
+//   each about when those before it reach its first block. So they take that first.
+// - Any other, as under a window, lags its neighbour by a block or two. It goes head by head, so
+//   that this takes the least time.
 template <class Config, int Rows, int Columns, bool KvStationary>
 class BackwardBlockIterator {
  public:
@@ -26,69 +36,100 @@ class BackwardBlockIterator {
   EXT_DEVICE BackwardBlockIterator(const AttentionSizes& sizes, const Extras<Config>& extras,
                                    const typename Config::Scheduler& scheduler, u32 index) {
     const u32 group = sizes.heads_per_kv_head;
-    const auto [tile, sequence] =
+    const auto [tile, sequence, section_tiles] =
         scheduler.template locate<Rows, KvStationary>(index, sizes, extras);
     step.flags = Step::kBoundary | Step::kNewHead | Step::kEmpty;
+    if (KvStationary && index >= gridDim.x && section_tiles > gridDim.x)
+      step.flags |= Step::kAscends;
     step.row_start = tile.q_start;
     step.column_start =
         KvStationary ? sequence.query_end(sizes) : sequence.keys_and_padding(sizes, 0).end;
     step.batch = tile.batch;
-    step.head = head_ = KvStationary ? tile.head * group + sequence.head_split : tile.head;
+    step.head = KvStationary ? tile.head * group + sequence.head_split : tile.head;
     step.kv_head = KvStationary ? tile.head : tile.head / group;
     step.sequence = sequence;
   }
 
-  // Moves `step` on, examining 32 blocks at a time. False, with `step` as it was, if none is left.
+  // Moves `step` on, examining 32 candidates at a time. False, with `step` as it was, if none is
+  // left.
   template <class Source>
   EXT_DEVICE bool advance(const AttentionSizes& sizes, const Source& source) {
     const int start = step.row_start;
-    const Sequence<Config> sequence = step.sequence;
-    const int origin = KvStationary ? sequence.query_begin() : 0;  // of the blocks
+    // For queries that is cheap, and spares the scheduler's few registers.
+    if (examined_ == 0 || !KvStationary) find_candidates(sizes, source);
     while (waiting_ == 0) {
-      const KeyRange keys = keys_seen_by<Rows, Columns>(sizes, sequence, start);
-      int first = keys.begin, end = keys.end;
-      if (KvStationary) {
-        first = sequence.first_seeing(start) - origin;
-        end = sequence.end_seeing(sizes, start + Rows - 1) - origin;
-        if (first < end) sequence.template keep_own_blocks<Columns>(first, end);
-        if (start >= sequence.length || first >= end) end = 0;
-      }
-      if (top_ < 0) {
-        top_ = (end + Columns - 1) / Columns;
-      } else if ((top_ -= 32) <= first / Columns) {
-        if (!KvStationary || !next_head(sizes)) return false;
-        top_ = (end + Columns - 1) / Columns;
-      }
-      const int block = top_ - 1 - threadIdx.x % 32, column = origin + block * Columns;
-      const BlockState state = block < first / Columns ? kMaskedOut
-                               : KvStationary          ? source.at(step.batch, head_, column, start)
-                                              : source.at(step.batch, head_, start, column);
+      const u32 count = blocks_ * heads(sizes);
+      if (examined_ >= count) return false;
+      const u32 i = examined_ + threadIdx.x % 32;
+      const auto [column, head] = candidate(sizes, i);
+      const BlockState state = i >= count     ? kMaskedOut
+                               : KvStationary ? source.at(step.batch, head, column, start)
+                                              : source.at(step.batch, head, start, column);
       waiting_ = __ballot_sync(kAllLanes, state != kMaskedOut);
       partial_ = __ballot_sync(kAllLanes, state == kPartial);
+      examined_ += 32;
     }
-    const int lane = __ffs(waiting_) - 1, column = origin + (top_ - 1 - lane) * Columns;
+    const int lane = __ffs(waiting_) - 1;
     waiting_ &= waiting_ - 1;
+    const auto [column, head] = candidate(sizes, examined_ - 32 + lane);
     const int q = KvStationary ? column : start, kv = KvStationary ? start : column;
     constexpr int kQueries = KvStationary ? Columns : Rows, kKeys = KvStationary ? Rows : Columns;
     const bool is_first = step.flags & Step::kEmpty;
     const bool is_boundary =
-        q + kQueries > sequence.query_end(sizes) || sequence.cuts(q, kQueries, kv, kKeys);
-    step.flags = (is_boundary ? Step::kBoundary : 0) |
+        q + kQueries > step.sequence.query_end(sizes) || step.sequence.cuts(q, kQueries, kv, kKeys);
+    step.flags = (step.flags & (Step::kAscends | Step::kByHeads)) |
+                 (is_boundary ? Step::kBoundary : 0) |
                  (partial_ >> lane & 1 ? Step::kNeedsMask : 0) |
-                 (is_first || head_ != step.head ? Step::kNewHead : 0);
-    step.column_start = column, step.head = head_;
+                 (is_first || head != step.head ? Step::kNewHead : 0);
+    step.column_start = column, step.head = head;
     return true;
   }
 
  private:
-  EXT_DEVICE bool next_head(const AttentionSizes& sizes) {
-    head_ += step.sequence.head_splits;
-    const int end = (step.kv_head + 1) * sizes.heads_per_kv_head;
-    return Config::kSplit ? head_ < end : head_ != end;
+  // The candidates are the blocks between the diagonals, each for every head of the tile.
+  template <class Source>
+  EXT_DEVICE void find_candidates(const AttentionSizes& sizes, const Source& source) {
+    const Sequence<Config>& sequence = step.sequence;
+    const int start = step.row_start;
+    const int origin = KvStationary ? sequence.query_begin() : 0;  // of the blocks
+    const KeyRange keys = keys_seen_by<Rows, Columns>(sizes, sequence, start);
+    int first = keys.begin, end = keys.end;
+    if (KvStationary) {
+      first = sequence.first_seeing(start) - origin;
+      end = sequence.end_seeing(sizes, start + Rows - 1) - origin;
+      if (first < end) sequence.template keep_own_blocks<Columns>(first, end);
+      if (start >= sequence.length || first >= end) end = 0;
+    }
+    const int lowest = first / Columns, highest = (end + Columns - 1) / Columns - 1;
+    blocks_ = max(highest + 1 - lowest, 0);
+    if (KvStationary && blocks_ > 0) {
+      const bool sees_last =
+          sequence.end_seeing(sizes, start + Rows - 1) == sequence.query_end(sizes) &&
+          source.at(step.batch, step.head, origin + highest * Columns, start) != kMaskedOut;
+      if (!sees_last) step.flags = (step.flags & ~Step::kAscends) | Step::kByHeads;
+    }
+    first_column_ = origin + (step.flags & Step::kAscends ? lowest : highest) * Columns;
   }
 
-  int head_, top_ = -1;  // lane i examined block top_ - 1 - i
-  u32 waiting_ = 0, partial_ = 0;
+  EXT_DEVICE u32 heads(const AttentionSizes& sizes) const {
+    const u32 others = sizes.heads_per_kv_head - 1 - step.sequence.head_split;
+    return KvStationary ? others / step.sequence.head_splits + 1 : 1;
+  }
+
+  // Returns its first column and its head.
+  EXT_DEVICE int2 candidate(const AttentionSizes& sizes, u32 i) const {
+    if (!KvStationary) return {first_column_ - int(i) * Columns, step.head};
+    const bool by_heads = step.flags & Step::kByHeads;
+    const u32 inner = by_heads ? blocks_ : heads(sizes);
+    const int block = by_heads ? i % inner : i / inner, within = by_heads ? i / inner : i % inner;
+    const int first_head = step.kv_head * sizes.heads_per_kv_head + step.sequence.head_split;
+    return {first_column_ + block * (step.flags & Step::kAscends ? Columns : -Columns),
+            first_head + within * step.sequence.head_splits};
+  }
+
+  int first_column_;
+  u32 blocks_;
+  u32 examined_ = 0, waiting_ = 0, partial_ = 0;
 };
 
 }  // namespace ext

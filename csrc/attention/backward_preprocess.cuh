@@ -1,4 +1,4 @@
-// Before the backward passes: writes each query's QueryStats, and clears its dQ and row maximum.
+// Before the backward passes: writes each query's QueryStats, and clears what the passes add to.
 #pragma once
 
 #include "attention/dq_accumulator.cuh"
@@ -16,17 +16,22 @@ struct BackwardPreprocess {
     const float *lse, *d_lse;  // contiguous; d_lse may be null
     QueryStats* stats;
     float* row_maxima;
-    u32* far_flag;
+    BackwardControl* control;
     float4* dq_acc;
+    float4* dkv_acc;  // that splits add to
+    i64 dkv_vectors;
+    int dq_acc_dim;
     float* deltas;  // like lse, for the sinks' gradient; may be null
     typename Config::QueryBlocks blocks;
-    int dim, dq_acc_dim;
+    int dim;
     float lse_scale;
   };
 
   static EXT_DEVICE void run(const Params& p) {
     const QueryBlock block = p.blocks.template of_cta<32>();
     const int row = threadIdx.x / 8, part = threadIdx.x % 8, q = block.first + row;
+    for (i64 i = blockIdx.x * 256ll + threadIdx.x; i < p.dkv_vectors; i += gridDim.x * 256ll)
+      p.dkv_acc[i] = {};
     if (block.padded_rows == 0) return;
     const bool exists = q < block.end;
     const auto vector = [&](const RowInput& rows, int column) {
@@ -55,11 +60,16 @@ struct BackwardPreprocess {
     sum = quad_sum(sum);
     sum += __shfl_xor_sync(kAllLanes, sum, 4);
     if (part > 0 || row >= block.padded_rows) return;
-    if (blockIdx.x == 0 && threadIdx.x == 0) *p.far_flag = 0;
+    if (blockIdx.x == 0 && threadIdx.x == 0) {
+      for (u32& counter : p.control->tile_counters) counter = 0;
+      p.control->far_flag = 0;
+    }
     p.row_maxima[block.first_padded + row] = 0.f;
     const bool sees_nothing = lse == -infinity();
-    p.stats[block.first_padded + row] =
+    const QueryStats stats =
         sees_nothing ? QueryStats{lse, 0.f} : QueryStats{-lse * p.lse_scale, d_lse - sum};
+    p.stats[block.first_padded + row] = stats;
+    if (is_far<Element>(stats)) p.control->far_hint = BackwardControl::kMayBeFar;
     if (p.deltas && exists) p.deltas[at] = sees_nothing ? 0.f : sum - d_lse;
   }
 };

@@ -178,8 +178,9 @@ struct Step {
   static constexpr u32 kEnd = 16;       // no work: this CTA has finished
   // In the backward only:
   static constexpr u32 kNewHead = 32;
-  static constexpr u32 kEmpty = 64;  // the only step of a tile that sees nothing
-  static constexpr u32 kFar = 128;   // some rows of the call have row_maxima
+  static constexpr u32 kEmpty = 64;                     // the only step of a tile that sees nothing
+  static constexpr u32 kFar = 128;                      // some rows of the call have row_maxima
+  static constexpr u32 kAscends = 256, kByHeads = 512;  // its tile's order
 };
 
 // One block of keys for one tile of queries.
@@ -192,12 +193,13 @@ struct alignas(16) ForwardStep {
 };
 
 // Calls publish(step) for every step of one tile. A tile that sees nothing gets one step beyond the
-// last key, so that its zeros are written like any other result.
-template <int Rows, int Keys, class Config, class Blocks, class Publish>
+// last key, so that its zeros are written like any other result. `blocks` may be made for
+// taller tiles.
+template <int Rows, int Keys, int BlockRows = Rows, class Config, class Blocks, class Publish>
 EXT_DEVICE void schedule_tile(const AttentionSizes& sizes, const Sequence<Config>& sequence,
                               const Blocks& blocks, QueryTile tile, Publish publish) {
   const KeyRange keys = keys_seen_by<Rows, Keys>(sizes, sequence, tile.q_start);
-  BlockIterator iterator(blocks.template open<Rows, Keys>(tile, keys.end), keys);
+  BlockIterator iterator(blocks.template open<BlockRows, Keys>(tile, keys.end), keys);
   KeyBlock block = iterator.next();
   if (block.state == kMaskedOut)
     block = {(sequence.keys_and_padding(sizes, 0).end + Keys - 1) / Keys * Keys, kFull};
@@ -212,14 +214,15 @@ EXT_DEVICE void schedule_tile(const AttentionSizes& sizes, const Sequence<Config
 }
 
 // The same for each tile that a persistent CTA claims, and then for the end.
-template <int Rows, int Keys, class Config, class Params, class Publish>
+template <int Rows, int Keys, class Config, int BlockRows = Rows, class Params, class Publish>
 EXT_DEVICE void schedule_own_tiles(const Params& params, Publish publish) {
   const auto& scheduler = params.scheduler;
   for (u32 index = blockIdx.x; index < scheduler.count();
        index = claim_tile(scheduler.counter, scheduler.count())) {
-    const auto [tile, sequence] =
+    const auto located =
         scheduler.template locate<Rows, /*ByKeys=*/false>(index, params.sizes, params.extras);
-    schedule_tile<Rows, Keys>(params.sizes, sequence, params.blocks, tile, publish);
+    schedule_tile<Rows, Keys, BlockRows>(params.sizes, located.sequence, params.blocks,
+                                         located.tile, publish);
   }
   publish(ForwardStep<Config>{Step::kEnd});
 }

@@ -48,7 +48,7 @@ EXT_DEVICE RowPair store_totals(const AttentionOutput& output, const AttentionSi
 }
 
 // As store_rows, for one split in fp32. `output` has its strides in floats.
-template <int Dim, int RowDim, int Columns>
+template <bool Adds, int Dim, int RowDim, int Columns>
 EXT_DEVICE void store_split_rows(const RowOutput& output, StoredRows rows, int head, int first_row,
                                  Fragment<Columns>& acc, RowPair factors, int first_column) {
   const RowTensor<float> splits = {reinterpret_cast<float*>(output.data), output.batch_stride,
@@ -57,14 +57,19 @@ EXT_DEVICE void store_split_rows(const RowOutput& output, StoredRows rows, int h
 #pragma unroll
   for (int row = 0; row < 2; ++row) {
     const int position = first_row + Fragment<Columns>::row_offset(row);
-    const int offset = rows.split * RowDim + first_column + own_column;
+    const int offset = (Adds ? 0 : rows.split * RowDim) + first_column + own_column;
     float* target = splits.row(rows.batch, head, position) + offset;
 #pragma unroll
     for (int column = 0; column < Dim; column += 8) {
       const int left = position < rows.end ? Dim - column - own_column : 0;
       const float2 pair = {acc.at(row, column / 4) * factors.of[row],
                            acc.at(row, column / 4 + 1) * factors.of[row]};
-      if constexpr (RowDim % 2 == 0) {
+      if constexpr (Adds && RowDim % 2 == 0 && kHasVectorAtomics) {
+        add_to_global_if(left > 0, target + column, pair);
+      } else if constexpr (Adds) {
+        add_to_global_if(left > 0, target + column, pair.x);
+        add_to_global_if(left > 1, target + column + 1, pair.y);
+      } else if constexpr (RowDim % 2 == 0) {
         store_8_bytes_if(left > 0, target + column, pair);
       } else {
         if (left > 0) target[column] = pair.x;
@@ -115,7 +120,8 @@ template <class Config, class Element, int Dim, int RowDim = Dim, int Columns>
 EXT_DEVICE void store_results(RowOutput output, StoredRows rows, int head, int first_row,
                               Fragment<Columns>& acc, RowPair factors, int column = 0) {
   if constexpr (Config::kSplit) {
-    store_split_rows<Dim, RowDim>(output, rows, head, first_row, acc, factors, column);
+    store_split_rows<Config::kAddsSplits, Dim, RowDim>(output, rows, head, first_row, acc, factors,
+                                                       column);
   } else {
     output.data += column;
     store_rows<Element, Dim, RowDim>(output, rows, head, first_row, acc, factors);

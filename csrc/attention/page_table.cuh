@@ -17,11 +17,26 @@ struct PageTable {
   i64 row_stride, column_stride;
   u32 page_size, pages;
 
+  // An entry that may still be on its way from memory.
+  struct LookUp {
+    Entry page;
+    int row;
+  };
+
   // Keys outside [begin, end) have no slot, and their entries are not read.
-  EXT_DEVICE CacheSlot find(int sequence, int key, int begin, int end) const {
+  EXT_DEVICE LookUp look_up(int sequence, int key, int begin, int end) const {
     if (key < begin || key >= end) return {CacheSlot::kNoPage, 0};
-    const i64 page = read(data + sequence * row_stride + key / page_size * column_stride);
-    return {page < 0 || page >= pages ? CacheSlot::kNoPage : int(page), int(key % page_size)};
+    return {read(data + sequence * row_stride + key / page_size * column_stride),
+            int(key % page_size)};
+  }
+
+  EXT_DEVICE CacheSlot checked(LookUp found) const {
+    return {found.page < 0 || found.page >= pages ? CacheSlot::kNoPage : int(found.page),
+            found.row};
+  }
+
+  EXT_DEVICE CacheSlot find(int sequence, int key, int begin, int end) const {
+    return checked(look_up(sequence, key, begin, end));
   }
 };
 

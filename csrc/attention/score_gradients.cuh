@@ -15,6 +15,25 @@ struct alignas(8) QueryStats {
   float offset, minus_delta;
 };
 
+// Whether a row's lse is too large to hold its statistics. Up to that, lse's error in a probability
+// is below the probability's own rounding.
+template <class Element>
+EXT_DEVICE bool is_far(QueryStats stats) {
+  return fabsf(stats.offset) > (Element::kIsBfloat ? 8192.f : 1024.f) &&
+         stats.offset != -infinity();
+}
+
+// What the launches of one backward tell each other. backward_preprocess.cuh starts it.
+struct BackwardControl {
+  // `far_hint` gets this value if a row is far. No launch could clear it first, so it may also have
+  // it by chance. That only costs a look at every row.
+  static constexpr u32 kMayBeFar = 0x5fa2c0de;
+
+  u32 tile_counters[3];  // one for each pass, since passes overlap
+  u32 far_flag;          // Step::kFar if some rows have row_maxima
+  u32 far_hint;
+};
+
 // What every backward kernel takes.
 template <class Config>
 struct BackwardInputs {
@@ -22,7 +41,7 @@ struct BackwardInputs {
   Extras<Config> extras;
   QueryStats* stats;  // [batch, heads, padded_q_len]
   float* row_maxima;  // likewise. Zero, but for far rows: see sm80/row_statistics.cuh
-  u32* far_flag;      // Step::kFar if there are any
+  BackwardControl* control;
   int padded_q_len;
   float scale, log2_scale;
   typename Config::ModArgs mod_args;

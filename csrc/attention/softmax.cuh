@@ -48,13 +48,17 @@ class OnlineSoftmax {
   // Returns the factors for whatever has been accumulated from earlier probabilities.
   template <int Columns>
   EXT_DEVICE RowPair rescale(Fragment<Columns>& scores) {
-    return rescale(scores, [&](int row) {
-      return quad_max(tree_max<Columns / 4>([&](int i) { return scores.at(row, i); }));
-    });
+    return rescale(scores, [&](int row) { return largest_of(scores, row); });
+  }
+
+  // Likewise, but it leaves the scores as they are. The block may still need `rescale`.
+  template <int Columns>
+  EXT_DEVICE RowPair raise_maxima(Fragment<Columns>& scores) {
+    return rescale</*MayShift=*/false>(scores, [&](int row) { return largest_of(scores, row); });
   }
 
   // With largest(row) for the largest score of a whole row.
-  template <class Scores, class Largest>
+  template <bool MayShift = true, class Scores, class Largest>
   EXT_DEVICE RowPair rescale(Scores& scores, Largest largest) {
     RowPair factors;
     float finite[Rows];
@@ -72,7 +76,8 @@ class OnlineSoftmax {
     }
     if (__any_sync(kAllLanes, far)) {
       // Fused with a mod's last product, the largest score would not come out as zero.
-      scores.for_each([&](float& score, int row, int) { score = __fsub_rn(score, finite[row]); });
+      if (MayShift)
+        scores.for_each([&](float& score, int row, int) { score = __fsub_rn(score, finite[row]); });
       bias_[0] = bias_[Rows - 1] = kLift;
       far = true;
     }
@@ -125,14 +130,22 @@ class OnlineSoftmax {
     return __any_sync(kAllLanes, !(sums.of[0] <= sum_limit_ && sums.of[1] <= sum_limit_));
   }
 
-  // The same ahead of the probabilities, and for this thread only.
+  // Whether that is likely, ahead of the probabilities.
+  template <int Columns>
+  EXT_DEVICE bool will_need_rescale(Fragment<Columns>& scores) const {
+    return __any_sync(kAllLanes, largest_exponent(scores) > kLikelyTooLarge);
+  }
+
+  // Whether a rescaled block's sums show scores so far apart that the next block may need it.
+  static EXT_DEVICE bool is_widely_spread(RowPair sums) {
+    const auto is_slight = [](float sum) { return sum > 0.f && sum < 0x1p-16f; };
+    return __any_sync(kAllLanes, is_slight(sums.of[0]) || is_slight(sums.of[1]));
+  }
+
+  // For a kernel that always looks at the scores first. Of this thread only.
   template <int Columns>
   EXT_DEVICE bool exceeds_threshold(Fragment<Columns>& scores) const {
-    const auto exponent = [&](int row) {
-      return fmaf(tree_max<Columns / 4>([&](int i) { return scores.at(row, i); }), log2_scale_,
-                  bias_[row]);
-    };
-    return sum_limit_ < 0.f || fmaxf(exponent(0), exponent(1)) > kLargestExponent;
+    return sum_limit_ < 0.f || largest_exponent(scores) > kLargestExponent;
   }
 
   EXT_DEVICE bool exceeds_threshold(float largest) const {
@@ -166,6 +179,7 @@ class OnlineSoftmax {
   // would let a key take all of its row's probability without that probability being 1, which
   // rounds exactly.
   static constexpr float kLargestSum = 2048.f;
+  static constexpr float kLikelyTooLarge = 10.f;  // an exponent, for that limit
   // The exponent of row_max's own probability, and of the largest that may follow it. e4m3 has
   // little room below 1, and ends at 448.
   static constexpr float kLift = sizeof(Element) == 1 ? 8.f : 0.f;
@@ -173,6 +187,20 @@ class OnlineSoftmax {
   // Beyond this, rounding row_max * log2_scale would shift the probabilities, or overflow
   // (finfo.min). row_max is then subtracted from each score first, in every block.
   static constexpr float kFarFromZero = 1024.f;
+
+  template <int Columns>
+  static EXT_DEVICE float largest_of(Fragment<Columns>& scores, int row) {
+    return quad_max(tree_max<Columns / 4>([&](int i) { return scores.at(row, i); }));
+  }
+
+  template <int Columns>
+  EXT_DEVICE float largest_exponent(Fragment<Columns>& scores) const {
+    const auto exponent = [&](int row) {
+      return fmaf(tree_max<Columns / 4>([&](int i) { return scores.at(row, i); }), log2_scale_,
+                  bias_[row]);
+    };
+    return fmaxf(exponent(0), exponent(1));
+  }
 
   template <class Scores, class Keep>
   static EXT_DEVICE RowPair exponentiate(Scores& exponents, Keep keep) {

@@ -15,6 +15,7 @@ template <class Config>
 struct LocatedTile {
   QueryTile tile;  // with ByKeys, its head and its start are those of keys
   Sequence<Config> sequence;
+  u32 section_tiles;
 };
 
 // CTA i starts with tile i and calls this once after each tile. So the counter is incremented
@@ -31,17 +32,21 @@ EXT_DEVICE u32 claim_tile(u32* counter, u32 tiles) {
 // tiles.
 struct TileScheduler {
   u32* counter;  // zero before and after the launch
-  u32 tiles, tiles_per_head, section_heads, last_section_heads;
+  u32 heads, section_heads, tiles, tiles_per_head, last_section_heads;
 
   EXT_DEVICE u32 count() const { return tiles; }
   EXT_DEVICE bool has_tile_for_cta() const { return true; }
 
+  EXT_DEVICE u32 last_section() const { return tiles - last_section_heads * tiles_per_head; }
+  EXT_DEVICE u32 heads_of_section(u32 index) const {
+    return index < last_section() ? section_heads : last_section_heads;
+  }
+
   template <int Rows, bool ByKeys>
-  EXT_DEVICE QueryTile tile_at(u32 index, u32 heads) const {
-    const u32 last_section = tiles - last_section_heads * tiles_per_head;
-    const u32 width = index < last_section ? section_heads : last_section_heads;
+  EXT_DEVICE QueryTile tile_at(u32 index) const {
+    const u32 width = heads_of_section(index);
     const u32 within =
-        index < last_section ? index % (width * tiles_per_head) : index - last_section;
+        index < last_section() ? index % (width * tiles_per_head) : index - last_section();
     const u32 head = (index - within) / tiles_per_head + within % width;
     const u32 ordinal = ByKeys ? within / width : tiles_per_head - 1 - within / width;
     return {int(head / heads), int(head % heads), int(ordinal) * Rows};
@@ -50,17 +55,17 @@ struct TileScheduler {
   template <int Rows, bool ByKeys, class Config>
   EXT_DEVICE LocatedTile<Config> locate(u32 index, const AttentionSizes& sizes,
                                         const Extras<Config>& extras) const {
-    const u32 heads = ByKeys ? u32(sizes.heads) / sizes.heads_per_kv_head : sizes.heads;
-    const QueryTile tile = tile_at<Rows, ByKeys>(index, heads);
-    return {tile, extras.sequence(sizes, tile.batch)};
+    const QueryTile tile = tile_at<Rows, ByKeys>(index);
+    return {tile, extras.sequence(sizes, tile.batch), heads_of_section(index) * tiles_per_head};
   }
 };
 
 // Takes the sequences of a packed batch in the table's order, and the tiles of each as above.
 struct PackedScheduler {
   u32* counter;
+  u32 heads, section_heads;
   TileTable table;
-  u32 heads, section_heads, last_tiles;  // a sequence's last section has at least so many
+  u32 last_tiles;  // a sequence's last section has at least so many
 
   EXT_DEVICE u32 count() const { return table.size() * heads; }
   // The host knows only a bound.
@@ -71,11 +76,15 @@ struct PackedScheduler {
                                         const Extras<Config>& extras) const {
     const TileEntry entry = table.at(index / heads);
     const u32 tiles_per_head = u32((ByKeys ? entry.keys : entry.queries).length + Rows - 1) / Rows;
-    const u32 last_sections = (last_tiles - 1) / (section_heads * tiles_per_head) + 1;
-    const TileScheduler of_sequence = {nullptr, tiles_per_head * heads, tiles_per_head,
-                                       section_heads, min(heads, section_heads * last_sections)};
-    const QueryTile tile =
-        of_sequence.tile_at<Rows, ByKeys>(entry.ordinal * heads + index % heads, heads);
+    // The backward needs L2 most. It leaves levelling out to the shorter sequences that follow.
+    const u32 following = (table.size() - (index / heads - entry.ordinal + tiles_per_head)) * heads;
+    const u32 wanted = ByKeys && following >= 2 * last_tiles ? 1 : last_tiles;
+    const u32 last_sections = (wanted - 1) / (section_heads * tiles_per_head) + 1;
+    const TileScheduler of_sequence = {nullptr,        heads,
+                                       section_heads,  tiles_per_head * heads,
+                                       tiles_per_head, min(heads, section_heads * last_sections)};
+    const u32 within = entry.ordinal * heads + index % heads;
+    const QueryTile tile = of_sequence.tile_at<Rows, ByKeys>(within);
     Sequence<Config> sequence = extras.sequence(sizes, entry.sequence);
     sequence.length = entry.keys.length;
     sequence.first_position = entry.keys.length - entry.queries.length;
@@ -83,7 +92,9 @@ struct PackedScheduler {
     sequence.kv_origin = entry.keys.first;
     sequence.padded_origin = entry.first_in_workspace - sequence.first_position;
     const int start = ByKeys ? tile.q_start : tile.q_start + sequence.first_position;
-    return {{entry.sequence, tile.head, start}, sequence};
+    return {{entry.sequence, tile.head, start},
+            sequence,
+            of_sequence.heads_of_section(within) * tiles_per_head};
   }
 };
 

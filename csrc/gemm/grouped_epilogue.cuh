@@ -37,6 +37,11 @@ struct GroupedProblem {
     return kKGrouped ? tile.group.size() : is_tail(tile) ? 0 : k_size;
   }
 
+  // With kSplitGate, B has all its gate columns first, and TMA loads them in turn with up's.
+  EXT_DEVICE int stored_column(int column) const {
+    return Config::kSplitGate ? column / 2 + column % 2 * (columns / 2) : column;
+  }
+
   // Among the rows of all results.
   EXT_DEVICE i64 first_line(const GroupedTile& tile) const {
     return i64(tile.group.index) * schedule.wgrad_rows + tile.row;
@@ -65,7 +70,7 @@ struct GroupedProblem {
       const auto* own = bias + tile.group.index * bias_strides[0];
       acc.for_each([&](float& sum, int, int i) {
         const int column = min(tile.column + across + acc.column_offset(i), columns - 1);
-        sum += float(own[column * bias_strides[1]]);
+        sum += float(own[stored_column(column) * bias_strides[1]]);
       });
     }
   }

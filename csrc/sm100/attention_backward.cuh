@@ -58,6 +58,9 @@ struct AttentionBackward {
   static_assert(!kFusedDq || (kQkGradient && kColumns == 128 && kQkWidth <= 128),
                 "dQ has a lane for each query, and fits dP's columns");
 
+  // The epilogue has the rest of 192, and needs most where it holds a step's dQ.
+  static constexpr int kSchedulerRegisters = Config::kKvStationary ? 40 : 48;
+
   using Gradients = StepGradients<Config, kDProbsColumn>;
   // A part of 16 queries' dQ, in the order of dq_accumulator.cuh.
   using OutgoingDq = float4[Config::kOutgoingDims * 4];
@@ -67,7 +70,7 @@ struct AttentionBackward {
     typename Producer::QkColumns qk_columns[Config::kStages];
     typename Producer::VColumns v_columns[Config::kVStages];
     Buffers<VRows, kQkGradient * Config::kRowStages> v_rows;
-    Buffers<Tile<kRows, kGradientChunk>, kFusedDq * Gradients::kChunks> d_scores;
+    Buffers<Tile<kRows, 64>, kFusedDq * kColumns / 64> d_scores;
     Buffers<OutgoingDq[2], 4 * kFusedDq> outgoing;
     alignas(16) QueryStats stats[Config::kStages][kColumns];
     BackwardStep<Config> steps[kSteps];
@@ -102,13 +105,13 @@ struct AttentionBackward {
     shared.tmem.allocate();
     __syncthreads();
     if (warp < 4) {
-      setmaxnreg_inc<152>();
+      setmaxnreg_inc<192 - kSchedulerRegisters>();
       Epilogue{params, shared}.run();
     } else if (warp < 12) {
       setmaxnreg_inc<160>();
       find_gradients(params, shared);
     } else {
-      setmaxnreg_dec<40>();
+      setmaxnreg_dec<kSchedulerRegisters>();
       if (warp == 12) Producer::schedule(params, shared);
       if (warp == 13 && elect_one()) Producer::load(params, shared);
       if (warp == 14 && elect_one()) MmaWarp{shared, shared.tmem.first()}.run();
@@ -137,7 +140,7 @@ struct AttentionBackward {
       issue_scores(0, flags, tile);
 #pragma unroll 1
       for (u32 n = 0; !(flags & Step::kEnd); ++n) {
-        if constexpr (kQkGradient) issue_d_probs(n);
+        if constexpr (kQkGradient) issue_d_probs(n, flags);
         shared.scores_pipeline.wait_empty(n + 1);
         if constexpr (kVGradient) issue_v_gradient(n, flags);
         const u32 next = shared.await_step(n + 1).flags;
@@ -147,7 +150,7 @@ struct AttentionBackward {
         if (has_next && scores_first) issue_scores(n + 1, next, tile + is_last);
         if constexpr (kQkGradient) issue_qk_gradient(n, flags);
         tcgen05_commit(shared.qk_pipeline.empty(n));
-        if constexpr (kFusedDq) issue_dq(n);
+        if constexpr (kFusedDq) issue_dq(n, flags);
         if (is_last) {
           tcgen05_commit(shared.row_pipeline.empty(tile));
           tcgen05_commit(shared.acc_pipeline.full(tile++));
@@ -158,14 +161,16 @@ struct AttentionBackward {
       await_last_commit(shared.acc_pipeline, tile);
     }
 
-    // Or else those of single buffers are all computed ahead of the loop, and spill.
-    static EXT_DEVICE u64 anew(u64 descriptor) {
-      return descriptor >> 32 << 32 | u32(opaque(descriptor));
+    // Adds a zero that ptxas cannot see. It would otherwise compute all descriptors of single
+    // buffers ahead of the loop, and spill them.
+    static EXT_DEVICE u64 anew(u64 descriptor, u32 flags) {
+      return descriptor >> 32 << 32 | u32(descriptor) + (flags >> 31);
     }
 
     template <int Dim, class Rows, class Columns>
-    static EXT_DEVICE void multiply(u32 result, const Rows& rows, const Columns& columns) {
-      const u64 a = anew(k_major(rows)), b = anew(k_major(columns));
+    static EXT_DEVICE void multiply(u32 result, const Rows& rows, const Columns& columns,
+                                    u32 flags) {
+      const u64 a = anew(k_major(rows), flags), b = anew(k_major(columns), flags);
       fence_after_barrier();
 #pragma unroll
       for (int i = 0; i < Dim; i += 16) {
@@ -176,7 +181,7 @@ struct AttentionBackward {
 
     template <class Columns>
     static EXT_DEVICE void accumulate(u32 acc, u32 operand, const Columns& columns, u32 flags) {
-      const u64 b = anew(mn_major(columns));
+      const u64 b = anew(mn_major(columns), flags);
       fence_after_barrier();
 #pragma unroll
       for (int i = 0; i < kColumns; i += 16) {
@@ -190,16 +195,16 @@ struct AttentionBackward {
       if (flags & Step::kFirst) shared.row_pipeline.wait_full(its_tile);
       shared.qk_pipeline.wait_full(n);
       multiply<Producer::kQkDim>(tmem, shared.qk_rows[shared.row_pipeline.stage(its_tile)],
-                                 shared.qk_columns[shared.qk_pipeline.stage(n)]);
+                                 shared.qk_columns[shared.qk_pipeline.stage(n)], flags);
       tcgen05_commit(shared.scores_pipeline.full(n));
     }
 
-    EXT_DEVICE void issue_d_probs(u32 n) {
+    EXT_DEVICE void issue_d_probs(u32 n, u32 flags) {
       shared.v_pipeline.wait_full(n);
       if (kDqReplacesDProbs) shared.dq_pipeline.wait_empty(n);
       multiply<Producer::kVDim>(tmem + kDProbsColumn,
                                 shared.v_rows[shared.row_pipeline.stage(tile)],
-                                shared.v_columns[shared.v_pipeline.stage(n)]);
+                                shared.v_columns[shared.v_pipeline.stage(n)], flags);
       tcgen05_commit(shared.d_probs_pipeline.full(n));
       if (!kVGradient) tcgen05_commit(shared.v_pipeline.empty(n));
     }
@@ -218,10 +223,10 @@ struct AttentionBackward {
                  shared.qk_columns[shared.qk_pipeline.stage(n)], flags);
     }
 
-    EXT_DEVICE void issue_dq(u32 n) {
-      const u64 a =
-          anew(with_contiguous_n(shared.d_scores[0].address(0, 0), sizeof(shared.d_scores[0])));
-      const u64 b = anew(mn_major(shared.qk_rows[shared.row_pipeline.stage(tile)]));
+    EXT_DEVICE void issue_dq(u32 n, u32 flags) {
+      const u64 a = anew(
+          with_contiguous_n(shared.d_scores[0].address(0, 0), sizeof(shared.d_scores[0])), flags);
+      const u64 b = anew(mn_major(shared.qk_rows[shared.row_pipeline.stage(tile)]), flags);
       if (!kDqReplacesDProbs) shared.dq_pipeline.wait_empty(n), fence_after_barrier();
 #pragma unroll
       for (int key = 0; key < kRows; key += 16) {

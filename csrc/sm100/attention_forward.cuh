@@ -131,9 +131,6 @@ struct AttentionForward {
     if (!params.scheduler.has_tile_for_cta()) return;
     const int warp = warp_index();
     if (warp == 13 && elect_one()) {
-      prefetch_tensor_map(params.q);
-      prefetch_tensor_map(params.k);
-      prefetch_tensor_map(params.v);
       shared.step_pipeline.init(4 + 4 * kHalves + 2);
       shared.q_pipeline.init(1), shared.k_pipeline.init(1), shared.v_pipeline.init(1);
       shared.scores_pipeline.init(4), shared.acc_pipeline.init(4, 1 + 4);
@@ -164,7 +161,8 @@ struct AttentionForward {
       const u32 slot = shared.step_pipeline.stage(n), lane = threadIdx.x % 32;
       const ForwardStep<Config> own = of_half(params, step, lane % kHalves);
       const MappedRows queries = step.sequence.mapped_queries(params.sizes, batch);
-      if ((step.flags & Step::kFirst) && lane < kHalves)
+      const bool is_outside = Config::kPacked && own.tile.q_start >= step.sequence.length;
+      if ((step.flags & Step::kFirst) && lane < kHalves && !is_outside)
         QkTile::prefetch(params.q, own.tile.q_start + queries.row_shift, head, queries.batch);
       shared.step_pipeline.wait_empty(n);
       if (lane < kHalves) shared.steps[slot][lane] = own;
@@ -204,8 +202,13 @@ struct AttentionForward {
         const int row = step.tile.q_start + queries.row_shift;
         for (int half = 0; half < kHalves && (step.flags & Step::kFirst); ++half, ++halves) {
           shared.q_pipeline.wait_empty(halves);
-          shared.q[halves % kQStages].load(params.q, shared.q_pipeline.full(halves),
-                                           row + kHalf * half, step.tile.head, queries.batch);
+          auto& tile = shared.q[halves % kQStages];
+          Barrier& full = shared.q_pipeline.full(halves);
+          if (Config::kPacked && row + kHalf * half >= params.sizes.q_len) {
+            tile.load_zeros(full);
+          } else {
+            tile.load(params.q, full, row + kHalf * half, step.tile.head, queries.batch);
+          }
         }
       }
       if (kHalves == 1 && n > 0) load_values(params, shared, previous, n - 1);
@@ -224,6 +227,8 @@ struct AttentionForward {
     Barrier& full = shared.k_pipeline.full(n);
     if constexpr (Config::kPaged) {
       shared.pages[n % (2 * kSteps)].load(tile, params.k, full, kv_head);
+    } else if (Config::kPacked && step.kv_start >= step.sequence.length) {
+      tile.load_zeros(full);
     } else {
       tile.load(params.k, full, step.kv_start + keys.row_shift, kv_head, keys.batch);
     }
@@ -238,6 +243,8 @@ struct AttentionForward {
     Barrier& full = shared.v_pipeline.full(n);
     if constexpr (Config::kPaged) {
       shared.pages[n % (2 * kSteps)].load_finite(tile, params.v, full, kv_head, shared.zero_fill);
+    } else if (Config::kPacked && step.kv_start >= step.sequence.length) {
+      tile.load_zeros(full);
     } else {
       shared.zero_fill.template load<Config::kLengths>(tile, params.v, full,
                                                        step.kv_start + keys.row_shift, kv_head,
@@ -364,53 +371,70 @@ struct AttentionForward {
     }
   }
 
+  // The epilogue's warps have few registers. So they keep no more of a step than this, and take
+  // few columns at a time: fewer still of a split, which goes out in fp32.
+  static constexpr int kPart = Config::kSplit ? 16 : 32;
+
+  struct Destination {
+    u16* head;
+    int q_start, q_end, split;
+
+    EXT_DEVICE Destination(const Params& params, const ForwardStep<Config>& step) {
+      const RowOutput& out = params.output.out;
+      const StoredRows queries = step.sequence.queries(params.sizes, step.tile.batch);
+      const i64 offset = queries.batch * out.batch_stride + step.tile.head * out.head_stride;
+      head = out.data + offset * (Config::kSplit ? sizeof(float) / sizeof(u16) : 1);
+      q_start = step.tile.q_start, q_end = queries.end, split = queries.split;
+    }
+  };
+
   static EXT_DEVICE void store(const Params& params, Shared& shared, int warp) {
     for (u32 n = 0, item = 0;; ++n) {
       const ForwardStep<Config>& step = shared.await_step(n);
       const u32 flags = __shfl_sync(kAllLanes, step.flags, 0);
       if (flags & Step::kEnd) break;
-      // Copied, so that the step's addresses need none of these warps' few registers meanwhile.
-      const QueryTile tile = step.tile;
-      const StoredRows queries = step.sequence.queries(params.sizes, tile.batch);
+      const Destination to(params, step);
       shared.step_pipeline.empty(n).arrive_as_warp();
 #pragma unroll 1
       for (int half = 0; half < kHalves && (flags & Step::kLast); ++half, ++item) {
         shared.acc_pipeline.wait_full(item);
         fence_after_barrier();
-        store_half(params, shared, tile, queries, half, 32 * warp);
+        store_half(params, shared, to, half, 32 * warp);
         hand_over(shared.acc_pipeline.empty(item));
       }
     }
     shared.tmem.free();
   }
 
-  static EXT_DEVICE void store_half(const Params& params, Shared& shared, QueryTile tile,
-                                    StoredRows queries, int half, int first_row) {
-    constexpr int kWholeParts = Config::kVDim / 32, kRest = Config::kVDim % 32;
+  static EXT_DEVICE void store_half(const Params& params, Shared& shared, const Destination& to,
+                                    int half, int first_row) {
+    constexpr int kWholeParts = Config::kVDim / kPart, kRest = Config::kVDim % kPart;
 #pragma unroll 1
     for (int part = 0; part < 2 * kWholeParts; ++part)
-      store_part<32>(params, shared, tile, queries, half, first_row + part % 2 * 16, part / 2 * 32);
+      store_part<kPart>(params, shared, to, half, first_row + part % 2 * 16, part / 2 * kPart);
     if constexpr (kRest > 0) {
 #pragma unroll 1
       for (int row = 0; row < 32; row += 16)
-        store_part<kRest>(params, shared, tile, queries, half, first_row + row, 32 * kWholeParts);
+        store_part<kRest>(params, shared, to, half, first_row + row, kPart * kWholeParts);
     }
   }
 
   // Sixteen rows.
   template <int Columns>
-  static EXT_DEVICE void store_part(const Params& params, Shared& shared, QueryTile tile,
-                                    StoredRows queries, int half, int first_row, int column) {
-    Fragment<32> acc;
+  static EXT_DEVICE void store_part(const Params& params, Shared& shared, const Destination& to,
+                                    int half, int first_row, int column) {
+    Fragment<kPart> acc;
     start_loading(acc, shared.tmem.first() + (first_row << 16) + kAccColumn + 128 * half + column,
                   0);
     const int row = first_row + acc.first_row();
     const RowPair factors = {shared.factors[half][row], shared.factors[half][row + 8]};
     await_loads();
     fence_operand(acc.values);
+    RowOutput out = params.output.out;
+    out.data = to.head;
     store_results<Config, typename Config::Output, Columns, Config::kVDim>(
-        params.output.out, queries, tile.head, tile.q_start + kHalf * half + row, acc, factors,
-        column);
+        out, {/*batch=*/0, to.q_end, to.split}, /*head=*/0, to.q_start + kHalf * half + row, acc,
+        factors, column);
   }
 };
 

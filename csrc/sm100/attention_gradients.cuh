@@ -10,21 +10,21 @@
 
 namespace ext::sm100 {
 
-constexpr int kGradientChunk = 64;  // the columns that a warp takes at a time
-
 // S starts at column 0. `Shared` is that of attention_backward.cuh.
 template <class Config, u32 DProbsColumn>
 class StepGradients {
-  using Arithmetic = ScoreGradients<Config, kGradientChunk>;
+  // The columns that a warp takes at a time. ptxas interleaves all their mods, even into a spill.
+  static constexpr int kChunkColumns = Config::kCostlyScores ? 32 : 64;
+  using Arithmetic = ScoreGradients<Config, kChunkColumns>;
   using Context = typename Arithmetic::Context;
-  using Chunk = Fragment<kGradientChunk>;
-  using Packed = Operand<kGradientChunk>;
+  using Chunk = Fragment<kChunkColumns>;
+  using Packed = Operand<kChunkColumns>;
 
  public:
-  static constexpr int kChunks = Config::kColumns / kGradientChunk;
+  static constexpr int kChunks = Config::kColumns / kChunkColumns;
 
   struct Staged {
-    StagedMods<Config, kGradientChunk> chunks[kChunks];
+    StagedMods<Config, kChunkColumns> chunks[kChunks];
 
     EXT_DEVICE void fill(const typename Config::ModArgs& args, const BackwardStep<Config>& step) {
 #pragma unroll 1
@@ -55,7 +55,7 @@ class StepGradients {
   }
 
   static EXT_DEVICE BackwardStep<Config> at_chunk(BackwardStep<Config> step, int chunk) {
-    step.column_start += kGradientChunk * chunk;
+    step.column_start += kChunkColumns * chunk;
     return step;
   }
 
@@ -76,7 +76,7 @@ class StepGradients {
 #pragma unroll
       for (int i = 0; i < kChunks; ++i) {
         Packed probs;
-        load(factors[i], warp.tmem_ + kGradientChunk * i);
+        load(factors[i], warp.tmem_ + kChunkColumns * i);
         in_context(i, masked_out[i], [&](const Context& at) {
           warp.arithmetic_.subtract_row_maxima(at, flags, factors[i]);
           dropped[i] = warp.arithmetic_.find_probs(at, irregular, factors[i], probs);
@@ -91,7 +91,7 @@ class StepGradients {
         for (int i = 0; i < kChunks; ++i) {
           Chunk d_probs;
           Packed d_scores;
-          load(d_probs, warp.tmem_ + DProbsColumn + kGradientChunk * i);
+          load(d_probs, warp.tmem_ + DProbsColumn + kChunkColumns * i);
           in_context(i, masked_out[i], [&](const Context& at) {
             warp.arithmetic_.find_d_scores(at, irregular, dropped[i], factors[i], d_probs,
                                            d_scores);
@@ -111,8 +111,8 @@ class StepGradients {
         const u64 masked_out = find_masked_out(i);
         Chunk scores, d_probs = {};
         Packed probs, d_scores;
-        load(scores, warp.tmem_ + kGradientChunk * i);
-        if (Config::kQkGradient) load(d_probs, warp.tmem_ + DProbsColumn + kGradientChunk * i);
+        load(scores, warp.tmem_ + kChunkColumns * i);
+        if (Config::kQkGradient) load(d_probs, warp.tmem_ + DProbsColumn + kChunkColumns * i);
         in_context(i, masked_out, [&](const Context& at) {
           warp.arithmetic_.subtract_row_maxima(at, flags, scores);
           warp.arithmetic_.template finish</*HasProbs=*/false>(at, irregular, scores, d_probs,
@@ -142,7 +142,7 @@ class StepGradients {
 
     template <class Use>
     EXT_DEVICE void in_context(int chunk, u64 masked_out, Use use) const {
-      const QueryStats* stats = shared.stats[shared.qk_pipeline.stage(n)] + kGradientChunk * chunk;
+      const QueryStats* stats = shared.stats[shared.qk_pipeline.stage(n)] + kChunkColumns * chunk;
       use({warp.in_, at_chunk(step(), chunk), staged(chunk), stats, first_row(), masked_out});
     }
 
@@ -152,12 +152,19 @@ class StepGradients {
     }
 
     EXT_DEVICE void store_probs(int chunk, const Packed& probs) const {
-      if (Config::kVGradient) start_storing(probs, warp.tmem_ + kGradientChunk / 2 * chunk);
+      if (Config::kVGradient) start_storing(probs, warp.tmem_ + kChunkColumns / 2 * chunk);
     }
 
     EXT_DEVICE void store_d_scores(int chunk, const Packed& d_scores) const {
-      start_storing(d_scores, warp.tmem_ + DProbsColumn + kGradientChunk / 2 * chunk);
-      if constexpr (Config::kFusedDq) shared.d_scores[chunk].store(d_scores, first_row() / 16 * 16);
+      start_storing(d_scores, warp.tmem_ + DProbsColumn + kChunkColumns / 2 * chunk);
+      if constexpr (Config::kFusedDq) {
+        const u32 lane = thread_index() % 32, column = kChunkColumns * chunk;
+        const u32 row = shared.d_scores[column / 64].address(0, first_row() / 16 * 16 + lane % 16);
+        const u32 first = row + (column % 64 / 8 ^ lane / 16 ^ lane % 8) * 16;  // as Tile swizzles
+#pragma unroll
+        for (int i = 0; i < kChunkColumns / 16; ++i)
+          store_matrices(first ^ 32 * i, d_scores.words[i]);
+      }
     }
 
     EXT_DEVICE void hand_over_d_scores() const {

@@ -65,6 +65,11 @@ EXT_DEVICE constexpr u32 packed_mma_descriptor(u32 columns, u32 first_block) {
   return scaled_mma_descriptor<mx::E5M2, mx::E5M2>(columns, first_block);
 }
 
+// Bit 23 is set only for scales in e8m0.
+EXT_DEVICE constexpr u32 nvfp4_mma_descriptor(u32 columns) {
+  return packed_mma_descriptor(columns, /*first_block=*/0) & ~(1 << 23);
+}
+
 EXT_DEVICE constexpr u32 for_pair(u32 descriptor) { return descriptor + (128 / 16 << 24); }
 
 }  // namespace ext::sm100

@@ -2,25 +2,9 @@
 // as the tensor cores over its MMAs, while its FMA units are half idle.
 #pragma once
 
-#include "common/ptx.cuh"
+#include "sm100/ptx.cuh"
 
 namespace ext::sm100 {
-
-EXT_DEVICE float2 fma(float2 a, float2 b, float2 c) {
-  asm("{ .reg .b64 a, b, c; mov.b64 a, {%0, %1}; mov.b64 b, {%2, %3}; mov.b64 c, {%4, %5};"
-      "  fma.rn.f32x2 a, a, b, c; mov.b64 {%0, %1}, a; }"
-      : "+f"(a.x), "+f"(a.y)
-      : "f"(b.x), "f"(b.y), "f"(c.x), "f"(c.y));
-  return a;
-}
-
-EXT_DEVICE float2 multiply(float2 a, float2 b) {
-  asm("{ .reg .b64 a, b; mov.b64 a, {%0, %1}; mov.b64 b, {%2, %3};"
-      "  mul.rn.f32x2 a, a, b; mov.b64 {%0, %1}, a; }"
-      : "+f"(a.x), "+f"(a.y)
-      : "f"(b.x), "f"(b.y));
-  return a;
-}
 
 // For x up to 127. The relative error is below 3e-6, which lse's accuracy needs: a cubic's is 1e-4.
 // Whole numbers are exact, x below -126.5 gives zero, and NaN gives NaN.

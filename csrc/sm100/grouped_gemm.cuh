@@ -6,7 +6,7 @@
 
 namespace ext::sm100 {
 
-template <class Config>
+template <class Config, class Epilogue = ScalingEpilogue<Config>>
 struct GroupedGemm {
   using Tile = PairTile<Config>;
   using Scheduler = PairScheduler<Config, /*TokenStep=*/16>;
@@ -16,6 +16,7 @@ struct GroupedGemm {
   struct Params {
     TensorMap a, b;
     GroupedProblem<Config> problem;
+    Epilogue epilogue;  // if it is M-grouped
   };
 
   struct Stage {
@@ -27,6 +28,7 @@ struct GroupedGemm {
     PairedGemm<Config, GroupedGemm>::take_roles(params);
   }
 
+  static EXT_DEVICE void prepare(u32) {}
   static EXT_DEVICE bool is_loadable(const Tile&) { return true; }
   static EXT_DEVICE bool is_known(const Params&, const Tile&, int, int) { return true; }
 
@@ -36,13 +38,13 @@ struct GroupedGemm {
         kStageK * step + (kKGrouped ? params.problem.schedule.groups.rows - tile.k_size : 0);
     const int cut = kKGrouped ? tile.group.end : 0;
     return 128 *
-           (stage.left.load(kKGrouped ? params.a : params.b, full, tile.own_left(), k,
-                            kKGrouped ? cut : tile.group.index) +
+           (stage.left.template load<Config::kSplitGate>(kKGrouped ? params.a : params.b, full,
+                                                         tile.own_left(), k,
+                                                         kKGrouped ? cut : tile.group.index) +
             stage.right.load(kKGrouped ? params.b : params.a, full, tile.own_right(), k, cut));
   }
 
-  static EXT_DEVICE void multiply(const Params&, const Stage& stage, const Tile& tile, int step,
-                                  u32, u32 acc) {
+  static EXT_DEVICE void multiply(const Stage& stage, const Tile& tile, int step, u32, u32 acc) {
     const u32 descriptor = for_pair(float_mma_descriptor<typename Config::Element>(
         tile.mma_n(), /*has_contiguous_n=*/kKGrouped, /*has_contiguous_m=*/kLeftIsMnMajor));
 #pragma unroll

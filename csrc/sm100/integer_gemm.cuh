@@ -53,8 +53,6 @@ struct IntegerGemm {
     Shared& shared = dynamic_shared<Shared>();
     const int warp = warp_index();
     if (warp == kEpilogueWarps && elect_one()) {
-      prefetch_tensor_map(params.a.map);
-      prefetch_tensor_map(params.b.map);
       shared.operand_pipeline.init(1), shared.acc_pipeline.init(kEpilogueWarps),
           shared.scale_pipeline.init(kEpilogueWarps);
       fence_barrier_init();

@@ -1,18 +1,23 @@
-// Grouped GEMMs of MX operands on Blackwell (paired_gemm.cuh). The tensor cores apply the scales,
-// which reach them as they are stored: a tile of the swizzle goes to shared memory in one copy, and
-// to TMEM in another. A CTA needs the scales of its own left lines, and of all right ones.
+// Grouped GEMMs of block-scaled operands on Blackwell (paired_gemm.cuh): MX, NVFP4, and FP8 weights
+// beside MXFP8 tokens. The tensor cores apply the scales, which reach them as they are stored: a
+// tile of the swizzle goes to shared memory in one copy, and to TMEM in another. A CTA needs the
+// scales of its own left lines, and of all right ones.
 //
-// Two MXFP4 operands stay packed, and go twice as fast. Beside an 8-bit operand, TMA gives each 16
+// Two 4-bit operands stay packed, and go twice as fast. Beside an 8-bit operand, TMA gives each 16
 // nibbles 16 bytes, but only from rows of whole 128s. So a last half step of those comes through a
 // second map, as the upper half of the row's last 128.
+//
+// FP8 weights have their scales in fp32, so the tensor cores get ones. The epilogue applies a row's
+// scale, and promoted_sums.cuh a block's.
 //
 // TMEM columns
 //   0 to 255    the accumulator of even tiles
 //   224 to 479  that of odd tiles
-//   480 to 503  a step's scales. For each 128 of K, four columns of left lines and eight of right
+//   480 to 503  two slots for scales, each with four columns of left lines and eight of right
 #pragma once
 
-#include "sm100/paired_gemm.cuh"
+#include "quant/scaled_formats.cuh"
+#include "sm100/promoted_sums.cuh"
 
 namespace ext::sm100 {
 
@@ -48,7 +53,11 @@ struct MxGemm {
   using Left = typename Config::Left;
   using Right = typename Config::Right;
   static constexpr bool kKGrouped = Config::kKGrouped, kIsPacked = Left::kBits + Right::kBits == 8;
-  static constexpr int kStageK = kIsPacked ? 256 : 128, kScaleSteps = kStageK / 128;
+  static constexpr bool kHasLeftScales = Left::kIsMx || kIsPacked, kPromotes = Left::kHasMantissas;
+  static constexpr int kStageK = kIsPacked ? 256 : 128, kRightParts = kPromotes ? 2 : 1;
+  // A step has four MMAs, and a tile of scales four blocks.
+  static constexpr int kScaleSteps = kStageK / 128 * Right::kScaleWords,
+                       kBlocksPerMma = kScaleSteps;
   static constexpr int kOddAcc = 224, kScaleColumn = 480, kScaleTileBytes = 512;
 
   struct Operand {
@@ -60,16 +69,36 @@ struct MxGemm {
   struct Params {
     Operand left, right;
     GroupedProblem<Config> problem;
+    ScalingEpilogue<Config> epilogue;
+    const u8* step_scales;  // the left operand's, if they are promoted
   };
 
   struct Stage {
     PairOperand<false, 128> left;
-    PairOperand<false, 32> right;
+    PairOperand<false, 32, 128 / kRightParts> right[kRightParts];
     u8 scales[kScaleSteps][3][kScaleTileBytes];
   };
 
   static EXT_DEVICE void run(const Params& params) {
-    PairedGemm<Config, MxGemm>::take_roles(params);
+    if constexpr (kPromotes) {
+      PairedGemm<Config, MxGemm, PromotedSums<Config, MxGemm>>::take_roles(params);
+    } else {
+      PairedGemm<Config, MxGemm>::take_roles(params);
+    }
+  }
+
+  static EXT_DEVICE void prepare(u32 tmem) {
+    if constexpr (!kHasLeftScales) {
+      if (const int warp = warp_index(); warp < 4) {
+        u32 ones[16];
+#pragma unroll
+        for (u32& word : ones) word = 0x7f7f7f7f;
+        store_row<16>(tmem + (warp << 21) + kScaleColumn, ones);
+        await_stores();
+        fence_before_barrier();
+      }
+      sync_cluster</*PublishesStores=*/true>();
+    }
   }
 
   struct ScaleRow {
@@ -89,6 +118,14 @@ struct MxGemm {
     return {row * operand.k_tiles, operand.k_tiles};
   }
 
+  // A left line's scale for the first step, and the distance to the next step's.
+  static constexpr int kStepScaleStride = kScaleTileBytes / sizeof(float);
+  static EXT_DEVICE const float* step_scales(const Params& params, const Tile& tile, int left) {
+    const u32 line = tile.group.index * params.left.line_tiles * 128 + tile.left.first + left;
+    return reinterpret_cast<const float*>(params.step_scales +
+                                          mx::swizzled(line, 0, params.left.k_tiles));
+  }
+
   // A group of K that does not start and end on a block has no scales.
   static EXT_DEVICE bool is_loadable(const Tile& tile) {
     return !kKGrouped || Config::kPadsGroups || (tile.group.start | tile.group.end) % 32 == 0;
@@ -100,7 +137,8 @@ struct MxGemm {
       return row.first_tile + row.tiles <= operand.scale_tiles;
     };
     return !tile.k_size ||
-           (is_loadable(tile) && has_scales(params.left, true, tile.left.first + left) &&
+           (is_loadable(tile) &&
+            (!kHasLeftScales || has_scales(params.left, true, tile.left.first + left)) &&
             has_scales(params.right, false, tile.right.first + right));
   }
 
@@ -126,13 +164,22 @@ struct MxGemm {
     return tile.right.count > 128 ? 2 : 1;
   }
 
+  static EXT_DEVICE Tile part_of(const Tile& tile, int part) {
+    return kRightParts == 1 ? tile : tile.part(128 * part, 128);
+  }
+
   static EXT_DEVICE u32 load(const Params& params, Stage& stage, const Tile& tile, int step,
                              u32 full) {
     u32 bytes = load_data<Left>(stage.left, params.left, tile, tile.own_left(), step,
                                 kKGrouped ? 0 : tile.group.index, full);
-    bytes += load_data<Right>(stage.right, params.right, tile, tile.own_right(), step, 0, full);
 #pragma unroll
-    for (int row = 0; row < 3 && row <= right_scale_rows(tile); ++row) {
+    for (int part = 0; part < kRightParts; ++part) {
+      const Lines lines = part_of(tile, part).own_right();
+      if (128 * part < tile.right.count)
+        bytes += load_data<Right>(stage.right[part], params.right, tile, lines, step, 0, full);
+    }
+#pragma unroll
+    for (int row = !kHasLeftScales; row < 3 && row <= right_scale_rows(tile); ++row) {
       const Operand& operand = row ? params.right : params.left;
       const int line = row ? tile.right.first + 128 * (row - 1) : tile.own_left().first;
       const int first =
@@ -146,30 +193,34 @@ struct MxGemm {
     return bytes;
   }
 
-  static EXT_DEVICE void multiply(const Params&, const Stage& stage, const Tile& tile, int step,
-                                  u32 tmem, u32 acc) {
-    constexpr int kBlocksPerMma = kScaleSteps;
-    const auto scale_columns = [&](int i, int row) {
-      return tmem + kScaleColumn + 12 * i + 4 * row;
-    };
-#pragma unroll
-    for (int row = 0; row < 3 && row <= right_scale_rows(tile); ++row) {
-#pragma unroll
-      for (int i = 0; i < kScaleSteps; ++i)
-        copy_scales_in_pair(scale_columns(i, row), stage.scales[i][row]);
-    }
+  static EXT_DEVICE constexpr u32 descriptor(u32 columns, int block) {
+    if (kBlocksPerMma == 4) return nvfp4_mma_descriptor(columns);
+    return kIsPacked ? packed_mma_descriptor(columns, block)
+                     : scaled_mma_descriptor<Left, Right>(columns, block);
+  }
+
+  // Copies and MMAs run in order, so a slot of scales is free again without a wait.
+  static EXT_DEVICE void multiply(const Stage& stage, const Tile& tile, int step, u32 tmem, u32 acc,
+                                  int part = 0) {
     const int left_shift = 2 * is_shifted<Left>(tile, step),
               right_shift = 2 * is_shifted<Right>(tile, step);
+    const int columns = part_of(tile, part).mma_n();
 #pragma unroll
     for (int mma = 0; mma < 4; ++mma) {
-      const int block = kBlocksPerMma * mma;
-      if (kStageK * step + 32 * block >= tile.k_size) break;  // the scales' padding may be NaN
-      const u32 descriptor = kIsPacked ? packed_mma_descriptor(tile.mma_n(), block % 4)
-                                       : scaled_mma_descriptor<Left, Right>(tile.mma_n(), block);
-      mma_block_scaled<kIsPacked>(acc, stage.left.descriptor(mma + left_shift),
-                                  stage.right.descriptor(mma + right_shift), for_pair(descriptor),
-                                  scale_columns(block / 4, 0), scale_columns(block / 4, 1),
-                                  step || mma);
+      if (kStageK * step + kStageK / 4 * mma >= tile.k_size)
+        break;  // the scales' padding may be NaN
+      const int scale_tile = kBlocksPerMma * mma / 4, block = kBlocksPerMma * mma % 4;
+      const u32 slot = tmem + kScaleColumn + 12 * (scale_tile % 2);
+      if (block == 0 && part == 0) {
+#pragma unroll
+        for (int row = !kHasLeftScales; row < 3 && row <= right_scale_rows(tile); ++row)
+          copy_scales_in_pair(slot + 4 * row, stage.scales[scale_tile][row]);
+      }
+      mma_block_scaled<kBlocksPerMma>(acc, stage.left.descriptor(mma + left_shift),
+                                      stage.right[part].descriptor(mma + right_shift),
+                                      for_pair(descriptor(columns, block)), slot,
+                                      slot + 4 + 4 * part,
+                                      /*accumulates=*/mma || (step && !kPromotes));
     }
   }
 };

@@ -15,7 +15,7 @@
 // Pipeline  full: arrivals; who waits               empty: arrivals; who waits
 //   tile    the producer; its CTA's others          each of their warps; the producer
 //   stage*  both producers and TMA; the MMA warp    its MMAs, when finished; each producer
-//   acc     a tile's MMAs; each epilogue          * both epilogues' warps; the MMA warp
+//   acc     an accumulator's MMAs; each epilogue  * both epilogues' warps; the MMA warp
 // The barriers with a star are the leader's alone.
 #pragma once
 
@@ -37,20 +37,26 @@ struct Lines {
   }
 };
 
-// A CTA's 128 bytes of K for 128 lines. An MN-major one has 16-bit values.
-template <bool MnMajor, int BoxLines>
+// A CTA's 128 bytes of K for so many lines. An MN-major one has 16-bit values.
+template <bool MnMajor, int BoxLines, int MostLines = 128>
 struct PairOperand {
   static_assert(!MnMajor || BoxLines == 64, "a box fills one swizzle atom");
-  Tile<MnMajor ? 64 : 128, MnMajor ? 128 : 64> tile;
+  Tile<MnMajor ? 64 : MostLines, MnMajor ? MostLines : 64> tile;
 
   // Returns how many lines it loads.
+  template <bool SplitGate = false>
   EXT_DEVICE u32 load(const TensorMap& map, u32 leaders_barrier, Lines lines, int k, int outer) {
     int loaded = 0;
 #pragma unroll
-    for (; loaded < 128 && loaded < lines.count; loaded += BoxLines) {
+    for (; loaded < MostLines && loaded < lines.count; loaded += BoxLines) {
       const int line = lines.first + loaded;
-      tma_load_for_pair(tile.address(0, 0) + 128 * loaded, map, leaders_barrier, MnMajor ? line : k,
-                        MnMajor ? k : line, outer);
+      const u32 target = tile.address(0, 0) + 128 * loaded;
+      if constexpr (SplitGate) {
+        tma_load_for_pair(target, map, leaders_barrier, k, 0, line / 2, outer);
+      } else {
+        tma_load_for_pair(target, map, leaders_barrier, MnMajor ? line : k, MnMajor ? k : line,
+                          outer);
+      }
     }
     return loaded;
   }
@@ -78,6 +84,13 @@ struct PairTile : GroupedTile {
   EXT_DEVICE Lines own_left() const { return left.share(128); }
   EXT_DEVICE Lines own_right() const { return right.share(mma_n() / 2); }
 
+  // With only so many of the right lines.
+  EXT_DEVICE PairTile part(int first, int most) const {
+    PairTile part = *this;
+    part.right = {right.first + first, min(right.count - first, most)};
+    return part;
+  }
+
   Lines left, right;
   int k_size;
 };
@@ -91,9 +104,9 @@ struct EpilogueVector {
     acc.for_each([&](float& sum, int, int) { sum = value; });
   }
 
-  EXT_DEVICE void store(const GroupedProblem<Config>& problem, const GroupedTile& tile, int left,
-                        int right) {
-    store_transposed(problem, tile, /*down=*/right, /*across=*/left, acc);
+  template <class Params>
+  EXT_DEVICE void store(const Params& params, const GroupedTile& tile, int left, int right) {
+    params.epilogue.store(params.problem, tile, /*down=*/right, /*across=*/left, acc);
   }
 };
 
@@ -106,34 +119,96 @@ struct EpilogueVector<Config, true> {
     for (auto& half : acc) half.for_each([&](float& sum, int, int) { sum = value; });
   }
 
-  EXT_DEVICE void store(const GroupedProblem<Config>& problem, const GroupedTile& tile, int left,
-                        int right) {
-    problem.store(tile, /*down=*/left, /*across=*/right, acc[0]);
-    problem.store(tile, /*down=*/left + 16, /*across=*/right, acc[1]);
+  template <class Params>
+  EXT_DEVICE void store(const Params& params, const GroupedTile& tile, int left, int right) {
+    params.problem.store(tile, /*down=*/left, /*across=*/right, acc[0]);
+    params.problem.store(tile, /*down=*/left + 16, /*across=*/right, acc[1]);
   }
 };
 
-// `Operands` says how a stage is loaded and multiplied:
-//   Stage, kStageK, Scheduler
-//   kOddAcc                                      the first column of odd tiles' accumulator
-//   is_loadable(tile)                            or else the tile takes no steps
-//   is_known(params, tile, left, right)          or else the result is NaN from those lines on
-//   load(params, stage, tile, step, barrier)     returns the bytes that the barrier will count
-//   multiply(params, stage, tile, step, tmem, acc)
+// An epilogue warp's place in the tile and in TMEM.
+struct EpilogueWarp {
+  u32 tmem;  // of its first lane
+  int left;  // its first line
+  int turn;  // of the two warps that have those lines
+};
+
+// For an epilogue warp, whose loads have been awaited.
+EXT_DEVICE void release_to_leader(Barrier& barrier, bool condition = true) {
+  fence_before_barrier();
+  arrive_remotely_as_warp(in_cta(0, barrier.address()), condition);
+}
+
+// Sums all of a tile's steps in TMEM, where the even tiles and the odd ones have an accumulator.
 template <class Config, class Operands>
-class PairedGemm {
+class TileSums {
   using Params = typename Operands::Params;
-  using Tile = PairTile<Config>;
-  static constexpr int kStages = Config::kStages, kEpilogueWarps = 8, kVector = 32;
+  static constexpr int kVector = 32;
   // Where the two accumulators overlap, by one vector at most, the epilogue reads that first.
   static constexpr bool kOverlaps = Operands::kOddAcc < 256;
   static_assert(Operands::kOddAcc + kVector >= 256);
+
+  u32 accs_ = 0;
+
+ public:
+  using AccPipeline = Pipeline<kOverlaps ? 1 : 2>;
+
+  // A tile's last commit is the accumulator's, so that none is pending when the CTAs end.
+  template <class Stage>
+  EXT_DEVICE void issue_step(AccPipeline& pipeline, const Stage& stage, Barrier& stage_empty,
+                             const PairTile<Config>& tile, int step, u32 tmem) {
+    if (step == 0) pipeline.wait_empty(accs_);
+    fence_after_barrier();
+    Operands::multiply(stage, tile, step, tmem, tmem + accs_ % 2 * Operands::kOddAcc);
+    commit_to_pair(stage_empty);
+    if (Operands::kStageK * (step + 1) >= tile.k_size) commit_to_pair(pipeline.full(accs_++));
+  }
+
+  EXT_DEVICE void store_tile(const Params& params, AccPipeline& pipeline,
+                             const PairTile<Config>& tile, int steps, const EpilogueWarp& warp) {
+    const bool has_acc = steps, is_odd = accs_ % 2;
+    if (has_acc) pipeline.wait_full(accs_);
+    fence_after_barrier();
+    const int vectors = warp.left < tile.left.count ? ceil_div(tile.right.count, kVector) : 0;
+    const int first = warp.turn, last = first + 2 * ((vectors - first - 1) / 2);
+    if (first >= vectors)
+      arrive_remotely_as_warp(in_cta(0, pipeline.empty(accs_).address()), has_acc);
+#pragma unroll 1
+    for (int i = first; i < vectors; i += 2) {
+      const int right = kVector * (kOverlaps && !is_odd ? vectors - 1 - i : i);
+      EpilogueVector<Config> vector;
+      const bool is_known = Operands::is_known(params, tile, warp.left, right);
+      if (has_acc && is_known) {
+        load(vector.acc, warp.tmem + is_odd * Operands::kOddAcc + right);
+      } else {
+        vector.fill(is_known ? 0 : not_a_number());
+      }
+      release_to_leader(pipeline.empty(accs_), has_acc && i == (kOverlaps ? first : last));
+      vector.store(params, tile, warp.left, right);
+    }
+    accs_ += has_acc;
+  }
+};
+
+// `Sums` is TileSums or PromotedSums. `Operands` says how a stage is loaded and multiplied:
+//   Stage, kStageK, Scheduler
+//   kOddAcc                                      the first column of odd tiles' accumulator
+//   prepare(tmem)                                for every thread, before the first MMA
+//   is_loadable(tile)                            or else the tile takes no steps
+//   is_known(params, tile, left, right)          or else the result is NaN from those lines on
+//   load(params, stage, tile, step, barrier)     returns the bytes that the barrier will count
+//   multiply(stage, tile, step, tmem, acc)
+template <class Config, class Operands, class Sums = TileSums<Config, Operands>>
+class PairedGemm {
+  using Params = typename Operands::Params;
+  using Tile = PairTile<Config>;
+  static constexpr int kStages = Config::kStages, kEpilogueWarps = 8;
 
   struct Shared {
     typename Operands::Stage stages[kStages];
     TilePipeline tile_pipeline;
     Pipeline<kStages> stage_pipeline;
-    Pipeline<kOverlaps ? 1 : 2> acc_pipeline;
+    typename Sums::AccPipeline acc_pipeline;
     u32 tmem;
   };
   static_assert(sizeof(Shared) <= Config::kSharedBytes, "the launch has too little shared memory");
@@ -153,6 +228,7 @@ class PairedGemm {
     sync_cluster();  // the peer has started, and has its barriers
     if (warp == 0) allocate_columns<512, kPair>(shared.tmem);
     __syncthreads();
+    Operands::prepare(shared.tmem);
     if (warp < kEpilogueWarps) store(params, shared, warp);
     if (warp == kEpilogueWarps) load(params, shared);
     if (warp > kEpilogueWarps && leads && elect_one()) issue(params, shared);
@@ -181,57 +257,30 @@ class PairedGemm {
 
   static EXT_DEVICE void issue(const Params& params, Shared& shared) {
     const u32 tmem = shared.tmem;
-    for (u32 tiles = 0, accs = 0, n = 0;; ++tiles) {
+    Sums sums;
+    for (u32 tiles = 0, n = 0;; ++tiles) {
       const Tile tile(shared.tile_pipeline.await(tiles), params.problem);
       if (!tile.rows) return;
       shared.tile_pipeline.empty(tiles).arrive();
       const int steps = steps_of(tile);
-      if (!steps) continue;
-      shared.acc_pipeline.wait_empty(accs);
 #pragma unroll 1
       for (int step = 0; step < steps; ++step, ++n) {
         shared.stage_pipeline.wait_full(n);
-        fence_after_barrier();
-        Operands::multiply(params, shared.stages[n % kStages], tile, step, tmem,
-                           tmem + accs % 2 * Operands::kOddAcc);
-        commit_to_pair(shared.stage_pipeline.empty(n));
+        sums.issue_step(shared.acc_pipeline, shared.stages[n % kStages],
+                        shared.stage_pipeline.empty(n), tile, step, tmem);
       }
-      commit_to_pair(shared.acc_pipeline.full(accs++));
     }
   }
 
   static EXT_DEVICE void store(const Params& params, Shared& shared, int warp) {
-    const u32 tmem = shared.tmem + (warp % 4 << 21);
-    const int left = 128 * rank_in_pair() + 32 * (warp % 4);
-    for (u32 tiles = 0, accs = 0;; ++tiles) {
+    const EpilogueWarp own = {shared.tmem + (warp % 4 << 21),
+                              128 * rank_in_pair() + 32 * (warp % 4), warp / 4};
+    Sums sums;
+    for (u32 tiles = 0;; ++tiles) {
       const Tile tile(shared.tile_pipeline.await(tiles), params.problem);
       if (!tile.rows) return;
       shared.tile_pipeline.empty(tiles).arrive_as_warp();
-      const bool has_acc = steps_of(tile), is_odd = accs % 2;
-      const auto release_acc = [&](bool condition) {
-        arrive_remotely_as_warp(in_cta(0, shared.acc_pipeline.empty(accs).address()),
-                                has_acc && condition);
-      };
-      if (has_acc) shared.acc_pipeline.wait_full(accs);
-      fence_after_barrier();
-      const int vectors = left < tile.left.count ? ceil_div(tile.right.count, kVector) : 0;
-      const int first = warp / 4, last = first + 2 * ((vectors - first - 1) / 2);
-      if (first >= vectors) release_acc(true);
-#pragma unroll 1
-      for (int i = first; i < vectors; i += 2) {
-        const int right = kVector * (kOverlaps && !is_odd ? vectors - 1 - i : i);
-        EpilogueVector<Config> vector;
-        const bool is_known = Operands::is_known(params, tile, left, right);
-        if (has_acc && is_known) {
-          sm100::load(vector.acc, tmem + is_odd * Operands::kOddAcc + right);
-        } else {
-          vector.fill(is_known ? 0 : not_a_number());
-        }
-        fence_before_barrier();
-        release_acc(i == (kOverlaps ? first : last));
-        vector.store(params.problem, tile, left, right);
-      }
-      accs += has_acc;
+      sums.store_tile(params, shared.acc_pipeline, tile, steps_of(tile), own);
     }
   }
 };

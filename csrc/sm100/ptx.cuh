@@ -11,6 +11,22 @@ using namespace sm90;
 
 constexpr bool kHasLoadReduce = __CUDA_ARCH__ == 1030;
 
+EXT_DEVICE float2 fma(float2 a, float2 b, float2 c) {
+  asm("{ .reg .b64 a, b, c; mov.b64 a, {%0, %1}; mov.b64 b, {%2, %3}; mov.b64 c, {%4, %5};"
+      "  fma.rn.f32x2 a, a, b, c; mov.b64 {%0, %1}, a; }"
+      : "+f"(a.x), "+f"(a.y)
+      : "f"(b.x), "f"(b.y), "f"(c.x), "f"(c.y));
+  return a;
+}
+
+EXT_DEVICE float2 multiply(float2 a, float2 b) {
+  asm("{ .reg .b64 a, b; mov.b64 a, {%0, %1}; mov.b64 b, {%2, %3};"
+      "  mul.rn.f32x2 a, a, b; mov.b64 {%0, %1}, a; }"
+      : "+f"(a.x), "+f"(a.y)
+      : "f"(b.x), "f"(b.y));
+  return a;
+}
+
 // These order what follows in this file around a barrier. They do not wait.
 EXT_DEVICE void fence_before_barrier() {
   asm volatile("tcgen05.fence::before_thread_sync;" ::: "memory");
@@ -45,11 +61,11 @@ EXT_DEVICE void free_columns(u32 address) {
 
 // As tma_load into this CTA, but the barrier may be the peer's.
 EXT_DEVICE void tma_load_for_pair(u32 target, const TensorMap& map, u32 barrier, int x, int y,
-                                  int z) {
+                                  int z, int w = 0) {
   asm volatile(
       "cp.async.bulk.tensor.4d.cta_group::2.shared::cluster.global.mbarrier::complete_tx::bytes"
-      " [%0], [%1, {%3, %4, %5, 0}], [%2];" ::"r"(target),
-      "l"(&map), "r"(barrier), "r"(x), "r"(y), "r"(z)
+      " [%0], [%1, {%3, %4, %5, %6}], [%2];" ::"r"(target),
+      "l"(&map), "r"(barrier), "r"(x), "r"(y), "r"(z), "r"(w)
       : "memory");
 }
 
@@ -85,10 +101,17 @@ EXT_DEVICE void store_row(u32 address, const u32* words) {
   }
 }
 
-// 32 columns of 16 lanes, from an Operand of 64 values a row.
+// So many columns of 16 lanes, from an Operand of twice as many values a row.
+template <int Columns>
 EXT_DEVICE void store_operand_vector(u32 address, const u32* words) {
-  asm volatile("tcgen05.st.sync.aligned.16x128b.x8.b32 [%16], {" EXT_SLOTS_32 "};"
-               :: EXT_WORDS_16("r"), "r"(address) : "memory");
+  static_assert(Columns == 16 || Columns == 32);
+  if constexpr (Columns == 16) {
+    asm volatile("tcgen05.st.sync.aligned.16x128b.x4.b32 [%8], {" EXT_SLOTS_16 "};"
+                 :: EXT_WORDS_8("r"), "r"(address) : "memory");
+  } else {
+    asm volatile("tcgen05.st.sync.aligned.16x128b.x8.b32 [%16], {" EXT_SLOTS_32 "};"
+                 :: EXT_WORDS_16("r"), "r"(address) : "memory");
+  }
 }
 
 enum Extreme { kLeast, kLargest };
@@ -145,12 +168,18 @@ EXT_DEVICE void mma_ts(u32 acc, u32 a, u64 b, u32 descriptor, bool accumulates) 
                   "r"(u32(accumulates))                                                          \
                : "memory")
 
-// For a pair. Packed operands are both e2m1, with two blocks in their 32 bytes.
-template <bool IsPacked>
+// For a pair. Its 32 bytes of K are one block; or else both operands are packed e2m1, in two blocks
+// with scales in e8m0, or in four with scales in e4m3.
+template <int Blocks>
 EXT_DEVICE void mma_block_scaled(u32 acc, u64 a, u64 b, u32 descriptor, u32 a_scales, u32 b_scales,
                                  bool accumulates) {
-  if constexpr (IsPacked) EXT_SCALED_MMA("mxf4.block_scale.scale_vec::2X");
-  if constexpr (!IsPacked) EXT_SCALED_MMA("mxf8f6f4.block_scale");
+  if constexpr (Blocks == 1) EXT_SCALED_MMA("mxf8f6f4.block_scale");
+  if constexpr (Blocks == 2) EXT_SCALED_MMA("mxf4.block_scale.scale_vec::2X");
+#if __CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ < 9  // knows only this name for .block16
+  if constexpr (Blocks == 4) EXT_SCALED_MMA("mxf4nvf4.block_scale.scale_vec::4X");
+#else
+  if constexpr (Blocks == 4) EXT_SCALED_MMA("mxf4nvf4.block_scale.block16");
+#endif
 }
 // clang-format on
 

@@ -50,8 +50,9 @@ EXT_DEVICE void load(Fragment<Columns>& fragment, u32 address, int half = 0) {
 }
 
 // Starts to store 16 lanes as the A operand of an MMA. The registers are already in its order.
-EXT_DEVICE void start_storing(const Operand<64>& operand, u32 address) {
-  store_operand_vector(address, operand.words[0]);
+template <int Columns>
+EXT_DEVICE void start_storing(const Operand<Columns>& operand, u32 address) {
+  store_operand_vector<Columns / 2>(address, operand.words[0]);
 }
 
 // Both halves.

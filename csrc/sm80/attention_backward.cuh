@@ -161,7 +161,7 @@ struct AttentionBackward {
   // Run by one whole warp.
   static EXT_DEVICE void advance_iterator(const Params& p, Shared& shared,
                                           decltype(Shared::iterator) iterator, u32 n) {
-    const u32 far = n == 0 ? *p.in.far_flag : iterator.step.flags & Step::kFar;
+    const u32 far = n == 0 ? p.in.control->far_flag : iterator.step.flags & Step::kFar;
     iterator.step.flags =
         iterator.advance(p.in.sizes, p.blocks) ? iterator.step.flags | far : Step::kEnd;
     __syncwarp();

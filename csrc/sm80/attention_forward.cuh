@@ -58,7 +58,8 @@ struct AttentionForward {
   template <class Wide, class Codes>
   static EXT_DEVICE void load_block(const Params& p, Wide& wide, Codes& codes, const RowInput& rows,
                                     const LocatedTile<Config>& located, int kv_head, int kv_start) {
-    const auto& [tile, sequence] = located;
+    const QueryTile& tile = located.tile;
+    const Sequence<Config>& sequence = located.sequence;
     if constexpr (Config::kPaged) {
       using Gather = RowGather<kKeys, kThreads>;
       const CacheSlot slot = p.pages.find(tile.batch, kv_start + Gather::row_to_look_up(),

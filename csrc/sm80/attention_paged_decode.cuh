@@ -9,6 +9,7 @@
 
 #include "attention/split_tile.cuh"
 #include "sm80/decode_rows.cuh"
+#include "sm80/fp8_products.cuh"
 #include "sm80/paged_tile.cuh"
 
 namespace ext::sm80 {
@@ -23,7 +24,8 @@ struct AttentionPagedDecode {
   static constexpr int kKeys = Config::kKeys, kStages = Config::kStages;
   static constexpr int kQkDim = Config::kQkDim, kVDim = Config::kVDim;
   static constexpr bool kOwnValues = !Config::kValuesInKeys;  // in MLA they are K's first columns
-  static constexpr int kVColumns = Tile<kKeys, kVDim>::kColumns;
+  static constexpr bool kFp8 = Config::kFp8Cache;
+  static constexpr int kVColumns = CacheTile<Config, kKeys, kVDim>::kColumns * (kFp8 ? 2 : 1);
   static_assert(kTeamWarps == 1 || kVColumns % 128 == 0, "each warp takes whole swizzle atoms");
 
   using Scores = Fragment<kKeys>;
@@ -56,7 +58,6 @@ struct AttentionPagedDecode {
     EXT_DEVICE K& values() { return k; }
   };
   using Stage = Chunk<CacheTile<Config, kKeys, kQkDim>, CacheTile<Config, kKeys, kVDim>>;
-  using Widened = Chunk<Tile<kKeys, kQkDim>, Tile<kKeys, kVDim>>;
 
   union Team {
     Stage stages[kStages];
@@ -67,13 +68,26 @@ struct AttentionPagedDecode {
     Tile<16, kQkDim> q;
     Team teams[kTeams];
     SplitStats stats[kTeams][16];
-    Buffers<Widened, Config::kFp8Cache * kTeams> widened;
+    float query_factors[16];  // with kFp8
     u32 next_index;
   };
   static_assert(sizeof(Shared) <= Config::kSharedBytes, "the launch has too little shared memory");
 
-  static EXT_DEVICE int team() { return threadIdx.x / 32 / kTeamWarps; }
-  static EXT_DEVICE int first_column() { return threadIdx.x / 32 % kTeamWarps * kVColumns / 2; }
+  static EXT_DEVICE auto probability_type() {
+    if constexpr (kFp8)
+      return f16();
+    else
+      return Element();
+  }
+
+  // For a whole warp. Blackwell spills wide FP8 heads, unless a team's addresses are uniform.
+  static EXT_DEVICE u32 own_warp() {
+    return __CUDA_ARCH__ >= 1000 ? warp_index() : threadIdx.x / 32;
+  }
+  static EXT_DEVICE int team(u32 warp = own_warp()) { return warp / kTeamWarps; }
+  static EXT_DEVICE int first_column(u32 warp = own_warp()) {
+    return warp % kTeamWarps * kVColumns / 2;
+  }
   static EXT_DEVICE void sync_team() { kTeamWarps == 1 ? __syncwarp() : __syncthreads(); }
 
   // A tile's keys, as places in a list: its sequence's keys, or its token's indices.
@@ -103,8 +117,8 @@ struct AttentionPagedDecode {
       return key < 0 || key >= end ? -1 : key;
     }
 
-    EXT_DEVICE CacheSlot slot_at(int place) const {
-      return p.pages.find(batch, key_at(place), begin, end);
+    EXT_DEVICE auto look_up(int place) const {
+      return p.pages.look_up(batch, key_at(place), begin, end);
     }
   };
 
@@ -135,8 +149,8 @@ struct AttentionPagedDecode {
       rows[r].start(p.mod_args, keys.batch, tile.head(row), tile.position(row));
     }
     const float logit_scale = p.results.extras.logit_scale(p.results.sizes, 0, tile.head(0));
-    OnlineSoftmax<Element> softmax(Config::ScoreMod::kActive ? p.log2_scale
-                                                             : p.log2_scale * logit_scale);
+    OnlineSoftmax<decltype(probability_type())> softmax(
+        Config::ScoreMod::kActive ? p.log2_scale : p.log2_scale * logit_scale);
     Accumulator acc[1] = {};
 
     // Round n loads chunk n, then uses chunk n + 1 - kStages. All teams take as many rounds.
@@ -145,57 +159,68 @@ struct AttentionPagedDecode {
     const int first_of_split = (keys.first_chunk() + tile.split * kTeams) * kKeys;
     const int chunks = max(keys.places() - first_of_split - 1, 0) / stride + 1;
     int place = first_of_split + team() * kKeys;
+    auto entry = keys.look_up(place + Gather::row_to_look_up());
 #pragma unroll 1
     for (int n = 0; n < chunks + kStages - 1; ++n, place += stride) {
       sync_team();
       if (place < keys.places()) {
-        const CacheSlot slot = keys.slot_at(place + Gather::row_to_look_up());
+        const CacheSlot slot = p.pages.checked(entry);
         Gather::load(own.stages[n % kStages].k, p.k, tile.kv_head, slot);
         if constexpr (kOwnValues) Gather::load(own.stages[n % kStages].v, p.v, tile.kv_head, slot);
       }
       commit_copies();
+      entry = keys.look_up(place + stride + Gather::row_to_look_up());  // a round ahead of its use
       if (n < kStages - 1) continue;
       await_copies<kStages - 1>();
       const int arrived = place - (kStages - 1) * stride;
       const bool has_keys = arrived < keys.places();
-      Widened& chunk = in_16_bits(shared, own.stages[(n + 1) % kStages], has_keys);
+      Stage& chunk = own.stages[(n + 1) % kStages];
+      if (kFp8 && n == kStages - 1) {
+        for (int row = threadIdx.x / 8; row < 16; row += kThreads / 8) {
+          const float factor = prepare_queries<Element>(shared.q, row);
+          if (threadIdx.x % 8 == 0) shared.query_factors[row] = factor;
+        }
+      }
       n == kStages - 1 ? __syncthreads() : sync_team();  // the first is for Q too
       if (!has_keys) continue;
       Scores scores[1] = {};
       Operand<kKeys> probs[1];
-      multiply_rows<Element>(scores, shared.q, 0, chunk.k);
+      find_scores(shared, chunk, scores);
       if (Config::kScales && Config::ScoreMod::kActive)
         scores[0].scale_rows({logit_scale, logit_scale});
       modify(p, keys, rows, arrived, scores[0]);
       acc[0].scale_rows(softmax.rescale(scores[0]));
       softmax.to_exponents(scores[0]);
       softmax.accept(softmax.exponentiate_into(probs[0], scores[0]));
-      accumulate<Element>(acc, probs, chunk.values(), first_column());
+      if constexpr (kFp8) {
+        accumulate_fp8_values(acc[0], probs[0], chunk.values(), first_column());
+      } else {
+        accumulate<Element>(acc, probs, chunk.values(), first_column());
+      }
     }
     sync_team();
     const RowTotals totals = softmax.totals();
     const int row = Scores::first_row();
     acc[0].for_each([&](float sum, int r, int i) {
-      const int column = first_column() + Scores::first_column() + Scores::column_offset(i);
-      own.values[row + 8 * r][column] = sum * totals.inverse_sum.of[r];
+      const int column =
+          kFp8 ? fp8_value_column(i) : Scores::first_column() + Scores::column_offset(i);
+      own.values[row + 8 * r][first_column() + column] = sum * totals.inverse_sum.of[r];
     });
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      if (threadIdx.x % 4 == 0 && first_column() == 0)
-        shared.stats[team()][row + 8 * r] = {totals.row_max.of[r], totals.sum.of[r]};
+      if (threadIdx.x % 4 == 0 && first_column(threadIdx.x / 32) == 0)
+        shared.stats[team(threadIdx.x / 32)][row + 8 * r] = {totals.row_max.of[r],
+                                                             totals.sum.of[r]};
     }
   }
 
-  static EXT_DEVICE Widened& in_16_bits(Shared& shared, Stage& stage, bool has_keys) {
-    if constexpr (Config::kFp8Cache) {
-      Widened& widened = shared.widened[team()];
-      if (has_keys) Gather::template widen<Element>(widened.k, stage.k);
-      if constexpr (kOwnValues) {
-        if (has_keys) Gather::template widen<Element>(widened.v, stage.v);
-      }
-      return widened;
+  static EXT_DEVICE void find_scores(Shared& shared, Stage& chunk, Scores (&scores)[1]) {
+    if constexpr (kFp8) {
+      multiply_by_fp8_keys(scores[0], shared.q, chunk.k);
+      const float* factors = shared.query_factors + Scores::first_row();
+      scores[0].scale_rows({factors[0], factors[8]});
     } else {
-      return stage;
+      multiply_rows<Element>(scores, shared.q, 0, chunk.k);
     }
   }
 

@@ -5,8 +5,7 @@
 // subtract first, and keeps only that logarithm in its QueryStats. The scores are those of the
 // passes bit for bit, since the tensor cores sum alike for mma.sync and wgmma.
 //
-// Most calls have no such row. So the grid is small, and a CTA first looks at all of its
-// tiles at once.
+// Most calls have no such row. So the grid is small, and leaves at once without a hint of one.
 #pragma once
 
 #include "attention/score_gradients.cuh"
@@ -35,8 +34,6 @@ struct RowStatistics {
   using Element = typename Config::Element;
 
   static constexpr int kRows = Config::kRows, kColumns = Config::kColumns, kThreads = 2 * kRows;
-  // Up to here, lse's error in a probability is below the probability's own rounding.
-  static constexpr float kLargestOffset = Element::kIsBfloat ? 8192.f : 1024.f;
 
   using Scores = Fragment<kColumns>;
   using Iterator = BackwardBlockIterator<Config, kRows, kColumns, /*KvStationary=*/false>;
@@ -57,14 +54,10 @@ struct RowStatistics {
   };
   static_assert(sizeof(Shared) <= Config::kSharedBytes, "the launch has too little shared memory");
 
-  static EXT_DEVICE bool is_far(QueryStats stats) {
-    return fabsf(stats.offset) > kLargestOffset && stats.offset != -infinity();
-  }
-
   // A dense call's tiles are taken in the order of their stats, which is the quickest to look at.
   static EXT_DEVICE bool has_far_row(const Params& p, u32 tile) {
     if constexpr (!Config::kPacked)
-      return is_far(p.in.stats[i64(tile) * kRows + threadIdx.x % kRows]);
+      return is_far<Element>(p.in.stats[i64(tile) * kRows + threadIdx.x % kRows]);
     const BackwardStep<Config> step = Iterator(p.in.sizes, p.in.extras, p.scheduler, tile).step;
     return is_far_query(p.in, step, step.row_start + threadIdx.x % kRows);
   }
@@ -80,16 +73,17 @@ struct RowStatistics {
   static EXT_DEVICE bool is_far_query(const BackwardInputs<Config>& in,
                                       const BackwardStep<Config>& step, int q) {
     return (!Config::kPacked || q < step.sequence.length) &&
-           is_far(in.stats[in.query_index(step, q)]);
+           is_far<Element>(in.stats[in.query_index(step, q)]);
   }
 
   static EXT_DEVICE void run(const Params& p) {
+    if (p.in.control->far_hint != BackwardControl::kMayBeFar) return;
     const u32 tiles = p.scheduler.count();
     bool has_any = false;
 #pragma unroll 8
     for (u32 tile = blockIdx.x; tile < tiles; tile += gridDim.x) has_any |= has_far_row(p, tile);
     if (!__syncthreads_or(has_any)) return;
-    if (threadIdx.x == 0) *p.in.far_flag = Step::kFar;
+    if (threadIdx.x == 0) p.in.control->far_flag = Step::kFar;
     Multiplier multiplier(dynamic_shared<Shared>().multiplier);
 #pragma unroll 1
     for (u32 tile = blockIdx.x; tile < tiles; tile += gridDim.x) {

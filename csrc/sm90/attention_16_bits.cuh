@@ -20,6 +20,7 @@ class HalfConsumer : ForwardConsumer<Kernel, Config> {
   using VTile = typename Kernel::VTile;
 
   static constexpr int kKeys = Kernel::kKeys, kVDim = Kernel::kVDim;
+  static constexpr int kWarySteps = 8;  // that each rescale adds
   using Probs = Operand<kKeys>;
 
   static_assert(!(Config::kDoubleBufferedP && Config::ScoreMod::kActive),
@@ -64,14 +65,16 @@ class HalfConsumer : ForwardConsumer<Kernel, Config> {
     RowPair inverse_row_sums = {};
     if (first) {
       if (FollowsAnother) inverse_row_sums = close_softmax();
-      this->start_tile(step(n_).tile);
+      this->start_tile(this->own_tile(n_));
     }
     score_mod_.fetch(params_.mod_args, step(n_).kv_start);
     const auto [q, kv_start] = this->template await_scores<FollowsAnother>(scores, flags);
     this->mask_scores(scores, flags, q, kv_start);
     const RowPair factors = softmax_.rescale(scores);
     softmax_.to_exponents(scores);
-    softmax_.accept(softmax_.exponentiate_in_place(scores));
+    const RowPair sums = softmax_.exponentiate_in_place(scores);
+    softmax_.accept(sums);
+    if (step(n_).flags & Step::kFirst) wary_steps_ = softmax_.is_widely_spread(sums);
     fence_operand(scores.values);
     // Read again, since the masks need every predicate register.
     acc_started_ = FollowsAnother && !(step(n_).flags & Step::kFirst);
@@ -88,13 +91,15 @@ class HalfConsumer : ForwardConsumer<Kernel, Config> {
   }
 
   // A step in the middle of a tile with every score visible, which is most steps. It tries the
-  // running maximum as it is, and goes back to the scores if that will not do.
+  // running maximum as it is, and goes back to the scores if that will not do. That costs
+  // far more than looking at the scores first. So after a sign of it, the next steps are wary.
   EXT_DEVICE void plain_step(Probs& previous, Probs& probs) {
     const u32 flags = next_flags_;
     score_mod_.fetch(params_.mod_args, step(n_).kv_start);
     Scores scores;
     issue_mmas<true>(scores, previous);
     this->template await_scores<true>(scores, flags);
+    if (__builtin_expect(wary_steps_ > 0, false)) rescale_if_needed(scores);
     if (!Config::kDoubleBufferedP) {
       await_pv();
       fence_operand(scores.values);
@@ -110,16 +115,27 @@ class HalfConsumer : ForwardConsumer<Kernel, Config> {
       if (__builtin_expect(!softmax_.needs_rescale(acc) | rescaled, true)) break;
       // Beside two copies of P there are no registers to keep the scores in.
       if constexpr (Config::kDoubleBufferedP) softmax_.to_scores(scores = exponents);
-      const RowPair factors = softmax_.rescale(scores);
-      wgmma_wait<0>();
-      fence_operand(acc_.values);
-      acc_.scale_rows(factors);
+      rescale_accumulators(softmax_.rescale(scores));
+      wary_steps_ = kWarySteps;
     }
     if (Config::kDoubleBufferedP) await_pv();
     softmax_.accept(acc);
     drop(probs);
     acc_started_ = true;
     ++n_;
+  }
+
+  EXT_DEVICE void rescale_if_needed(Scores& scores) {
+    --wary_steps_;
+    if (!softmax_.will_need_rescale(scores)) return;
+    wary_steps_ += kWarySteps;
+    rescale_accumulators(softmax_.raise_maxima(scores));
+  }
+
+  EXT_DEVICE void rescale_accumulators(RowPair factors) {
+    wgmma_wait<0>();
+    fence_operand(acc_.values);
+    acc_.scale_rows(factors);
   }
 
   // ptxas merges the two sides of a plain copy into one set of registers, which a running MMA
@@ -154,7 +170,8 @@ class HalfConsumer : ForwardConsumer<Kernel, Config> {
   // Adds the previous step's weighted values.
   EXT_DEVICE void issue_pv(Probs& probs) {
     const u32 v = VTile::descriptor(shared_.v, (n_ - 1) % Kernel::kStages);
-    shared_.v_pipeline.wait_full(n_ - 1);
+    // Adds zero. ptxas would keep this parity from the step before, in a register that it lacks.
+    shared_.v_pipeline.wait_full(n_ - 1 + (Config::kDoubleBufferedP ? next_flags_ >> 16 << 8 : 0));
     fence_operand(probs.words);
     fence_operand(acc_.values);
     wgmma_fence();
@@ -174,19 +191,27 @@ class HalfConsumer : ForwardConsumer<Kernel, Config> {
 
   // For the tile that ended with the previous step: stores lse, and returns 1 / the row sums.
   EXT_DEVICE RowPair close_softmax() {
-    const QueryTile tile = step(n_ - 1).tile;
+    const QueryTile tile = this->own_tile(n_ - 1);
     return store_totals(params_.output, params_.sizes, params_.extras, tile, this->queries(n_ - 1),
                         first_row(tile), softmax_.totals());
   }
 
   EXT_DEVICE void store_tile(RowPair inverse_row_sums) {
-    const QueryTile tile = step(n_ - 1).tile;  // releasing V frees this step's slot too
+    const QueryTile tile = this->own_tile(n_ - 1);  // releasing V frees this step's slot too
     const StoredRows queries = this->queries(n_ - 1);
     await_pv();
+    if (Kernel::first_column(params_.sizes, tile) < 0) {
+#pragma unroll
+      for (int i = 0; i < Config::kVDim / 2; ++i)
+        acc_.values[i] = acc_.values[(i + 4) % (kVDim / 2)];
+    }
     store_results<Config, typename Config::Output, Config::kVDim>(
         params_.output.out, queries, tile.head, first_row(tile), acc_, inverse_row_sums);
   }
 
+  // How many more plain steps are wary. Each warp counts for itself, and each tile anew, so that
+  // results do not depend on which CTA takes a tile.
+  int wary_steps_;
   Probs probs_, second_probs_;
   Fragment<kVDim> acc_ = {};  // without a value, ptxas before 12.9 serialises every MMA
   bool acc_started_;          // false until a tile's first MMA, which overwrites them

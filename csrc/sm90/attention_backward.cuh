@@ -112,6 +112,9 @@ struct AttentionBackward {
    private:
     using Scores = Fragment<kColumns>;
     using Gradients = ScoreGradients<Config, kColumns>;
+    // The next step's loads then share the wait for this one's stores. That gains 2% to 6% at narrow
+    // dims. At wider ones, shared memory has no bandwidth to spare.
+    static constexpr bool kLooksAheadEarly = kQkDim + kVDim < 256 && Config::kStages > 2;
 
     EXT_DEVICE const BackwardStep<Config>& step() const { return shared_.steps[n_ % kSteps]; }
     EXT_DEVICE int first_row() const {
@@ -125,10 +128,18 @@ struct AttentionBackward {
     }
 
     EXT_DEVICE void look_ahead(u32 n) {
+      await_step(n);
+      read_statistics(n);
+    }
+
+    EXT_DEVICE void read_statistics(u32 n) {
+      gradients_.read_ahead(shared_.stats[shared_.qk_pipeline.stage(n)]);
+    }
+
+    EXT_DEVICE void await_step(u32 n) {
       shared_.step_pipeline.wait_full(n);
       next_flags_ = __shfl_sync(kAllLanes, shared_.steps[n % kSteps].flags, 0);
       shared_.qk_pipeline.wait_full(n);
-      gradients_.read_ahead(shared_.stats[shared_.qk_pipeline.stage(n)]);
     }
 
     // True if it was the tile's last.
@@ -139,14 +150,22 @@ struct AttentionBackward {
       if (!kQkGradient) shared_.qk_pipeline.empty(n_).arrive_as_warp();
       if (kFusedDq && !(flags & Step::kFirst)) {
         Fragment<kOwnDims> dq_acc;
+        float4* const target = kLooksAheadEarly ? own_dq_acc() : nullptr;
         ping_pong_wait();
         issue_dq(dq_acc, n_ - 1);
         issue_gradients(probs, d_scores, true);
         ping_pong_arrive();
+        if (kLooksAheadEarly) await_step(n_ + 1);
         stage_dq</*MmaRunning=*/true>(dq_acc);
+        if (kLooksAheadEarly) read_statistics(n_ + 1);
         share(d_scores);
         send_dq();
-        end_step();
+        if (kLooksAheadEarly) {
+          last_target_ = target;
+          release_step();
+        } else {
+          end_step();
+        }
       } else {
         ping_pong_wait();
         issue_gradients(probs, d_scores, !(flags & Step::kFirst));
@@ -191,6 +210,10 @@ struct AttentionBackward {
     EXT_DEVICE void end_step() {
       if (kFusedDq) last_target_ = own_dq_acc();
       look_ahead(n_ + 1);
+      release_step();
+    }
+
+    EXT_DEVICE void release_step() {
       wgmma_wait<0>();
       fence_accumulators();
       if (kVGradient) shared_.v_pipeline.empty(n_).arrive_as_warp();

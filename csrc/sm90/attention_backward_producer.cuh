@@ -52,7 +52,7 @@ struct BackwardProducer {
   template <class Shared>
   static EXT_DEVICE void schedule(const Params& params, Shared& shared) {
     const AttentionSizes& sizes = params.in.sizes;
-    const u32 far = *params.in.far_flag;
+    const u32 far = params.in.control->far_flag;
     u32 n = 0;
     const auto publish = [&](const BackwardStep<Config>& step) {
       if ((step.flags & Step::kFirst) && elect_one()) {
@@ -104,13 +104,22 @@ struct BackwardProducer {
         bulk_load(shared.stats[qk], params.in.stats + params.in.query_index(step, q),
                   sizeof(shared.stats[0]), shared.qk_pipeline.full(n));
       }
-      // Keys beyond the valid ones are multiplied by zero for dQ, so they must be finite.
-      shared.zero_fill.template load<Config::kLengths && !kKvStationary>(
-          shared.qk_columns[qk], params.qk_columns, shared.qk_pipeline.full(n), column, column_head,
-          columns.batch, step.sequence.length);
+      const bool is_outside = Config::kPacked && (step.flags & Step::kEmpty);
+      if (is_outside) {
+        shared.qk_columns[qk].load_zeros(shared.qk_pipeline.full(n));
+      } else {
+        // Keys beyond the valid ones are multiplied by zero for dQ, so they must be finite.
+        shared.zero_fill.template load<Config::kLengths && !kKvStationary>(
+            shared.qk_columns[qk], params.qk_columns, shared.qk_pipeline.full(n), column,
+            column_head, columns.batch, step.sequence.length);
+      }
       shared.v_pipeline.wait_empty(n);
-      shared.v_columns[shared.v_pipeline.stage(n)].load(params.v_columns, shared.v_pipeline.full(n),
-                                                        column, column_head, columns.batch);
+      VColumns& v = shared.v_columns[shared.v_pipeline.stage(n)];
+      if (is_outside) {
+        v.load_zeros(shared.v_pipeline.full(n));
+      } else {
+        v.load(params.v_columns, shared.v_pipeline.full(n), column, column_head, columns.batch);
+      }
       if (!(step.flags & Step::kFirst)) continue;
       const int stage = shared.row_pipeline.stage(tiles),
                 head = kKvStationary ? step.kv_head : step.head;

@@ -20,6 +20,7 @@ class ForwardConsumer {
   using QTile = typename Kernel::QTile;
   using KTile = typename Kernel::KTile;
   static constexpr int kKeys = Kernel::kKeys, kSteps = Kernel::kSteps;
+  static constexpr bool kPacksHeads = Config::kTileHeads > 1;
 
  public:
   EXT_DEVICE ForwardConsumer(const Params& params, Shared& shared, bool is_second)
@@ -40,8 +41,25 @@ class ForwardConsumer {
 
   EXT_DEVICE const ForwardStep<Config>& step(u32 n) const { return shared_.steps[n % kSteps]; }
 
+  // A step's tile with this warp's head, or for a spare warp with the tile's first.
+  EXT_DEVICE QueryTile own_tile(u32 n) const {
+    QueryTile tile = step(n).tile;
+    if (kPacksHeads && has_head(tile)) tile.head += own_row() / Kernel::kHeadRows;
+    return tile;
+  }
+
   EXT_DEVICE StoredRows queries(u32 n) const {
-    return step(n).sequence.queries(params_.sizes, step(n).tile.batch);
+    StoredRows rows = step(n).sequence.queries(params_.sizes, step(n).tile.batch);
+    if (!has_head(step(n).tile)) rows.end = step(n).tile.q_start;
+    return rows;
+  }
+
+  static EXT_DEVICE u32 own_row() { return 16 * (thread_index() / 32 - 4); }
+
+  EXT_DEVICE bool has_head(QueryTile tile) const {
+    if (!Config::kSpareWarps) return true;
+    const u32 group = params_.sizes.heads_per_kv_head;
+    return tile.head % group + own_row() / Kernel::kHeadRows < group;
   }
 
   EXT_DEVICE void look_ahead(u32 n) {
@@ -50,7 +68,8 @@ class ForwardConsumer {
   }
 
   EXT_DEVICE int first_row(QueryTile tile) const {
-    return tile.q_start + 16 * (thread_index() / 32 - 4) + Scores::first_row();
+    return tile.q_start + (kPacksHeads ? own_row() % Kernel::kHeadRows : own_row()) +
+           Scores::first_row();
   }
 
   EXT_DEVICE void await_queries() { shared_.q_pipeline.wait_full(++tile_); }

@@ -19,6 +19,7 @@
 // Shared memory is the struct Shared; attention/kernels/forward_sm90.py chooses sizes that fit.
 #pragma once
 
+#include "attention/head_packing.cuh"
 #include "sm90/attention_16_bits.cuh"
 #include "sm90/attention_fp8.cuh"
 #include "sm90/paged_tile.cuh"
@@ -33,6 +34,7 @@ struct AttentionForward {
 
   static constexpr int kConsumers = 2;
   static constexpr int kRows = 64 * kConsumers;
+  static constexpr int kHeadRows = kRows / Config::kTileHeads;  // see head_packing.cuh
   static constexpr int kKeys = Config::kKeys;
   // Beside FP8 queries and keys, values come from UpcastValues or else from TransposeValues.
   static constexpr bool kFp8Values = sizeof(typename Config::Value) == 1;
@@ -76,14 +78,20 @@ struct AttentionForward {
   };
   static_assert(sizeof(Shared) <= Config::kSharedBytes, "the launch has too little shared memory");
 
+  // TMA is slow on rows that start 16 bytes past a sector, as every other head of a dim such as 72
+  // does. Those are loaded from column -8, so that their padding lies ahead of them.
+  static EXT_DEVICE int first_column(int kv_head) {
+    return Config::kShiftsOddHeads ? -8 * (kv_head & 1) : 0;
+  }
+  static EXT_DEVICE int first_column(const AttentionSizes& sizes, QueryTile tile) {
+    return first_column(u32(tile.head) / sizes.heads_per_kv_head);
+  }
+
   static EXT_DEVICE void run(const Params& params) {
     Shared& shared = dynamic_shared<Shared>();
     if (!params.scheduler.has_tile_for_cta()) return;
     const int warp = warp_index();
     if (warp == 1 && elect_one()) {
-      prefetch_tensor_map(params.q);
-      prefetch_tensor_map(params.k);
-      prefetch_tensor_map(params.v);
       shared.step_pipeline.init(1);
       shared.q_pipeline.init(4 * kConsumers);
       shared.k_pipeline.init(4 * kConsumers);
@@ -123,7 +131,7 @@ struct AttentionForward {
       if constexpr (Config::kPaged) shared.pages[slot].fill(params.pages, step);
       shared.step_pipeline.full(n++).arrive_as_warp();
     };
-    schedule_own_tiles<kRows, kKeys, Config>(params, publish);
+    schedule_own_tiles<kHeadRows, kKeys, Config, kRows>(params, publish);
   }
 
   // Loads in the order of use: K(n), then V(n - 1).
@@ -131,6 +139,9 @@ struct AttentionForward {
     struct {
       int start, head, batch, end;
     } keys = {};
+    const auto is_outside = [&](int row) {
+      return Config::kPacked && row >= params.sizes.keys.length;
+    };
     for (u32 n = 0, tiles = 0;; ++n) {
       shared.step_pipeline.wait_full(n);
       const ForwardStep<Config> step = shared.steps[shared.step_pipeline.stage(n)];
@@ -149,8 +160,11 @@ struct AttentionForward {
         KTile& tile = shared.k[n % kStages];
         if constexpr (Config::kPaged) {
           shared.pages[n % kSteps].load(tile, params.k, shared.k_pipeline.full(n), keys.head);
+        } else if (is_outside(keys.start)) {
+          tile.load_zeros(shared.k_pipeline.full(n));
         } else {
-          tile.load(params.k, shared.k_pipeline.full(n), keys.start, keys.head, keys.batch);
+          tile.load(params.k, shared.k_pipeline.full(n), keys.start, keys.head, keys.batch,
+                    first_column(keys.head));
         }
       }
       if (n > 0) {
@@ -164,6 +178,11 @@ struct AttentionForward {
         } else if constexpr (Config::kPaged) {
           shared.pages[(n - 1) % kSteps].load_finite(tile, params.v, full, values.head,
                                                      shared.zero_fill);
+        } else if (is_outside(values.start)) {
+          tile.load_zeros(full);
+        } else if constexpr (Config::kShiftsOddHeads) {
+          tile.load(params.v, full, values.start, values.head, values.batch,
+                    first_column(values.head));
         } else {
           shared.zero_fill.template load<Config::kLengths>(tile, params.v, full, values.start,
                                                            values.head, values.batch, values.end);
@@ -182,7 +201,7 @@ struct AttentionForward {
     shared.q_pipeline.wait_empty(n);
     shared.q[shared.q_pipeline.stage(n)].load(params.q, shared.q_pipeline.full(n),
                                               step.tile.q_start + queries.row_shift, step.tile.head,
-                                              queries.batch);
+                                              queries.batch, first_column(params.sizes, step.tile));
   }
 };
 

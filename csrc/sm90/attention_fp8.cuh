@@ -73,7 +73,7 @@ class Fp8Consumer : ForwardConsumer<Kernel, Config> {
     if (first) {
       wgmma_wait<0>();  // ptxas would serialise the MMAs if one ran beside the stores
       if (FollowsAnother) store_tile();
-      this->start_tile(step(n_).tile);
+      this->start_tile(this->own_tile(n_));
     }
     // Releasing V frees that step's slot too, which store_tile reads.
     if (FollowsAnother) shared_.v_pipeline.empty(n_ - 1).arrive_as_warp();
@@ -163,7 +163,7 @@ class Fp8Consumer : ForwardConsumer<Kernel, Config> {
 
   // For the tile that ended with the previous step.
   EXT_DEVICE void store_tile() {
-    const QueryTile tile = step(n_ - 1).tile;
+    const QueryTile tile = this->own_tile(n_ - 1);
     const StoredRows queries = this->queries(n_ - 1);
     const int row = this->first_row(tile);
     const RowPair factors =

@@ -29,7 +29,7 @@ struct GroupedGemm {
 
   // K counts in 16-bit units. A transposed operand lies as swizzle atoms of 64 of K by 64 of the
   // other.
-  template <int Size, bool Transposed>
+  template <int Size, bool Transposed, bool SplitGate = false>
   struct Operand {
     using Stage = Tile<Transposed ? 64 : Size, Transposed ? Size : 64>;
 
@@ -43,15 +43,20 @@ struct GroupedGemm {
       u32 bytes = 0;
 #pragma unroll
       for (int i = 0; i < Size && i < needed; i += 64, bytes += 64 * 128) {
-        tma_load(stage.address(0, 0) + 16 * offset(i, 0), map, done, Transposed ? first + i : k,
-                 Transposed ? k : first + i, outer, 0);
+        const u32 target = stage.address(0, 0) + 16 * offset(i, 0);
+        if constexpr (SplitGate) {
+          tma_load(target, map, done, k, 0, (first + i) / 2, outer);
+        } else {
+          tma_load(target, map, done, Transposed ? first + i : k, Transposed ? k : first + i, outer,
+                   0);
+        }
       }
       return bytes;
     }
   };
 
   using OperandA = Operand<64, kIsCut>;
-  using OperandB = Operand<kColumns, Config::kBIsTransposed>;
+  using OperandB = Operand<kColumns, Config::kBIsTransposed, Config::kSplitGate>;
 
   struct Params {
     TensorMap a, b;
@@ -71,8 +76,6 @@ struct GroupedGemm {
     const int warp = warp_index();
     if (params.problem.schedule.is_empty()) return;
     if (warp == kWarps && elect_one()) {
-      prefetch_tensor_map(params.a);
-      prefetch_tensor_map(params.b);
       shared.tile_pipeline.init(kWarps), shared.stage_pipeline.init(kWarps);
       fence_barrier_init();
     }

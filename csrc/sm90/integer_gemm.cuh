@@ -79,8 +79,6 @@ struct IntegerGemm {
     Shared& shared = dynamic_shared<Shared>();
     const int warp = warp_index();
     if (warp == 0 && elect_one()) {
-      prefetch_tensor_map(params.a.map);
-      prefetch_tensor_map(params.b.map);
       shared.operand_pipeline.init(kWarps * kMulticastCtas);
       shared.scale_pipeline.init(kWarps);
       fence_barrier_init();

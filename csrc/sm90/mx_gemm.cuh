@@ -68,8 +68,6 @@ struct MxGemm {
     const int warp = warp_index();
     if (params.problem.schedule.is_empty()) return;
     if (warp == kWarps && elect_one()) {
-      prefetch_tensor_map(params.weights);
-      prefetch_tensor_map(params.few_tokens);
       shared.tile_pipeline.init(kWarps + kPermuteWarps), shared.stage_pipeline.init(kWarps);
       for (int i = 0; i < kStages * Config::kReorders; ++i) shared.ordered[i].init(kPermuteWarps);
       fence_barrier_init();

@@ -96,10 +96,6 @@ EXT_DEVICE void named_barrier_arrive(bool other) {
       : "memory");
 }
 
-EXT_DEVICE void prefetch_tensor_map(const TensorMap& map) {
-  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
-}
-
 // Coordinates run innermost first. What lies outside the tensor is read as zero.
 EXT_DEVICE void tma_load(u32 target, const TensorMap& map, Barrier& done, int x, int y, int z,
                          int w) {

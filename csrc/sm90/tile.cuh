@@ -6,6 +6,8 @@
 
 namespace ext::sm90 {
 
+__device__ const uint4 kZeroRows[128 * 8] = {};
+
 // Rows x Columns 16-bit values, as swizzle atoms of 64 columns with the 128-byte swizzle: the
 // 16-byte vector p of row r lies at vector p ^ (r % 8). One TMA box fills one swizzle atom.
 template <int Rows, int Columns>
@@ -29,6 +31,16 @@ struct alignas(1024) Tile {
     for (int atom = 0; atom < kAtoms; ++atom) {
       tma_load(address(atom, 0), map, done, column + 64 * atom, row, head, batch);
     }
+  }
+
+  // In place of a packed tensor's box that has no row of its sequence. For a box that lies wholly
+  // outside a map, TMA touches the map's start, and that of a packed tensor is not its own memory.
+  EXT_DEVICE void load_zeros(Barrier& done) {
+    static_assert(kAtomBytes <= sizeof(kZeroRows));
+    done.arrive_expecting(sizeof(bytes));
+#pragma unroll 1
+    for (int atom = 0; atom < kAtoms; ++atom)
+      bulk_load(bytes + atom * kAtomBytes, kZeroRows, kAtomBytes, done);
   }
 
   static EXT_DEVICE void prefetch(const TensorMap& map, int row, int head, int batch) {
@@ -57,8 +69,6 @@ struct alignas(1024) Tile {
     return (column / 64 * kAtomBytes + row * 128 + column % 64 * 2) >> 4;
   }
 };
-
-__device__ const uint4 kZeroRows[128 * 8] = {};
 
 // Loads a tile whose outer rows may hold anything, NaN included, and replaces those with zeros.
 class ZeroFill {

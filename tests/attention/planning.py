@@ -10,6 +10,10 @@ from torchext.attention.traced import with_mods
 from torchext.runtime.sizes import ceil_div, round_up
 from torchext.runtime.tensor_meta import allocate
 
+# Batch, heads, queries and keys. Every GPU keeps the first's tiles whole, and splits the others'.
+MANY_TILES = (2, 4, 4096, 4096)
+FEW_QUERIES, FEW_KEYS = (1, 2, 256, 8192), (1, 2, 8192, 256)
+
 
 def block_lists(*lists, q_block=128, kv_block=128):
     return dict(zip(LIST_NAMES, lists, strict=True)) | {"q_block": q_block, "kv_block": kv_block}
@@ -20,9 +24,7 @@ def traced_call(q, k, v, score_mod=None, mask_mod=None, **options):
     return with_mods({"q": q, "k": k, "v": v, **options}, score_mod, mask_mod, read)
 
 
-def empty_call(
-    shape=(2, 4, 1024, 1024), dim=128, v_dim=None, dtype=torch.bfloat16, block=None, **options
-):
+def empty_call(shape=MANY_TILES, dim=128, v_dim=None, dtype=torch.bfloat16, block=None, **options):
     batch, heads, q_len, kv_len = shape
     q, k, v = (
         meta(dtype, batch, heads, length, round_up(width, 16))[..., :width]
@@ -42,3 +44,7 @@ def planned_backward(call, gpu=H100, learned=(), deterministic=False):
     out, lse = map(allocate, forward_results(call.described(), "lse"))
     args = BackwardArgs(d_out=out, d_lse=None, out=out, lse=lse, learned=learned, **vars(call))
     return plan_with(backward.LAUNCH_RUNNERS[deterministic], args, gpu)
+
+
+def is_split(plan):
+    return any("kSplit = true" in launch.source.code for launch in plan.launches)

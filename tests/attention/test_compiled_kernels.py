@@ -8,9 +8,16 @@ import torch
 from tests import kernels, sass
 from tests.attention import catalogue
 from tests.attention.accuracy import causal
-from tests.attention.planning import empty_call, planned, planned_backward
+from tests.attention.planning import (
+    FEW_KEYS,
+    FEW_QUERIES,
+    empty_call,
+    is_split,
+    planned,
+    planned_backward,
+)
 from tests.attention.test_op import HEAD_DIMS
-from tests.planning import A100, H100, L4, RTX_5090, meta
+from tests.planning import A100, B200, H100, L4, RTX_5090, meta
 from torchext.runtime import compiler
 
 # Those of the accuracy tests, whose kernels these share, and the other pairs of panel counts.
@@ -46,6 +53,34 @@ def assert_compiles_cleanly(call):
 @pytest.mark.parametrize(("dim", "v_dim"), DIMS)
 def test_head_dims(dim, v_dim):
     assert_compiles_cleanly(empty_call(dim=dim, v_dim=v_dim))
+
+
+@pytest.mark.parametrize("gpu", [H100, A100, B200], ids=lambda g: g.name)
+@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.one_in(1)
+def test_the_usual_call_keeps_its_tiles_whole(gpu, dim):
+    """Or else the other tests would miss the kernels that run most."""
+    call = empty_call(dim=dim)
+    assert not is_split(planned(call, gpu)) and not is_split(planned_backward(call, gpu))
+
+
+def split_plans(gpu, dims):
+    forward = planned(empty_call(FEW_QUERIES, *dims), gpu)
+    backwards = [
+        planned_backward(empty_call(FEW_KEYS, *dims), gpu, deterministic=deterministic)
+        for deterministic in (False, True)
+    ]
+    assert all(map(is_split, [forward, *backwards]))
+    return forward, *backwards
+
+
+@pytest.mark.parametrize("gpu", [H100, A100], ids=lambda g: g.name)
+@pytest.mark.parametrize("dims", [(64, 64), (128, 128), (192, 128), (256, 256)], ids=str)
+def test_split_tiles(gpu, dims):
+    forward, *backwards = split_plans(gpu, dims)
+    assert_plan_compiles_cleanly(forward, gpu, 0 if gpu is H100 else FEW_VALUES)
+    for plan in backwards:
+        assert_plan_compiles_cleanly(plan, gpu, FEW_VALUES)
 
 
 @pytest.mark.parametrize("source", BLOCK_SOURCES)

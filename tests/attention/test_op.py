@@ -131,6 +131,16 @@ def test_scores_that_keep_rising_or_falling(device, dtype, slope):
     check(q, k, v)
 
 
+@pytest.mark.parametrize("deviation", [3, 8, 30])
+@pytest.mark.parametrize("dim", [64, 128])
+def test_widely_spread_scores_do_not_depend_on_the_tile_before(device, dtype, deviation, dim):
+    q, k, v = random_qkv(device, 130, 1300, dim, batch=1, heads=3, dtype=dtype)
+    q = q * deviation
+    out, _ = check(q, k, v)
+    q[:, :2] /= deviation
+    assert torch.equal(torch.ops.ext.flex_attn(q, k, v)[0][:, 2], out[:, 2])
+
+
 def test_nan_and_infinity_stay_in_their_rows(device):
     q, k, v = random_qkv(device, 300, 600)
     q[0, 0, 5, 0] = math.nan

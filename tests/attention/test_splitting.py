@@ -9,7 +9,7 @@ from torch.nn.attention.flex_attention import create_block_mask
 
 import torchext
 from tests import kernels
-from tests.attention import test_options
+from tests.attention import catalogue, test_options
 from tests.attention.accuracy import assert_accurate, causal, deterministic, random_qkv, trainable
 from tests.attention.packing import Packed
 from tests.attention.planning import planned, planned_backward, traced_call
@@ -24,7 +24,7 @@ flex_attn = torch.ops.ext.flex_attn
 def device(kernel_device, monkeypatch):
     """Splits every call, unevenly, and some into more splits than they have blocks."""
     monkeypatch.setattr(
-        splitting, "choose", lambda work, sms: splitting.Splits(minimum(2, work.heads), blocks=3)
+        splitting, "choose", lambda work, *_: splitting.Splits(minimum(2, work.heads), blocks=3)
     )
     return kernel_device
 
@@ -98,6 +98,19 @@ def test_packed_batches(device):
     packed.assert_accurate(out, causal=True, gradients=True)
 
 
+def test_a_packed_pass_with_the_largest_steps_has_room_for_them(device):
+    mods = catalogue.make("score", "row_and_column_scales", device)
+    packed = Packed(device, [70, 150], [catalogue.LENGTH, 150], heads=catalogue.HEADS, kv_heads=1)
+    packed.assert_accurate(torchext.varlen_attention(*packed, **mods), gradients=True, **mods)
+
+
+@pytest.mark.parametrize("dim", [64, 256])
+def test_keys_that_a_batch_shares(device, dim):
+    q, k, v = random_qkv(device, 150, 200, dim, batch=3, heads=2, kv_heads=1)
+    tensors = trainable([q, k[:1], v[:1]])
+    assert_accurate(flex_attn(*tensors), *tensors, gradients=True)
+
+
 def test_sinks_count_once(device):
     test_options.test_sinks(device, 200, torch.bfloat16)
 
@@ -143,9 +156,40 @@ def test_lopsided_shapes_fill_the_gpu_without_spilling(shape, is_causal, plan):
 
 @pytest.mark.parametrize("is_causal", [False, True])
 @pytest.mark.parametrize(
-    "shape", [(4, 16, 16, 4096, 4096), (1, 32, 8, 4096, 4096), (1, 4, 4, 512, 512)]
+    "shape", [(4, 16, 16, 4096, 4096), (1, 32, 8, 4096, 4096), (1, 4, 4, 128, 128)]
 )
 def test_full_and_short_calls_are_not_split(shape, is_causal):
     for plan in (planned, planned_backward):
         launches = plan(call(*shape, causal=is_causal)).launches
         assert not any("split" in each.source.name for each in launches)
+
+
+@pytest.mark.parametrize("heads", [2, 16])
+def test_a_packed_backward_has_one_kernel_for_all_lengths(heads):
+    def kernel(tokens, sequences):
+        offsets = meta(torch.int32, sequences + 1)
+        packed = call(1, heads, 2, tokens, tokens, causal=True, cu_seqlens_q=offsets)
+        return main_launch(planned_backward(packed)).source
+
+    assert len({kernel(*sizes) for sizes in ((9, 2), (2000, 1), (2**17, 3), (2**17, 999))}) == 1
+
+
+def test_a_huge_group_has_no_more_splits_than_a_kernel_can_count():
+    work = splitting.Work(tiles=2000, heads=1024, longest=2**18, mean=2**18, is_even=True)
+    assert 1 < splitting.choose(work, splitting.backward_with_dq(128), H100.sms).total < 256
+
+
+def test_long_tiles_that_add_to_dq_are_split_by_heads():
+    for heads, is_split in ((8, False), (64, True)):
+        launches = planned_backward(call(1, heads, 8, 16384, 16384, causal=True)).launches
+        assert any("sum_splits" in each.source.name for each in launches) == is_split
+
+
+@pytest.mark.parametrize("dim", [128, 256])
+def test_shared_keys_take_no_more_memory_in_a_larger_batch(dim):
+    def bytes_for_keys(batch):
+        q, k = meta(torch.bfloat16, batch, 4, 128, dim), meta(torch.bfloat16, 1, 4, 65536, dim)
+        buffers = [each.meta for each in planned_backward(traced_call(q, k, k)).buffers]
+        return sum(math.prod(each.shape) * each.dtype.itemsize for each in buffers) / k.nbytes
+
+    assert bytes_for_keys(batch=64) < 1.1 * bytes_for_keys(batch=2) < 7

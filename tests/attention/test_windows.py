@@ -62,6 +62,7 @@ def test_blocks_before_the_window_are_not_read(kernel_device, q_len):
 
 
 def test_a_window_adds_no_launch():
+    shape = (8, 32, 1024, 1024)  # it fills the GPU, so neither call is split
     for plan in (planned, planned_backward):
-        plain, windowed = (plan(empty_call(causal=True, window_left=n)) for n in (-1, 100))
+        plain, windowed = (plan(empty_call(shape, causal=True, window_left=n)) for n in (-1, 100))
         assert windowed.kernels == plain.kernels

@@ -63,6 +63,10 @@ void paired() {
             32,
         "for_pair(packed_mma_descriptor(%d, %u))", N, block);
   }
+  expect(UMMA::make_instr_desc_block_scaled<float_e2m1_t, float_e2m1_t, float,
+                                            cutlass::float_ue4m3_t, 256, N, kK, kK>()
+             .desc_,
+         "for_pair(nvfp4_mma_descriptor(%d))", N);
 }
 
 // On the host, every address counts as zero.

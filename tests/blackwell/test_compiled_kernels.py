@@ -11,11 +11,19 @@ from tests import kernels, sass
 from tests.attention import catalogue
 from tests.attention.planning import empty_call, planned, planned_backward
 from tests.attention.test_backward import LEARNED
-from tests.attention.test_compiled_kernels import BLOCK_SOURCES, OPTIONS, packed_call
+from tests.attention.test_compiled_kernels import BLOCK_SOURCES, OPTIONS, packed_call, split_plans
 from tests.gemm.grouped import test_compiled_kernels as mx
 from tests.gemm.integer import test_compiled_kernels as integer
 from tests.planning import B200, B300, meta, plan_of
+from torchext.gemm.examples import scaled_weights_example
 from torchext.gemm.grouped_args import QuantizedGemmArgs, RaggedOuterArgs
+from torchext.moe.args import (
+    FUNCTIONS,
+    GPT_OSS,
+    LAYOUTS,
+    ActivatedMatmulArgs,
+    ActivatedMatmulBackwardArgs,
+)
 from torchext.runtime import compiler
 
 both = pytest.mark.parametrize("gpu", [B200, B300], ids=["sm100", "sm103"])
@@ -67,6 +75,13 @@ def test_the_backwards_dims(gpu, dims, deterministic):
 
 @both
 @pytest.mark.parametrize("dims", DIMS[:6], ids=str)
+def test_split_tiles(gpu, dims):
+    for plan in split_plans(gpu, dims):
+        assembled(plan, gpu)
+
+
+@both
+@pytest.mark.parametrize("dims", DIMS[:6], ids=str)
 def test_packed_batches(gpu, dims):
     assembled(planned(packed_call(*dims), gpu), gpu)
     assembled(planned_backward(packed_call(*dims), gpu), gpu)
@@ -84,9 +99,7 @@ def test_wide_heads_leave_room_for_the_mods_columns(gpu, dims):
 
 @both
 @pytest.mark.parametrize(("kind", "name"), catalogue.BACKWARD_NAMES)
-def test_the_backwards_mods(gpu, kind, name, request):
-    if name == "gym_activation":
-        request.applymarker(pytest.mark.xfail(reason="it spills 80 bytes", strict=True))
+def test_the_backwards_mods(gpu, kind, name):
     assembled(planned_backward(empty_call(**catalogue.make(kind, name, "cpu")), gpu), gpu)
 
 
@@ -117,6 +130,32 @@ def test_integers(name, rows):
 @pytest.mark.parametrize("kinds", [*blackwell_model.GEMM_KINDS, ("mxfp4", "mxfp8")], ids=str)
 def test_m_grouped_gemms(gpu, kinds, mean):
     assembled(mx.planned(gpu, mean, *kinds), gpu)
+
+
+@both
+@pytest.mark.parametrize("swiglu", [None, [1.0, 7.0, 0.0]], ids=["plain", "swiglu"])
+@pytest.mark.parametrize("format", ["fp8_block", "fp8_row", "nvfp4", "int8"])
+def test_gemms_of_scaled_weights(gpu, format, swiglu):
+    call = scaled_weights_example(format, quantize_x=True).args.replace(swiglu=swiglu)
+    call = call.replace(bias=torch.empty(call.w.shape[0], call.w.shape[2]))
+    assembled(plan_of("ragged_matmul", call, gpu), gpu)
+
+
+@both
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("function", FUNCTIONS)
+def test_gemms_with_an_activation(gpu, function, layout):
+    x, w = meta(torch.bfloat16, 999, 1024), meta(torch.bfloat16, 8, 1024, 1024)
+    offs, activation = meta(torch.int32, 8), (function, layout, GPT_OSS)
+    bias, inputs = (
+        meta(torch.float32, 8, 1024),
+        meta(x.dtype, 999, 1024 if layout == "ungated" else 2048),
+    )
+    forward = ActivatedMatmulArgs(x, w.mT, offs, bias, *activation, keeps_inputs=True)
+    routing = meta(torch.float32, 333, 3), meta(torch.int32, 999)
+    backward = ActivatedMatmulBackwardArgs(x, w, offs, inputs, *activation, *routing)
+    assembled(plan_of("moe_activated_matmul", forward, gpu), gpu)
+    assembled(plan_of("moe_activated_matmul_backward", backward, gpu), gpu)
 
 
 @both

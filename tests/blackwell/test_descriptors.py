@@ -28,7 +28,7 @@ def test_against_cutlass(tmp_path):
     subprocess.run([os.environ.get("CXX", "c++"), *flags, source, "-o", program], check=True)
     lines = subprocess.check_output([program], text=True).splitlines()
     assertions = [line for line in lines if line.startswith("static_assert")]
-    assert len(assertions) == 65
+    assert len(assertions) == 68
     header = '#include "sm100/descriptors.cuh"\nusing namespace ext;\nusing namespace sm100;\n'
     compiler.compile_kernel(
         compiler.KernelSource("same", header + "\n".join(assertions), "sm_100a")

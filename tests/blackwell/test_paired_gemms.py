@@ -152,6 +152,13 @@ def test_an_m_grouped_tiles_traffic_and_padding(kinds):
     assert 50 < cost.l2_bytes_per_cycle <= 70 and cost.stages >= 5 and cost.most_padding == 15
 
 
+@pytest.mark.parametrize(("format", "traffic"), [("fp8_row", 66), ("fp8_block", 66), ("nvfp4", 76)])
+@pytest.mark.one_in(3)
+def test_the_same_with_quantised_tokens(format, traffic):
+    cost = blackwell_model.quantized_tokens_cost(format)
+    assert cost.l2_bytes_per_cycle == traffic and cost.stages >= 5 and cost.most_padding == 15
+
+
 @pytest.mark.parametrize(("in_mxfp8", "mma_k"), [(False, 16), (True, 32)])
 @pytest.mark.one_in(2)
 def test_a_k_grouped_tiles_traffic_and_padding(in_mxfp8, mma_k):

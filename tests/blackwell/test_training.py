@@ -32,7 +32,9 @@ def test_a_model(name, architecture):
     allowed = families.errors(families.step(plain, plain, inputs), expected)
     assert all(a < 2 * b for a, b in zip(families.errors(found, expected), allowed, strict=True))
     layer = ["ext_flex_attn_sm100", "ext_row_statistics_sm100", "ext_flex_attn_dqdkdv_sm100"]
-    layer += ["ext_grouped_gemm_sm100"] * (6 if experts else 0)
+    if experts:
+        layer += ["ext_moe_activated_gemm_sm100", "ext_moe_activated_gemm_backward_sm100"]
+        layer += ["ext_grouped_gemm_sm100"] * 4
     assert sorted(tensor_core_kernels(simulation)) == sorted(layer * families.layers_of(name))
 
 

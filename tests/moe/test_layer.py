@@ -55,6 +55,15 @@ def test_random_layers(device, seed, guard_bands):
     assert_like_eager(torchext.moe, operands)
 
 
+def test_values_at_the_limit_have_eagers_gradient(device):
+    """PyTorch's releases differ in that."""
+    operands = random_operands(device, tokens=9, hidden=8, inner=8)
+    operands["x"].data.fill_(1)
+    operands["gate_up"].data[:, [0, 1, 2, 5]] = 3 / 8
+    operands["gate_up"].data[:, 7] = -3 / 8
+    assert_like_eager(torchext.moe, operands, **ACTIVATIONS["gpt-oss"])
+
+
 def test_one_expert_takes_every_token_and_the_others_get_zeros(device):
     operands = random_operands(device, tokens=300, biases=True)
     operands["expert_ids"].fill_(2)
@@ -108,10 +117,44 @@ def test_fast(device, name):
 
 
 @torch.no_grad()
-def test_few_tokens_take_four_launches_with_interleaved_rows(kernel_device):
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_few_tokens_take_four_launches(kernel_device, interleaved, request):
     with driver.watching() as kernels:
-        torchext.moe(**random_operands(kernel_device, tokens=4, biases=True), interleaved=True)
-    assert len(kernels) == 4
+        operands = random_operands(kernel_device, tokens=4, biases=True)
+        torchext.moe(**operands, interleaved=interleaved)
+    lacks_tma = request.node.callspec.params["kernel_device"] == "sm80"
+    assert len(kernels) == (5 if lacks_tma and not interleaved else 4)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_the_activation_in_a_gemms_epilogue(kernel_device, seed, guard_bands):
+    """Over several tiles each way, with gates that end within a box of TMA."""
+    draw = random.Random(seed)
+    options = list(ACTIVATIONS.values())[seed % 6]
+    operands = random_operands(
+        kernel_device,
+        tokens=draw.choice([3, 150, 330]),
+        experts=draw.choice([1, 3]),
+        hidden=draw.choice([72, 136]),
+        inner=draw.choice([5, 139, 272]),
+        dtype=draw.choice([torch.bfloat16, torch.float16]),
+        gated=options.get("gated", True),
+        biases=seed % 2,
+    )
+    for trains in (False, True):
+        with torch.set_grad_enabled(trains):
+            assert_like_eager(torchext.moe, operands, **options)
+
+
+@pytest.mark.only_on("sm100", "sm103")
+@pytest.mark.parametrize("name", list(ACTIVATIONS)[:6])
+def test_blackwell_has_no_pass_for_the_activation(kernel_device, name):
+    options = ACTIVATIONS[name]
+    operands = random_operands(kernel_device, gated=options.get("gated", True), biases=True)
+    with driver.watching() as kernels:
+        outcome(torchext.moe, operands, **options)
+    fused = {"ext_moe_activated_gemm_sm100", "ext_moe_activated_gemm_backward_sm100"}
+    assert {each for each in kernels if "activate" in each} == fused
 
 
 def test_only_x_the_pre_activation_and_the_routing_are_saved():

@@ -11,8 +11,10 @@ from tests.attention.accuracy import deterministic, random_qkv
 from tests.attention.paged.pool import Paged
 from tests.attention.planning import block_lists, traced_call
 from tests.gemm.grouped import accuracy as mx
+from tests.gemm.grouped.token_rounding import rounded_tokens
 from tests.gemm.integer.accuracy import random_integers, random_layer
 from torchext.gemm.kernels import mx_sm90
+from torchext.quant.standard import quantize_weight
 
 ops = torch.ops.ext
 
@@ -57,7 +59,9 @@ def forward_with_double_buffered_p():
         _call(64, 1300, 128, mask_mod=before(1290)),
         _call(1300, 300, 128, mask_mod=before(9)),
     )
-    return _forward(_rising(long), short)
+    spiked = _call(64, 1300, 128, mask_mod=before(1290))
+    spiked.q[..., 0], spiked.k[:, :, 1100, 0] = 8, 30  # in a step that writes the other P
+    return _forward(_rising(long), spiked, short)
 
 
 def forward_with_tables():
@@ -304,6 +308,19 @@ def ragged_on_blackwell():
     return _ragged([256, 9, 250], "mxfp8", "mxfp8")
 
 
+def block_fp8_on_blackwell():
+    """Its sums are promoted. One call has long tiles, and the other many short ones."""
+
+    def call(sizes, n, k):
+        weights = quantize_weight(torch.randn(len(sizes), 1, n, k), "fp8_block")
+        data, format, scale, row_scale = weights.for_gemms()
+        x = rounded_tokens(torch.randn(sum(sizes), k), "fp8_block").bfloat16()
+        options = {"w_scale": scale, "format": format, "row_scale": row_scale, "quantize_x": True}
+        return lambda: [ops.ragged_matmul(x, data.mT, mx.offsets(sizes), **options)]
+
+    return [call([256, 130], 8, 1152), call([700, 9, 60], 264, 32)]
+
+
 def wgrad_on_blackwell():
     """One call has long tiles, and the other many short ones."""
 
@@ -467,6 +484,7 @@ TARGETS = [
     Target("sm100", "ext_integer_gemm_sm100", scaled_on_blackwell, _MMA_WARP, sms=1),
     Target("sm100", "ext_integer_gemm_sm100", gemm_of_limbs, _MMA_WARP, sms=1),
     Target("sm100", "ext_mx_gemm_sm100", ragged_on_blackwell, _CLUSTER_INIT, sms=2),
+    Target("sm100", "ext_mx_gemm_sm100", block_fp8_on_blackwell, _CLUSTER_INIT, sms=2),
     Target("sm100", "ext_grouped_gemm_sm100", ragged_in_bf16, _CLUSTER_INIT, sms=2),
     Target("sm103", "ext_grouped_gemm_sm100", wgrad_on_blackwell, _CLUSTER_INIT, sms=2),
 ]

@@ -3,6 +3,7 @@
 import functools
 import re
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from tests.attention.accuracy import assert_accurate, causal, random_qkv
 from tests.sim import ptx, simulate
 from tests.sim.machine import SimulationError
 from tests.sim.mutation_targets import TARGETS
+from torchext.attention import splitting
 from torchext.runtime import compiler
 from torchext.runtime.kernel import KERNELS
 
@@ -49,7 +51,10 @@ class Trial:
 
     def check(self, case, seed=0, **options):
         run, expected = case
-        with simulate(self.target.generation, seed, sms=self.target.sms, **options) as simulation:
+        with (
+            simulate(self.target.generation, seed, sms=self.target.sms, **options) as simulation,
+            mock.patch.object(splitting, "choose", return_value=None),  # one kernel for all cases
+        ):
             found = run()
         for ours, right in zip(found, expected, strict=True):
             if not (ours - right).float().norm() <= 0.05 * right.float().norm() + 1e-3:

@@ -31,13 +31,19 @@ _STATISTICS_KERNELS: list[type[RowStatistics]] = [RowStatisticsSm100, RowStatist
 def _add_launches(
     plan: Plan, args: BackwardArgs[TensorMeta], deterministic: bool
 ) -> list[TensorMeta]:
-    """Returns dQ, dK and dV by batch entry, the captures' in fp32, and with sinks the deltas."""
-    problem = BackwardProblem(plan, args)
+    """Returns dQ, dK and dV, the captures' gradients in fp32, and with sinks the deltas.
+
+    Those of shared keys may still have an entry for each of the batch's.
+    """
+    problem = BackwardProblem(plan, args, deterministic)
     kernel = choose_kernel("flex_attn_backward", _KERNELS, plan.gpu, problem)
     passes = kernel.passes(problem, deterministic)
-    problem.split_keys_tiles(next(p.tiling.rows for p in passes if p.gradients.kv_stationary))
     if any(each.gradients.fuses_dq for each in passes):
-        problem.dq_acc = problem.for_each_query(floats=problem.dq_acc_dim)
+        problem.dq_acc = plan.workspace((problem.padded_queries, problem.dq_acc_dim), torch.float32)
+    problem.split_keys_tiles(next(p.tiling.rows for p in passes if p.gradients.kv_stationary))
+    for one_pass in passes:
+        if problem.is_packed:  # no launch that makes a table may come between two passes
+            problem.tile_table(one_pass.tile.rows, one_pass.tile.by_keys)
     statistics = choose_kernel("flex_attn_backward", _STATISTICS_KERNELS, plan.gpu, problem)
     for each in (BackwardPreprocess(problem), statistics(problem), *passes):
         plan.launch(each)

@@ -43,4 +43,5 @@ DQ, DK, DV = Pass(dq=True), Pass(dk=True), Pass(dv=True)
 ONE_PASS = Division((Pass(dq=True, dk=True, dv=True),))
 SEPARATE_DV = Division((Pass(dq=True, dk=True), DV))
 SEPARATE_DQ = Division((Pass(dk=True, dv=True), DQ))
-ALL_SEPARATE = Division((DV, DK, DQ), least_columns=32)
+# Passes overlap, so the shortest comes last.
+ALL_SEPARATE = Division((DK, DQ, DV), least_columns=32)

@@ -13,6 +13,7 @@ from torchext.attention.args import FP8, UNBOUNDED, Wanted
 from torchext.attention.mods.recorder import UnsupportedModError
 from torchext.attention.traced import Given, Mod, with_mods
 from torchext.runtime import device as devices
+from torchext.runtime import driver
 from torchext.runtime.dynamo_marks import assume_constant_result, never_traced
 from torchext.runtime.torch_private import are_functorch_transforms_active, is_any_autocast_enabled
 
@@ -75,11 +76,19 @@ def autocast(q: Tensor, k: Tensor, v: Tensor) -> Sequence[Tensor]:
     return [t if t.dtype in (torch.float64, FP8) else t.to(dtype) for t in (q, k, v)]
 
 
+def _find_limitation(device: torch.device, *dtype_and_dims: Any) -> str | None:
+    if gpu := devices.gpu_of(device):
+        return limits.limitation(gpu, *dtype_and_dims)
+    return None if device.type == "cpu" else f"there is no kernel for the device {device}"
+
+
 @assume_constant_result
 def _limitation(device: torch.device, dtype: torch.dtype, qk_dim: int, v_dim: int) -> str | None:
-    if gpu := devices.gpu_of(device):
-        return limits.limitation(gpu, dtype, qk_dim, v_dim)
-    return None if device.type == "cpu" else f"there is no kernel for the device {device}"
+    """The answer is kept with the plans, since it holds as long as they do."""
+    known, _ = driver.selections(device, dtype, qk_dim, v_dim)
+    if not known:
+        known.append(_find_limitation(device, dtype, qk_dim, v_dim))
+    return known[0]
 
 
 @never_traced

@@ -102,6 +102,7 @@ def op_for(args: Any, wanted: Wanted) -> Op[Any]:
 
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_INDICES = torch.int32  # which have no gradient, and no lazy negation
 
 
 def attend(args: Any, wanted: Wanted) -> Sequence[Tensor]:
@@ -110,8 +111,10 @@ def attend(args: Any, wanted: Wanted) -> Sequence[Tensor]:
     for tensor in op.signature.tensors(args):
         if tensor is not None and (
             type(tensor) not in _PLAIN_TYPES
-            or tensor.is_neg()
-            or (records and tensor.requires_grad)
+            or (
+                tensor.dtype is not _INDICES
+                and (tensor.is_neg() or (records and tensor.requires_grad))
+            )
         ):
             return op(args)
     if not args.q.is_cuda or is_intercepted():

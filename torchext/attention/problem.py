@@ -1,6 +1,7 @@
 """A call as attention's kernels see it, and the configs and parameters that they share."""
 
 import math
+from typing import NamedTuple
 
 from torchext.attention import dropout, limits
 from torchext.attention.args import UNBOUNDED, AttentionArgs
@@ -22,11 +23,11 @@ from torchext.runtime.kernel import CPP_TYPES, Config
 from torchext.runtime.params import (
     I64,
     U32,
-    WORK_COUNTER,
     FloatArgument,
     Pointer,
     Struct,
     TensorMap,
+    Value,
     lay_out,
 )
 from torchext.runtime.plan import Plan
@@ -62,6 +63,15 @@ def _table(table: TensorMeta) -> Struct:
     if not table.ndim:
         return {"data": table}
     return {"data": table, "sizes": [*map(I64, table.shape)], "strides": [*map(I64, table.strides)]}
+
+
+class TileShape(NamedTuple):
+    """How a launch divides its work."""
+
+    rows: int  # of each head
+    by_keys: bool = False  # the rows are keys
+    heads: int = 1  # that a tile of queries packs
+    splits: int = 1
 
 
 class Problem:
@@ -167,6 +177,7 @@ class Problem:
             "kWindow": self.args.window_left != UNBOUNDED,
             "kPacked": self.is_packed,
             "kSplit": False,
+            "kAddsSplits": False,
             "kSinks": sinks is not None,
             "kDropout": self.args.dropout_p > 0,
             "kScales": self.has_scales,
@@ -178,10 +189,18 @@ class Problem:
         scheduler = f"SplitScheduler<{tiles}>" if is_split else tiles
         return self.config() | MOD_TYPES | {"Scheduler": scheduler, "kSplit": is_split}
 
-    def work(self, rows: int, by_keys: bool, launch: int) -> Work:
+    def _heads_of(self, tile: TileShape) -> tuple[int, int]:
+        """Counts a scheduler's heads: all, and those of a section, which share their columns."""
+        if tile.by_keys:
+            return self.kv_heads * tile.splits, 1
+        of_a_group = ceil_div(self.gqa_group, tile.heads) * tile.splits
+        return self.kv_heads * of_a_group, of_a_group
+
+    def work(self, tile: TileShape) -> Work:
         """Estimates it from the sizes. A mask is taken to be as uneven as a causal one."""
+        rows, by_keys = tile.rows, tile.by_keys
         own, passed = (self.kv_len, self.q_len) if by_keys else (self.q_len, self.kv_len)
-        heads, (lower, upper) = self.kv_heads if by_keys else self.heads, self._diagonals()
+        (heads, _), (lower, upper) = self._heads_of(tile), self._diagonals()
         longest = minimum(passed, own - lower if by_keys else own + upper)
         tiles = self.batch * heads * ceil_div(own, rows)
         if self.is_packed:  # its longest sequence is taken to have twice the mean length
@@ -192,7 +211,7 @@ class Problem:
         mean = longest if is_even else longest - minimum(own, longest) // 2
         if UNBOUNDED not in (self.args.window_left, self.args.keys_ahead):
             longest, mean = (minimum(each, upper - lower + rows) for each in (longest, mean))
-        return Work(tiles, self.gqa_group if by_keys else 1, longest, mean, is_even, launch)
+        return Work(tiles, self.gqa_group if by_keys else 1, longest, mean, is_even, self.is_packed)
 
     @property
     def is_uneven(self) -> bool:
@@ -241,7 +260,9 @@ class Problem:
         filled = row_tensor(tensor)
         return filled | {"batch_stride": filled["row_stride"]} if self.is_packed else filled
 
-    def plain_tensor_map(self, tensor: TensorMeta, box_rows: int, batch: int) -> TensorMap:
+    def plain_tensor_map(
+        self, tensor: TensorMeta, box_rows: int, batch: int, box_heads: int = 1
+    ) -> TensorMap:
         """Describes [batch, heads, rows, dim] in 16-bit units."""
         _, heads, rows, dim = tensor.shape
         size = tensor.dtype.itemsize
@@ -250,17 +271,17 @@ class Problem:
             element_bytes=2,
             sizes=(ceil_div(dim * size, 2), rows, heads, batch),
             byte_strides=tuple(size * stride for stride in tensor.broadcast_strides[2::-1]),
-            box=(64, box_rows, 1, 1),
+            box=(64, box_rows, box_heads, 1),
         )
 
-    def tensor_map(self, tensor: TensorMeta, box_rows: int) -> TensorMap:
+    def tensor_map(self, tensor: TensorMeta, box_rows: int, box_heads: int = 1) -> TensorMap:
         """Describes an operand for a MappedRows."""
         if not self.is_packed:
-            return self.plain_tensor_map(tensor, box_rows, self.batch)
+            return self.plain_tensor_map(tensor, box_rows, self.batch, box_heads)
         rows, (_, *strides) = tensor.shape[2], tensor.broadcast_strides
         earlier = tensor._replace(offset=tensor.offset - rows * strides[1] * tensor.dtype.itemsize)
         sliding = earlier.view((rows + 1, *tensor.shape[1:]), (strides[1], *strides))
-        return self.plain_tensor_map(sliding, box_rows, batch=rows + 1)
+        return self.plain_tensor_map(sliding, box_rows, rows + 1, box_heads)
 
     def sequence_source(self) -> SequenceSource:
         of_queries, of_keys = self.args.offsets()
@@ -284,38 +305,35 @@ class Problem:
             self._tile_tables[rows, by_keys] = table
         return self._tile_tables[rows, by_keys]
 
-    def tile_count(self, rows: int, by_keys: bool = False) -> int:
-        """Counts the tiles of so many queries, or keys. For a packed call it is a bound."""
-        length, heads = (self.kv_len, self.kv_heads) if by_keys else (self.q_len, self.heads)
-        per_head = self.most_tiles(rows, by_keys) if self.is_packed else ceil_div(length, rows)
-        count = per_head * heads * self.batch
+    def _tiles_per_head(self, tile: TileShape) -> int:
+        if self.is_packed:
+            return self.most_tiles(tile.rows, tile.by_keys)
+        return ceil_div(self.kv_len if tile.by_keys else self.q_len, tile.rows)
+
+    def tile_count(self, tile: TileShape) -> int:
+        """For a packed call it is a bound."""
+        count = self._tiles_per_head(tile) * self._heads_of(tile)[0] * self.batch
         if count >= 2**31:
             raise ValueError(f"ext::flex_attn: q of shape {self.args.q.shape} has too many rows")
         return count
 
-    def tile_scheduler(
-        self, *, rows: int, by_keys: bool = False, is_persistent: bool, ctas_per_sm: int = 1
-    ) -> Struct:
-        """Fills a TileScheduler or a PackedScheduler. A section is the heads that share keys."""
-        length, heads = (self.kv_len, self.kv_heads) if by_keys else (self.q_len, self.heads)
-        section_heads = 1 if by_keys else self.gqa_group
-        counter = WORK_COUNTER if is_persistent else None
+    def tile_scheduler(self, tile: TileShape, counter: Value, ctas_per_sm: int = 1) -> Struct:
+        """Fills a TileScheduler or a PackedScheduler. Only persistent kernels have a counter."""
+        heads, section_heads = self._heads_of(tile)
+        common: Struct = {"counter": counter, "heads": heads, "section_heads": section_heads}
         # Two rounds of tiles in order of length are enough to level out the longest one.
         last_tiles = 2 * ctas_per_sm * self.gpu.sms if self.is_uneven else 1
+        if self.is_uneven and tile.by_keys:
+            # After other sections, a second round costs the backward more in L2 than it saves.
+            count = 2 * last_tiles if self.is_packed else self.tile_count(tile)
+            last_tiles //= 1 + minimum(count // (last_tiles + 1), 1)
         if self.is_packed:
-            return {
-                "counter": counter,
-                "table": self.tile_table(rows, by_keys),
-                "heads": heads,
-                "section_heads": section_heads,
-                "last_tiles": last_tiles,
-            }
-        tiles_per_head = ceil_div(length, rows)
+            table = self.tile_table(tile.rows, tile.by_keys)
+            return common | {"table": table, "last_tiles": last_tiles}
+        tiles_per_head = self._tiles_per_head(tile)
         last_sections = ceil_div(last_tiles, section_heads * tiles_per_head)
-        return {
-            "counter": counter,
-            "tiles": self.tile_count(rows, by_keys),
+        return common | {
+            "tiles": self.tile_count(tile),
             "tiles_per_head": tiles_per_head,
-            "section_heads": section_heads,
             "last_section_heads": minimum(heads * self.batch, section_heads * last_sections),
         }

@@ -1,7 +1,7 @@
-"""Chooses how to cut the tiles of a call that has too few to fill the GPU.
+"""Chooses how to cut the tiles of a call, if they are too few to fill the GPU, or too long.
 
 The choice is a formula of the sizes, so that new lengths need no new plan. Times are counted in
-the columns that a tile passes. The constants are estimates from the kernels' measured speed.
+the columns that a tile passes. The constants are fitted to an H100.
 """
 
 from typing import NamedTuple
@@ -11,9 +11,8 @@ from torchext.runtime.sizes import ceil_div, maximum, minimum, round_up
 
 _CANDIDATES = (2, 3, 4, 5, 6, 8, 11, 16, 22, 32, 44, 64)
 _MOST_WAVES = 4  # with more, the last one's idle SMs cost little more than splitting would
-_BLOCK = 128
+_MOST_UNSPLIT_HEADS = 4  # of a packed call's tile
 _START = 128  # a piece fills its pipeline and stores its results
-_FP32_RESULTS = 384  # a split's are written, and read again
 _RANKS = 128  # exceeds every candidate, which rides in the low digits of its time
 
 
@@ -23,7 +22,28 @@ class Work(NamedTuple):
     longest: int  # the columns of a tile for one head
     mean: int
     is_even: bool
-    launch: int  # the time of a further launch
+    is_packed: bool = False
+
+
+class Costs(NamedTuple):
+    """What splitting costs one kind of kernel."""
+
+    block: int  # a split has whole ones
+    launch: int  # of the kernel that finishes the results
+    of_a_piece: int  # writing its fp32 results, and reading them if they have their own place
+    of_a_tile: int = 0  # clearing and reading the place that its pieces add to
+    most_columns: int | None = None  # that a piece may pass, on average
+
+
+FORWARD = Costs(block=128, launch=384, of_a_piece=128)
+BACKWARD = Costs(block=64, launch=96, of_a_piece=384)
+
+
+def backward_with_dq(dim: int) -> Costs:
+    """The tiles that share queries drift apart as they go, until none finds them or dQ in L2."""
+    return Costs(
+        block=64, launch=32, of_a_piece=128, of_a_tile=256, most_columns=20480 * 128 // dim
+    )
 
 
 class Splits(NamedTuple):
@@ -45,10 +65,10 @@ def _divided(work: Work, count: int) -> Splits:
     return Splits(heads, count // heads)
 
 
-def _time(work: Work, splits: Splits, sms: int) -> int:
+def _time(work: Work, costs: Costs, splits: Splits, sms: int, fixed: int) -> int:
     def piece(columns: int) -> int:
-        of_a_head = round_up(ceil_div(columns, splits.blocks), _BLOCK)
-        return ceil_div(work.heads, splits.heads) * of_a_head + _START
+        of_a_head = round_up(ceil_div(columns, splits.blocks), costs.block)
+        return ceil_div(work.heads, splits.heads) * of_a_head + fixed
 
     pieces = work.tiles * splits.total
     if work.is_even:
@@ -56,17 +76,26 @@ def _time(work: Work, splits: Splits, sms: int) -> int:
     return maximum(piece(work.longest), pieces * piece(work.mean) // sms)  # the longest start first
 
 
-def choose(work: Work, sms: int) -> Splits | None:
-    """Returns the quickest, unless it saves less than an eighth."""
-    if work.tiles > _MOST_WAVES * sms:
-        return None
+def choose(work: Work, costs: Costs, sms: int) -> Splits | None:
+    """Returns the quickest, unless it saves less than a sixteenth."""
+    least = 1
+    if costs.most_columns:
+        least = minimum(ceil_div(work.heads * work.mean, costs.most_columns), work.heads)
+        least = minimum(least, _CANDIDATES[-1])  # a kernel counts splits in a byte
 
     def ranked(count: int) -> int:
-        splits = _divided(work, count)
-        combining = work.launch + work.tiles * splits.total * _FP32_RESULTS // sms
-        return (_time(work, splits, sms) + combining) * _RANKS + count
+        splits = _divided(work, maximum(count, least))
+        return _time(work, costs, splits, sms, _START + costs.of_a_piece) * _RANKS + count
 
+    # A packed call's kernel must not depend on its lengths, so at worst it has one split.
+    if work.is_packed:
+        if work.heads <= _MOST_UNSPLIT_HEADS:
+            return None
+        return _divided(work, maximum(minimum(*map(ranked, (1, *_CANDIDATES))) % _RANKS, least))
+    if work.tiles > _MOST_WAVES * sms:
+        return _divided(work, least) if least > 1 else None
     best = minimum(*map(ranked, _CANDIDATES))
-    if best // _RANKS * 8 > _time(work, Splits(1, 1), sms) * 7:
+    time = best // _RANKS + costs.launch + work.tiles * costs.of_a_tile // sms
+    if least == 1 and time * 16 > _time(work, costs, Splits(1, 1), sms, _START) * 15:
         return None
-    return _divided(work, best % _RANKS)
+    return _divided(work, maximum(best % _RANKS, least))

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from torchext.checkpoints import experts
-from torchext.gemm.quantized_linear import QuantizedLinear
+from torchext.gemm.quantized_linear import QuantizedLinear, set_activation_quantization
 from torchext.moe.quantized_experts import quantize_stack
 from torchext.quant.standard import k_multiple
 
@@ -68,6 +68,7 @@ def quantize(
     *,
     ignore: Sequence[str] = (),
     group_size: int | None = None,
+    quantize_activations: bool | None = None,
     progress: bool = True,
 ) -> Model:
     """Replaces a model's linear layers and transformers' experts in place, and returns the model.
@@ -80,6 +81,8 @@ def quantize(
         format, group_size: As in `QuantizedLinear.from_float`.
         ignore: More modules to leave, with what they contain: "down_proj", "layers.0" or
             "layers.*.self_attn".
+        quantize_activations: Whether many rows of activations may be quantised too, which
+            Blackwell does. By default only "fp8_block" and "fp8_row" allow it.
         progress: Whether to show a progress bar.
     """
     multiple = k_multiple(format, group_size)
@@ -101,6 +104,7 @@ def quantize(
     for names in tqdm(fitting, desc=f"Quantising to {format}", unit="layer", disable=not progress):
         module = model.get_submodule(names[0])
         layer = _converted(module, format, group_size).train(module.training)
+        set_activation_quantization(layer, quantize_activations)
         for name in names:
             model.set_submodule(name, layer)
     if hasattr(model, "save_pretrained") and hasattr(model, "base_model_prefix"):

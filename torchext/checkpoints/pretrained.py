@@ -15,6 +15,7 @@ from torchext.checkpoints import saving
 from torchext.checkpoints.files import Files
 from torchext.checkpoints.loading import Loader
 from torchext.checkpoints.schemes import schemes_of
+from torchext.gemm.quantized_linear import set_activation_quantization
 
 _HUB_OPTIONS = ("cache_dir", "local_files_only", "proxies", "revision", "subfolder", "token")
 _NOT_SUPPORTED = ("quantization_config", "tp_plan", "distributed_config", "key_mapping")
@@ -78,13 +79,20 @@ def _take_stored_config(config: Any, name: str, hub: dict[str, Any]) -> dict[str
     return {"quant_method": "modelopt", **json.loads(Path(path).read_text())} if path else None
 
 
-def from_pretrained(model_class: Any, name_or_folder: str | os.PathLike[str], **kwargs: Any) -> Any:
+def from_pretrained(
+    model_class: Any,
+    name_or_folder: str | os.PathLike[str],
+    *,
+    quantize_activations: bool | None = None,
+    **kwargs: Any,
+) -> Any:
     """Loads a transformers model, whose quantised layers then run on our kernels.
 
     Args:
         model_class: Such as `AutoModelForCausalLM`.
         name_or_folder: A checkpoint of one of the kinds in docs/quantized.md. One that is not
             quantised loads as it always does.
+        quantize_activations: As in `quantize`.
         **kwargs: Those of transformers' `from_pretrained`.
 
     Raises:
@@ -107,4 +115,7 @@ def from_pretrained(model_class: Any, name_or_folder: str | os.PathLike[str], **
     if given := [option for option in _NOT_SUPPORTED if kwargs.get(option) is not None]:
         raise NotImplementedError(f"from_pretrained takes no {given[0]} for a quantised checkpoint")
     config.quantization_config = {"quant_method": "ext", "stored": stored}
-    return model_class.from_pretrained(name, **others | {"config": config})
+    loaded = model_class.from_pretrained(name, **others | {"config": config})
+    model = loaded[0] if kwargs.get("output_loading_info") else loaded
+    set_activation_quantization(model, quantize_activations)
+    return loaded

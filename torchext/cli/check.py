@@ -17,13 +17,18 @@ _SMS = 2  # the examples' sizes follow from this, and their references run on th
 
 
 def examples(gpu: devices.Gpu) -> Iterator[Example]:
-    """Yields each kernel's most usual example, and another where that reaches one more op."""
+    """Yields each kernel's most usual example, and another where that reaches one more op.
+
+    An op with no kernel of its own on this GPU takes an example from another GPU's kernel.
+    """
     torch.manual_seed(0)
     names_by_op: dict[str, set[str]] = collections.defaultdict(set)
-    for kernel in (each for each in KERNELS if (gpu.generation or "sm80") in each.gpus):
+    generation = gpu.generation or "sm80"
+    for kernel in sorted(KERNELS, key=lambda each: generation not in each.gpus):
         for index, example in enumerate(kernel.examples(_SMS)):
             names = names_by_op[example.op]
-            if not names or (index == 0 and example.name not in names):
+            is_most_usual = index == 0 and generation in kernel.gpus
+            if not names or (is_most_usual and example.name not in names):
                 names.add(example.name)
                 yield example
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 import torchext
+from torchext.attention.kernels.forward_sm90 import PACKED_HEADS
 from torchext.runtime import device as devices
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -18,20 +19,20 @@ def _dense_and_packed(tokens: Tensor, trains: bool) -> None:
     short, long = (tokens[:count].transpose(0, 1)[None] for count in (_SHORT, _LONG))
     offsets = torch.tensor([0, _SHORT], dtype=torch.int32, device=tokens.device)
     results = [
-        torchext.flex_attention(q, kv, kv, kv_lengths=lengths)
+        torchext.flex_attention(q, kv[:, :1], kv[:, :1], enable_gqa=True, kv_lengths=lengths)
         for q, kv in ((short[:, :, :1], short), (short, short), (short, long), (long, short))
         for lengths in (None, offsets[1:])
     ]
     packed = tokens[:_SHORT]
-    results.append(torchext.varlen_attention(packed, packed, packed, offsets))
+    results.append(torchext.varlen_attention(packed, packed[:, :1], packed[:, :1], offsets))
     if trains:
         torch.autograd.backward([each.sum() for each in results])
 
 
 def _paged(tokens: Tensor, page_size: int) -> None:
     tokens, numbers = tokens[:_SHORT], torch.arange(_SHORT + 1, device=tokens.device)
-    k_cache, v_cache = (tokens.new_zeros(_SHORT, page_size, *tokens.shape[1:]) for _ in "kv")
-    torchext.append_kv(k_cache, v_cache, tokens, tokens, slots=numbers[:-1])
+    k_cache, v_cache = (tokens.new_zeros(_SHORT, page_size, 1, tokens.shape[2]) for _ in "kv")
+    torchext.append_kv(k_cache, v_cache, tokens[:, :1], tokens[:, :1], slots=numbers[:-1])
     table, offsets = numbers[None, :-1].int(), numbers[::_SHORT].int()
     torchext.paged_attention(tokens[:1], k_cache, v_cache, table, offsets[1:])
     torchext.paged_attention(tokens, k_cache, v_cache, table, offsets[1:], offsets)
@@ -53,7 +54,8 @@ def run(
         raise ValueError("--warm takes head dims from 1 to 256, and --page-size must be positive")
     for dim, dtype in itertools.product(dims, dtypes):
         print(f"Compiling for dim {dim} in {dtype}", flush=True)
-        tokens = torch.zeros(_LONG, 1, dim, dtype=DTYPES[dtype], device=device)
-        _dense_and_packed(tokens, trains)
-        if page_size:
-            _paged(tokens, page_size)
+        for group in (1, *PACKED_HEADS):
+            tokens = torch.zeros(_LONG, group, dim, dtype=DTYPES[dtype], device=device)
+            _dense_and_packed(tokens, trains)
+            if page_size:
+                _paged(tokens, page_size)

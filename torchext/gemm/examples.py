@@ -9,8 +9,10 @@ from torch import Tensor
 
 from torchext.gemm.grouped_args import QuantizedGemmArgs, RaggedMatmulArgs, RaggedOuterArgs
 from torchext.gemm.integer_args import I8DotArgs, IntDotArgs, ScaledDotArgs
+from torchext.gemm.kernels.mx import MANY_TOKENS
 from torchext.quant.args import QuantizeArgs
-from torchext.quant.reference import quantize
+from torchext.quant.reference import e2m1_values, quantize
+from torchext.quant.standard import quantize_weight
 from torchext.runtime.kernel import Example
 from torchext.runtime.sizes import ceil_div
 
@@ -75,6 +77,28 @@ def ragged_example(
 def sizes_for_pairs(sms: int) -> list[int]:
     """Returns groups that give each pair of CTAs several tiles, if a group has two across."""
     return [300, 0, *[7] * ceil_div(TILES_PER_CTA * sms, 4)]
+
+
+def scaled_weights_example(format: str, sms: int = 1, quantize_x: bool = False) -> Example:
+    """Has many tokens, in several tiles for each pair of CTAs. Any format holds them exactly."""
+    sizes, k_size = [3 * MANY_TOKENS - 7, 0, 7], 448
+    columns = 256 * ceil_div(TILES_PER_CTA * sms, 8) - 120
+    codes = torch.randint(256, (sum(sizes), k_size // 32, 16), dtype=torch.uint8)
+    codes[..., ::8] |= 7  # each 16 have e2m1's largest value
+    x = e2m1_values(codes, torch.float32) * 2.0 ** torch.randint(3, (*codes.shape[:2], 1))
+    spread = 1 + torch.rand(len(sizes), 1, 1, k_size // 64).repeat_interleave(64, -1) * 4
+    weights = quantize_weight(torch.randn(len(sizes), 1, columns, k_size) * spread, format)
+    data, name, w_scale, row_scale = weights.for_gemms()
+    args = RaggedMatmulArgs(
+        x=x.flatten(1).bfloat16(),
+        w=data.mT,
+        offs=_offsets(sizes),
+        w_scale=w_scale,
+        format=name,
+        row_scale=row_scale,
+        quantize_x=quantize_x,
+    )
+    return Example(f"{format} weights", "ragged_matmul", args, ROUNDED)
 
 
 def mx_wgrad_example() -> Example:

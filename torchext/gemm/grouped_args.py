@@ -56,6 +56,7 @@ class RaggedMatmulArgs(OpArgs[T]):
     swiglu: Sequence[float] | None = None
     format: str = ""  # of weights that are quantised, but not as MX
     row_scale: Annotated[T | None, TensorArg("en")] = None
+    quantize_x: bool = False  # allows that, where tensor cores then take the weights as they are
 
     @property
     def x_format(self) -> QuantFormat | None:
@@ -112,6 +113,8 @@ def ragged_matmul_results(args: RaggedMatmulArgs[TensorMeta]) -> list[TensorMeta
         args.x_scale_tiles()
     if (args.row_scale and not args.format) or (args.format and x_format):
         raise ValueError(f"ext::{op}: row_scale needs a format, and a format needs a 16-bit x")
+    if args.quantize_x and (x_format or not w_format):
+        raise ValueError(f"ext::{op}: quantize_x needs a 16-bit x and quantised weights")
     if args.format:
         check_scaled_weights(op, args.scaled_weights())
     elif w_format:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from torchext.gemm import block_scaled
 from torchext.gemm.grouped_args import RaggedMatmulArgs, ragged_matmul_results
 from torchext.gemm.kernels.grouped import Epilogue, GroupedGemm, GroupedProblem, RowwiseScales
 from torchext.gemm.kernels.grouped_sm80 import GroupedGemmSm80
@@ -14,7 +15,7 @@ from torchext.gemm.kernels.mx import MANY_TOKENS, MxGemm, MxProblem
 from torchext.gemm.kernels.mx_requantize import Requantize
 from torchext.gemm.kernels.mx_sm80 import MxGemmSm80
 from torchext.gemm.kernels.mx_sm90 import MxFastGemmSm90, MxGemmSm90
-from torchext.gemm.kernels.mx_sm100 import BlockScaledProblem, MxGemmSm100, MxOperand
+from torchext.gemm.kernels.mx_sm100 import BlockScaledProblem
 from torchext.gemm.kernels.split_hi_lo import SplitHiLo
 from torchext.quant.formats import MXFP8
 from torchext.quant.groups import EVERY_GROUP, GroupFilter
@@ -41,6 +42,7 @@ _OP = "ragged_matmul"
 GROUPED_KERNELS: list[type[GroupedGemm]] = [GroupedGemmSm100, GroupedGemmSm90, GroupedGemmSm80]
 # These upcast MX weights in registers.
 _MX_KERNELS: list[type[MxGemm]] = [MxGemmSm90, MxGemmSm80]
+_WITHIN_FP16 = ("fp8_row", "int8", "nvfp4")  # before their rows' scales
 
 
 def _multiply_zeros(args: RaggedMatmulArgs[Tensor]) -> Sequence[Tensor]:
@@ -70,21 +72,6 @@ def _copies(args: RaggedMatmulArgs[TensorMeta], scaled: BlockScaledProblem | Non
         w_scale=unless_dense(args.w_scale),
         row_scale=unless_dense(args.row_scale),
     )
-
-
-def _block_scaled(problem: MxProblem) -> BlockScaledProblem | None:
-    """Returns the problem for block-scaled tensor cores, if the GPU has some that take it."""
-    args = problem.args
-    if not (args.x_format and args.x_scale and args.w_format and args.w_scale):
-        return None
-    scaled = BlockScaledProblem(
-        _OP,
-        a=MxOperand(args.x, args.x_format, args.x_scale, k_tiles=args.x_scale_tiles()),
-        b=MxOperand(problem.weights, args.w_format, args.w_scale, k_tiles=args.w_scale_tiles()),
-        offs=args.offs,
-        epilogue=problem.epilogue,
-    )
-    return scaled if first_kernel([MxGemmSm100], problem.gpu, scaled) else None
 
 
 def _add_fast_gemms(plan: Plan, problem: MxProblem) -> GroupFilter:
@@ -150,24 +137,23 @@ def _add_mx_weights_gemm(plan: Plan, problem: MxProblem) -> None:
 
 
 def _dequantizes_weights_first(problem: MxProblem) -> bool:
-    """Whether that is worth it, to reach tcgen05. fp16 could not hold every weight.
-
-    8-bit codes with a scale in fp32 would be rounded again.
-    """
+    """Whether that is worth it, to reach tcgen05. Block FP8 would be rounded again."""
+    format = problem.weight_format.name
     return (
         problem.gpu.generation in GroupedGemmSm100.gpus
         and problem.has_many_tokens
-        and problem.args.compute_dtype == torch.bfloat16
-        and not (problem.args.format and problem.weight_format.per_byte == 1)
+        and (problem.args.compute_dtype == torch.bfloat16 or format in _WITHIN_FP16)
+        and format != "fp8_block"
         and row_stride(problem.weights) is not None
     )
 
 
 def _add_dequantize_weights(plan: Plan, problem: MxProblem) -> TensorMeta:
+    """Leaves the rows' scales to the epilogue."""
     args, format = problem.args, problem.weight_format
-    weights = plan.workspace([problem.experts, problem.columns, args.k_size], torch.bfloat16)
+    weights = plan.workspace([problem.experts, problem.columns, args.k_size], args.compute_dtype)
     if args.format:
-        plan.launch(DequantizeWeights(args.scaled_weights(), weights))
+        plan.launch(DequantizeWeights(args.scaled_weights().replace(row_scale=None), weights))
         return weights.transposed()
     rows = ScaleRows(
         _OP,
@@ -188,16 +174,17 @@ def plan_gemm(plan: Plan, args: RaggedMatmulArgs[TensorMeta]) -> Outcome:
         return _multiply_zeros
     problem = MxProblem(plan.gpu, args, Epilogue(out, bias=args.bias, swiglu=args.swiglu))
     check_sizes(_OP, {"E times N": problem.experts * padded_rows(problem.columns)})
-    block_scaled = _block_scaled(problem)
-    if copies := _copies(args, block_scaled):
+    scaled = block_scaled.describe(problem)
+    if copies := _copies(args, scaled):
         return copies
-    if block_scaled:
-        plan.launch(MxGemmSm100(plan.gpu, block_scaled))
+    if scaled:
+        block_scaled.add_gemm(plan, problem, scaled)
     elif args.w_format and not _dequantizes_weights_first(problem):
         _add_mx_weights_gemm(plan, problem)
     else:
         x = _add_dequantize(plan, problem, EVERY_GROUP, reorders=False) if args.x_scale else args.x
         w = _add_dequantize_weights(plan, problem) if args.w_format else args.w
-        plain = GroupedProblem(_OP, x, w, args.offs, problem.epilogue)
+        epilogue = problem.epilogue._replace(weight_factors=args.row_scale)
+        plain = GroupedProblem(_OP, x, w, args.offs, epilogue)
         plan.launch(choose_kernel(_OP, GROUPED_KERNELS, plan.gpu, plain)(plan.gpu, plain))
     return [out]

@@ -33,11 +33,14 @@ class WeightHolder(nn.Module):
     those that the GEMMs read.
     """
 
+    quantize_activations: bool  # `ragged_matmul`'s quantize_x, which may be changed at any time
+
     def hold(self, weight: QuantizedWeight) -> None:
         """Takes one matrix, or [E, parts, N, K] whose parts' rows follow each other."""
         check_weight(type(self).__name__, weight)
         tensors = weight.tensors()
         self.format, self.dtypes = weight.format, {f: each.dtype for f, each in tensors.items()}
+        self.quantize_activations = weight.format in ("fp8_block", "fp8_row")
         for field, each in tensors.items():
             self.register_buffer(
                 f"{field}_bytes", reinterpreted(each, torch.uint8), persistent=False
@@ -78,6 +81,7 @@ class WeightHolder(nn.Module):
             swiglu=swiglu,
             format=self.gemm_format,
             row_scale=None if bits is None else bits.view(torch.float32),
+            quantize_x=self.quantize_activations,
         )
 
     def standard_tensors(self) -> dict[str, Tensor]:
@@ -125,6 +129,13 @@ class WeightHolder(nn.Module):
         super()._load_from_state_dict(
             state_dict, prefix, metadata, strict, missing, unexpected, errors
         )
+
+
+def set_activation_quantization(model: nn.Module, quantizes: bool | None) -> None:
+    """Sets it for every quantised layer. None leaves each its own."""
+    for module in model.modules():
+        if quantizes is not None and isinstance(module, WeightHolder):
+            module.quantize_activations = quantizes
 
 
 class _NotStored(Tensor):

@@ -9,6 +9,7 @@ from torchext.gemm.api import mx_grouped_mm
 from torchext.gemm.op import RAGGED_MATMUL
 from torchext.moe import parallel
 from torchext.moe.args import FUNCTIONS, SILU
+from torchext.moe.op import MOE_ACTIVATED_MATMUL
 from torchext.moe.routing import (
     Activation,
     Routes,
@@ -21,7 +22,7 @@ from torchext.moe.training import ExpertLayer, bias_of_rows
 from torchext.quant.formats import MXFP8
 from torchext.runtime.checks import HALVES, check_choice
 
-_gemm = RAGGED_MATMUL.overload
+_gemm, _activated_gemm = RAGGED_MATMUL.overload, MOE_ACTIVATED_MATMUL.overload
 Function = Callable[[Tensor], Tensor]
 
 
@@ -118,10 +119,10 @@ def moe(
     operands = parallel.Operands(
         x, expert_ids, expert_weights, gate_up, down, gate_up_bias, down_bias
     )
-    return parallel.on_local_experts(operands, lambda local: _run_layer(local, function, fast))
+    return parallel.on_local_experts(operands, lambda local: run_layer(local, function, fast))
 
 
-def _run_layer(operands: parallel.Operands, function: Activation | Function, fast: bool) -> Tensor:
+def run_layer(operands: parallel.Operands, function: Activation | Function, fast: bool) -> Tensor:
     x, expert_ids, expert_weights, gate_up, down, gate_up_bias, down_bias = operands
     if isinstance(function, Activation) and needs_gradient(*operands):
         learned = x, gate_up, down, expert_weights, gate_up_bias, down_bias
@@ -139,8 +140,8 @@ def _run_layer(operands: parallel.Operands, function: Activation | Function, fas
         offs = routes.offs
         if not isinstance(function, Activation):
             inner = function(project(rows, gate_up, offs, gate_up_bias)).to(x.dtype)
-        elif function.swiglu and not fast:
-            inner = _gemm(rows, gate_up.mT, offs, bias=gate_up_bias, swiglu=function.swiglu)
+        elif not fast:
+            inner, _ = _activated_gemm(rows, gate_up.mT, offs, gate_up_bias, *function)
         else:
             inner = activate(project(rows, gate_up, offs, gate_up_bias), function)
         return project(inner, down, offs, down_bias)

@@ -1,4 +1,4 @@
-"""The records of the ops around an expert layer's GEMMs. Each `*_results` checks a call."""
+"""The records of an expert layer's ops. Each `*_results` checks a call."""
 
 import math
 from collections.abc import Sequence
@@ -7,6 +7,7 @@ from typing import Annotated
 
 import torch
 
+from torchext.gemm.grouped_args import RaggedMatmulArgs, ragged_matmul_results
 from torchext.runtime.args import OpArgs, SymInt, T, TensorArg
 from torchext.runtime.checks import HALVES, check_choice, check_devices, check_rank, check_sizes
 from torchext.runtime.tensor_meta import TensorMeta, contiguous
@@ -64,6 +65,55 @@ class ActivateBackwardArgs(ActivateArgs[T]):
     d_results: Annotated[T, TensorArg("..")]  # as it would be with weights of 1
     weights: Annotated[T, TensorArg("..")]
     choice_of: Annotated[T, TensorArg(".")]
+
+
+@dataclass(eq=False)
+class ActivatedMatmulArgs(OpArgs[T]):
+    """`ragged_matmul` of 16-bit operands, and then `moe_activate`."""
+
+    x: Annotated[T, TensorArg("..")]
+    w: Annotated[T, TensorArg("...")]
+    offs: Annotated[T, TensorArg(".")]
+    bias: Annotated[T | None, TensorArg("..")]
+    function: str
+    layout: str
+    constants: Sequence[float]
+    keeps_inputs: bool = False  # of the activation, for a backward
+
+    def gemm(self) -> RaggedMatmulArgs[T]:
+        return RaggedMatmulArgs(self.x, self.w, self.offs, bias=self.bias)
+
+    def activation(self, inputs: T) -> ActivateArgs[T]:
+        return ActivateArgs(inputs, self.function, self.layout, self.constants)
+
+
+@dataclass(eq=False)
+class ActivatedMatmulBackwardArgs(OpArgs[T]):
+    """`moe_activate_backward`, whose d_results are a `ragged_matmul` of 16-bit operands."""
+
+    x: Annotated[T, TensorArg("..")]
+    w: Annotated[T, TensorArg("...")]
+    offs: Annotated[T, TensorArg(".")]
+    inputs: Annotated[T, TensorArg("..")]
+    function: str
+    layout: str
+    constants: Sequence[float]
+    weights: Annotated[T, TensorArg("..")]
+    choice_of: Annotated[T, TensorArg(".")]
+
+    def gemm(self) -> RaggedMatmulArgs[T]:
+        return RaggedMatmulArgs(self.x, self.w, self.offs)
+
+    def activation(self, d_results: T) -> ActivateBackwardArgs[T]:
+        return ActivateBackwardArgs(
+            inputs=self.inputs,
+            function=self.function,
+            layout=self.layout,
+            constants=self.constants,
+            d_results=d_results,
+            weights=self.weights,
+            choice_of=self.choice_of,
+        )
 
 
 def _check_rows(op: str, args: OpArgs[TensorMeta], name: str) -> TensorMeta:
@@ -140,3 +190,18 @@ def activate_backward_results(args: ActivateBackwardArgs[TensorMeta]) -> list[Te
         _check_shape(op, "choice_of", args.choice_of, [count], [torch.int32])
     d_inputs = contiguous(inputs.shape, inputs.dtype, inputs.device)
     return [d_inputs, results, contiguous(weights.shape, torch.float32, inputs.device)]
+
+
+def activated_matmul_results(args: ActivatedMatmulArgs[TensorMeta]) -> list[TensorMeta]:
+    """Describes the results, and the activation's inputs, which have rows only if they are kept."""
+    (inputs,) = ragged_matmul_results(args.gemm())
+    kept = contiguous(
+        (inputs.shape[0] if args.keeps_inputs else 0, inputs.shape[1]), inputs.dtype, inputs.device
+    )
+    return [*activate_results(args.activation(inputs)), kept]
+
+
+def activated_matmul_backward_results(
+    args: ActivatedMatmulBackwardArgs[TensorMeta],
+) -> list[TensorMeta]:
+    return activate_backward_results(args.activation(*ragged_matmul_results(args.gemm())))

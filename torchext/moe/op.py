@@ -1,19 +1,23 @@
-"""Registers and plans the ops around an expert layer's GEMMs. To autograd they give constants."""
+"""Registers and plans an expert layer's ops. To autograd they give constants."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
 
-from torchext.moe import reference
+from torchext.moe import activated_gemms, reference
 from torchext.moe.args import (
     ActivateArgs,
     ActivateBackwardArgs,
+    ActivatedMatmulArgs,
+    ActivatedMatmulBackwardArgs,
     CombineArgs,
     DispatchArgs,
     GatherArgs,
     activate_backward_results,
     activate_results,
+    activated_matmul_backward_results,
+    activated_matmul_results,
     combine_results,
     dispatch_results,
     gather_results,
@@ -123,4 +127,22 @@ MOE_ACTIVATE_BACKWARD = _op(
     activate_backward_results,
     reference.activate_backward,
     _launching(ActivateBackward),
+)
+MOE_ACTIVATED_MATMUL: Op[ActivatedMatmulArgs[Tensor]] = Op(
+    name="moe_activated_matmul",
+    args=ActivatedMatmulArgs,
+    returns="(Tensor results, Tensor inputs)",
+    results=activated_matmul_results,
+    reference=reference.activated_matmul,
+    on_gpu=Runner("moe_activated_matmul", ActivatedMatmulArgs, activated_gemms.plan_forward),
+)
+MOE_ACTIVATED_MATMUL_BACKWARD: Op[ActivatedMatmulBackwardArgs[Tensor]] = Op(
+    name="moe_activated_matmul_backward",
+    args=ActivatedMatmulBackwardArgs,
+    returns=MOE_ACTIVATE_BACKWARD.returns,
+    results=activated_matmul_backward_results,
+    reference=reference.activated_matmul_backward,
+    on_gpu=Runner(
+        "moe_activated_matmul_backward", ActivatedMatmulBackwardArgs, activated_gemms.plan_backward
+    ),
 )

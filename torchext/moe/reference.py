@@ -6,9 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torchext.gemm.reference import ragged_matmul
 from torchext.moe.args import (
     ActivateArgs,
     ActivateBackwardArgs,
+    ActivatedMatmulArgs,
+    ActivatedMatmulBackwardArgs,
     CombineArgs,
     DispatchArgs,
     GatherArgs,
@@ -82,3 +85,12 @@ def activate_backward(args: ActivateBackwardArgs[Tensor]) -> list[Tensor]:
         for t in (weights * d_results * slopes, weights * results)
     )
     return [*rounded, d_weights.view(args.weights.shape)]
+
+
+def activated_matmul(args: ActivatedMatmulArgs[Tensor]) -> list[Tensor]:
+    (inputs,) = ragged_matmul(args.gemm())
+    return [*activate(args.activation(inputs)), inputs if args.keeps_inputs else inputs[:0].clone()]
+
+
+def activated_matmul_backward(args: ActivatedMatmulBackwardArgs[Tensor]) -> list[Tensor]:
+    return activate_backward(args.activation(*ragged_matmul(args.gemm())))

@@ -1,5 +1,6 @@
 """The steps around an expert layer's GEMMs, each with a gradient of its own."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +11,8 @@ from torch.autograd.function import once_differentiable
 from torchext.moe import op
 from torchext.moe.args import ID_TYPES, SILU
 from torchext.runtime.checks import check_choice
+from torchext.runtime.dynamo_marks import assume_constant_result
+from torchext.runtime.ties import share_of_a_tie
 
 _dispatch, _gather = op.MOE_DISPATCH.overload, op.MOE_GATHER.overload
 _combine, _activate = op.MOE_COMBINE.overload, op.MOE_ACTIVATE.overload
@@ -30,6 +33,11 @@ class Routes(NamedTuple):
         return by_choice.flatten()[self.choice_of]
 
 
+@assume_constant_result
+def _clamp_passes_ties() -> bool:
+    return share_of_a_tie("clamp", "max", by_number=True) > 0
+
+
 class Activation(NamedTuple):
     """The arguments of `ext::moe_activate`."""
 
@@ -41,6 +49,13 @@ class Activation(NamedTuple):
     def swiglu(self) -> Sequence[float] | None:
         """The constants for a GEMM's epilogue, if that can apply it."""
         return self.constants if (self.function, self.layout) == ("silu", "interleaved") else None
+
+    def for_backward(self) -> "Activation":
+        """The kernels give a value at the limit its gradient. A limit just below denies it that."""
+        alpha, limit, up_offset = self.constants
+        if limit == math.inf or _clamp_passes_ties():
+            return self
+        return Activation(self.function, self.layout, (alpha, limit * (1 - 2**-23), up_offset))
 
 
 def needs_gradient(*tensors: Tensor | None) -> bool:
@@ -95,7 +110,7 @@ class _Activate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, activation: Activation) -> Tensor:
         ctx.save_for_backward(inputs)
-        ctx.activation = activation
+        ctx.activation = activation.for_backward()
         return _activate(inputs, *activation)
 
     @staticmethod

@@ -1,6 +1,7 @@
 """A whole expert layer as one node of autograd, which saves only x, the routing and one result."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +17,8 @@ _m_grouped, _k_grouped = RAGGED_MATMUL.overload, RAGGED_OUTER.overload
 _quantized_gemm = MX_QUANTIZED_PRODUCT.overload
 _dispatch, _combine = op.MOE_DISPATCH.overload, op.MOE_COMBINE.overload
 _activate, _activate_backward = op.MOE_ACTIVATE.overload, op.MOE_ACTIVATE_BACKWARD.overload
+_activated_gemm = op.MOE_ACTIVATED_MATMUL.overload
+_activated_gemm_backward = op.MOE_ACTIVATED_MATMUL_BACKWARD.overload
 
 
 class Gemms(NamedTuple):
@@ -33,6 +36,23 @@ class Gemms(NamedTuple):
             if bias is None
             else (results + bias_of_rows(bias, self.offs, len(rows))).to(rows.dtype)
         )
+
+    def project_and_activate(
+        self, rows: Tensor, w: Tensor, bias: Tensor | None, activation: Activation
+    ) -> Sequence[Tensor]:
+        """Returns the activation's results, and its inputs."""
+        if not self.fast:
+            return _activated_gemm(rows, w, self.offs, bias, *activation, keeps_inputs=True)
+        inputs = self.project(rows, w, bias)
+        return _activate(inputs, *activation), inputs
+
+    def project_and_differentiate(
+        self, d_rows: Tensor, w: Tensor, inputs: Tensor, activation: Activation, *routing: Tensor
+    ) -> Sequence[Tensor]:
+        """Returns what `moe_activate_backward` does. The routing is its last two arguments."""
+        if not self.fast:
+            return _activated_gemm_backward(d_rows, w, self.offs, inputs, *activation, *routing)
+        return _activate_backward(inputs, *activation, self.project(d_rows, w), *routing)
 
     def weight_gradient(self, w: Tensor, rows: Tensor, d_results: Tensor) -> Tensor:
         gemm = functools.partial(_quantized_gemm, fast=True) if self.fast else _k_grouped
@@ -68,10 +88,14 @@ class ExpertLayer(torch.autograd.Function):
         rows, *sorted_choices = _dispatch(x, expert_ids, len(down))
         routes = Routes(*sorted_choices)
         gemms = Gemms(routes.offs, fast)
-        pre_activation = gemms.project(rows, gate_up.mT, gate_up_bias)
-        results = gemms.project(_activate(pre_activation, *activation), down.mT, down_bias)
+        inner, pre_activation = gemms.project_and_activate(
+            rows, gate_up.mT, gate_up_bias, activation
+        )
+        del rows
+        results = gemms.project(inner, down.mT, down_bias)
+        del inner
         ctx.save_for_backward(x, gate_up, down, expert_weights, down_bias, pre_activation, *routes)
-        ctx.activation, ctx.fast = activation, fast
+        ctx.activation, ctx.fast = activation.for_backward(), fast
         return _combine(results, routes.row_of, expert_weights)
 
     @staticmethod
@@ -84,8 +108,8 @@ class ExpertLayer(torch.autograd.Function):
         d_x = d_gate_up = d_down = d_gate_up_bias = d_down_bias = None
         # The router's weight is applied after this GEMM, whose result also gives its gradient.
         d_rows = routes.gather(d_out)
-        d_pre_activation, weighted, d_weights = _activate_backward(
-            pre_activation, *ctx.activation, gemms.project(d_rows, down), weights, routes.choice_of
+        d_pre_activation, weighted, d_weights = gemms.project_and_differentiate(
+            d_rows, down, pre_activation, ctx.activation, weights, routes.choice_of
         )
         if wants_down:
             d_down = gemms.weight_gradient(down.mT, weighted, d_rows).mT
@@ -102,5 +126,5 @@ class ExpertLayer(torch.autograd.Function):
             d_gate_up = gemms.weight_gradient(gate_up.mT, routes.gather(x), d_pre_activation).mT
         if wants_biases[0]:
             d_gate_up_bias = gemms.bias_gradient(d_pre_activation)
-        d_weights = d_weights.to(weights.dtype) if wants_weights else None
-        return d_x, d_gate_up, d_down, d_weights, d_gate_up_bias, d_down_bias, None, None, None
+        d_router = d_weights.to(weights.dtype) if wants_weights else None
+        return d_x, d_gate_up, d_down, d_router, d_gate_up_bias, d_down_bias, None, None, None

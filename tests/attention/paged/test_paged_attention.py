@@ -79,6 +79,14 @@ def test_an_fp8_cache(device, dtype, dim, with_mod, guard_bands):
     paged.assert_accurate(results, causal=True, **options)
 
 
+@pytest.mark.parametrize("size", [2.0**-60, 2.0**40])
+def test_queries_beyond_fp16s_range_over_an_fp8_cache(device, size):
+    paged = Paged(device, [1, 3, 2], [200, 40, 70], fp8=True, dim=80, **GQA)
+    paged.tensors[0] *= size
+    paged.tensors[0][1] /= 2**20  # each row has its own scale
+    check(paged, scale=0.1 / size)
+
+
 def test_every_fp8_code_is_widened_exactly(device, dtype):
     v = torch.arange(256, dtype=torch.uint8, device=device).view(FP8).view(2, 1, 1, 128)
     q, table = torch.ones(2, 1, 128, dtype=dtype, device=device), offsets_of([1], device=device)

@@ -10,8 +10,6 @@ import torch.nn.functional as F
 from tests.gemm.grouped.accuracy import assert_within, offsets, ops
 from torchext import QuantizedLinear
 from torchext.quant.standard import FORMS, QuantizedWeight, quantize_weight
-from torchext.runtime import device as devices
-from torchext.runtime.device import BLACKWELL
 
 BF16 = torch.bfloat16
 FORMATS = list(FORMS)
@@ -33,10 +31,9 @@ def spread_weight(*shape, device="cpu"):
 
 def assert_linear(found, x, weight, bias=None, format=""):
     exact = F.linear(x.double(), weight.double(), None if bias is None else bias.double())
-    # int4's weights are rounded to bf16 once they are scaled. So are NVFP4's for tcgen05.
-    gpu = devices.gpu_of(x.device)
-    rounds = format == "int4" or (format == "nvfp4" and gpu and gpu.generation in BLACKWELL)
-    c = 2**-8 if rounds else 2**-13
+    c = (
+        2**-8 if format == "int4" else 2**-13
+    )  # its weights are rounded to bf16 once they are scaled
     assert_within(found, exact, x.double().abs() @ weight.double().abs().T, c)
 
 
@@ -45,6 +42,7 @@ def assert_linear(found, x, weight, bias=None, format=""):
 def test_each_format(device, format, group_size, rows):
     weight, bias = spread_weight(200, 384, device=device), torch.randn(200, device=device).to(BF16)
     layer = QuantizedLinear.from_float(weight, bias, format, group_size=group_size)
+    layer.quantize_activations = False  # tests/blackwell has the layers that do
     x = (torch.randn(rows, 384, device=device) + 1).to(BF16)
     assert_linear(layer(x), x, layer.dequantize(), bias, format)
 

@@ -1,6 +1,7 @@
 """What the backward's kernels have in common."""
 
 import abc
+import math
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -12,15 +13,15 @@ from torchext.attention.backward_passes import Division, Pass
 from torchext.attention.kernels.tile_table import QUERY_PADDING, SPARE_SEQUENCES
 from torchext.attention.mods import functor
 from torchext.attention.mods.functor import Functor
-from torchext.attention.problem import Problem
+from torchext.attention.problem import Problem, TileShape
 from torchext.runtime.kernel import Config, Grid, Kernel
-from torchext.runtime.params import Struct
+from torchext.runtime.params import I64, Struct
 from torchext.runtime.plan import Plan
-from torchext.runtime.sizes import minimum, round_up
-from torchext.runtime.tensor_meta import TensorMeta
+from torchext.runtime.sizes import ceil_div, minimum, round_up
+from torchext.runtime.tensor_meta import TensorMeta, contiguous
 
 _MOST_QUERIES = 128  # of a tile or a step
-_LAUNCH_QUERIES = 384  # that a tile passes in the time of a further launch
+_CONTROL_WORDS = 5  # of a BackwardControl, which starts with the passes' counters
 _QUERY_TABLE_ROWS = 64  # kTileRows in csrc/attention/query_blocks.cuh
 
 
@@ -37,12 +38,15 @@ class BackwardProblem(Problem):
 
     args: BackwardArgs[TensorMeta]
 
-    def __init__(self, plan: Plan, args: BackwardArgs[TensorMeta]) -> None:
+    def __init__(self, plan: Plan, args: BackwardArgs[TensorMeta], deterministic: bool) -> None:
         super().__init__(plan, args)
+        # The entries of a batch that shares its keys add to one dK and dV, in any order.
+        self.adds_batch = not deterministic and args.k.shape[0] == args.v.shape[0] < self.batch
+        kv_batch = 1 if self.adds_batch else self.batch
         self.padded_q_len, self.dq_acc_dim = _padded_q_len(args), round_up(self.qk_dim, 64)
         self.d_q, self.d_k, self.d_v = (
-            plan.buffer(rows_like(each, each.shape[3], self.batch))
-            for each in (args.q, args.k, args.v)
+            plan.buffer(rows_like(each, each.shape[3], batch))
+            for each, batch in ((args.q, self.batch), (args.k, kv_batch), (args.v, kv_batch))
         )
         self.table_gradients = [
             plan.workspace(self.tables[slot].shape, torch.float32, zeroed=True)
@@ -51,31 +55,60 @@ class BackwardProblem(Problem):
         first = len(self.tables)
         self._gradient_slots = tuple((slot, first + i) for i, slot in enumerate(args.learned))
         self.tables += self.table_gradients
-        self.stats = self.for_each_query(floats=2)
         self.padded_queries = self.batch * self.heads * self.padded_q_len
-        self.row_maxima = plan.workspace((self.padded_queries + 1,), torch.float32)
-        self.far_flag = self.row_maxima._replace(offset=4 * self.padded_queries)
+        readable = (
+            self.padded_queries + _MOST_QUERIES
+        )  # not every width of step divides the padding
+        self.stats = plan.workspace((readable, 2), torch.float32)
+        self.row_maxima = plan.workspace((readable + _CONTROL_WORDS,), torch.float32)
+        self.control = self.row_maxima._replace(offset=4 * readable)
         self.deltas = args.sinks and plan.workspace(args.lse.shape, torch.float32)
         self.dq_acc: TensorMeta | None = None  # if a pass fuses dQ
         self.blocks = block_sources.by_position(self)
         self.splits: splitting.Splits | None = None  # of the passes that keep keys resident
+        self.dkv_acc: TensorMeta | None = None  # if the splits add to one
         self.k_results, self.v_results = self.d_k, self.d_v
 
     def split_keys_tiles(self, rows: int) -> None:
-        """Does so if that is quicker. dK and dV then go to workspaces."""
-        self.splits = splitting.choose(self.work(rows, True, _LAUNCH_QUERIES), self.gpu.sms)
-        if splits := self.splits:
-            self.k_results, self.v_results = (
-                self.plan.workspace((*d.shape[:3], splits.total * d.shape[3]), torch.float32)
-                for d in (self.d_k, self.d_v)
-            )
+        """Does so if that is quicker. dK and dV then go to workspaces.
+
+        Where dQ is added in any order, so are the splits. Otherwise each has its own place.
+        """
+        work = self.work(TileShape(rows, by_keys=True))
+        costs = splitting.backward_with_dq(self.dq_acc_dim) if self.dq_acc else splitting.BACKWARD
+        self.splits = splitting.choose(work, costs, self.gpu.sms)
+        if self.adds_batch:
+            self.splits = self.splits or splitting.Splits(heads=1, blocks=1)
+        if not self.splits:
+            return
+        adds = self.adds_batch or self.dq_acc is not None
+        places = 1 if adds else self.splits.total
+        k, v = (
+            contiguous((*each.shape[:3], places * each.shape[3]), torch.float32, each.device)
+            for each in (self.d_k, self.d_v)
+        )
+        k_vectors, v_vectors = (ceil_div(math.prod(each.shape), 4) for each in (k, v))
+        both = self.plan.workspace((k_vectors + v_vectors, 4), torch.float32)
+        self.k_results = k._replace(slot=both.slot)
+        self.v_results = v._replace(slot=both.slot, offset=16 * k_vectors)
+        self.dkv_acc = both if adds else None
+
+    def accumulators(self) -> Struct:
+        """Fills the members for what has to be cleared."""
+        return {
+            "dq_acc": self.dq_acc,
+            "dkv_acc": self.dkv_acc,
+            "dkv_vectors": I64(self.dkv_acc.shape[0] if self.dkv_acc else 0),
+            "dq_acc_dim": self.dq_acc_dim if self.dq_acc else 0,
+        }
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether at most lengths, diagonals and windows change its scores."""
+        return not (self.score or self.mask or self.lists or self.args.dropout_p > 0)
 
     def splits_of(self, gradients: Pass) -> splitting.Splits | None:
         return self.splits if gradients.kv_stationary else None
-
-    def for_each_query(self, floats: int) -> TensorMeta:
-        shape = self.batch, self.heads, self.padded_q_len, floats
-        return self.plan.workspace(shape, torch.float32)
 
     def mods(self, gradients: Pass) -> tuple[Functor, Functor]:
         """Writes the functors of a pass. The one with dK also has the captures' gradients."""
@@ -90,6 +123,7 @@ class BackwardProblem(Problem):
             "kKvStationary": gradients.kv_stationary,
             "kQkGradient": gradients.has_qk_gradient,
             "kVGradient": gradients.dv,
+            "kAddsSplits": gradients.kv_stationary and self.dkv_acc is not None,
             "kFusedDq": gradients.fuses_dq,
             "kRows": rows,
             "kColumns": columns,
@@ -109,11 +143,11 @@ class BackwardProblem(Problem):
 
     def query_block_count(self, rows: int) -> int:
         if self.is_packed:
-            return self.tile_count(_QUERY_TABLE_ROWS) * (_QUERY_TABLE_ROWS // rows)
+            return self.tile_count(TileShape(_QUERY_TABLE_ROWS)) * (_QUERY_TABLE_ROWS // rows)
         return self.padded_queries // rows
 
     def statistics(self) -> Struct:
-        return {"stats": self.stats, "row_maxima": self.row_maxima, "far_flag": self.far_flag}
+        return {"stats": self.stats, "row_maxima": self.row_maxima, "control": self.control}
 
     def inputs(self) -> Struct:
         """Fills a BackwardInputs."""
@@ -163,6 +197,7 @@ class BackwardKernel(Kernel):
     problem: BackwardProblem
     gradients: Pass
     tiling: Tiling
+    ordinal: int  # among the passes
 
     @staticmethod
     @abc.abstractmethod
@@ -180,10 +215,26 @@ class BackwardKernel(Kernel):
                 continue
             tilings = {each: cls.fit(problem, each, least_columns) for each in passes}
             if all(tilings.values()):
-                return [cls(problem, each, tiling) for each, tiling in tilings.items() if tiling]
+                numbered = enumerate(tilings.items())
+                return [cls(problem, each, tiling, i) for i, (each, tiling) in numbered if tiling]
         raise NotImplementedError(
             f"ext::flex_attn_backward: {problem.gpu.name} has too little shared memory"
         )
+
+    def is_independent(self) -> bool:
+        return self.ordinal > 0
+
+    @property
+    def tile(self) -> TileShape:
+        splits = self.problem.splits_of(self.gradients)
+        by_keys = self.gradients.kv_stationary
+        return TileShape(self.tiling.rows, by_keys, splits=splits.total if splits else 1)
+
+    def scheduler(self) -> Struct:
+        control, splits = self.problem.control, self.problem.splits_of(self.gradients)
+        counter = control._replace(offset=control.offset + 4 * self.ordinal)
+        tiles = self.problem.tile_scheduler(self.tile, counter if self.is_persistent else None)
+        return splits.scheduler(tiles) if splits else tiles
 
     def symbol(self) -> str:
         return self.name.replace("backward", self.gradients.name)
@@ -200,10 +251,6 @@ class BackwardKernel(Kernel):
         problem, args, kv_stationary = self.problem, self.problem.args, self.gradients.kv_stationary
         of_keys, of_queries = (args.k, args.v), (args.q, args.d_out)
         rows, columns = (of_keys, of_queries) if kv_stationary else (of_queries, of_keys)
-        splits = problem.splits_of(self.gradients)
-        tiles = problem.tile_scheduler(
-            rows=self.tiling.rows, by_keys=kv_stationary, is_persistent=self.is_persistent
-        )
         return {
             "qk_rows": self.operand(rows[0], self.tiling.rows),
             "v_rows": self.operand(rows[1], self.tiling.rows),
@@ -212,14 +259,12 @@ class BackwardKernel(Kernel):
             "d_qk": problem.rows(problem.k_results if kv_stationary else problem.d_q),
             "d_v": problem.rows(problem.v_results),
             "dq_acc": problem.dq_acc,
-            "scheduler": splits.scheduler(tiles) if splits else tiles,
+            "scheduler": self.scheduler(),
             "blocks": problem.blocks.params,
             "in": problem.inputs(),
         }
 
     def grid(self) -> Grid:
-        tiles = self.problem.tile_count(self.tiling.rows, self.gradients.kv_stationary)
-        if splits := self.problem.splits_of(self.gradients):
-            tiles *= splits.total
+        tiles = self.problem.tile_count(self.tile)
         ctas = minimum(tiles, self.problem.gpu.sms) if self.is_persistent else tiles
         return Grid(ctas=ctas, threads=self.tiling.threads, shared_bytes=self.tiling.shared_bytes)

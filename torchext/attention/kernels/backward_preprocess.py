@@ -33,11 +33,10 @@ class BackwardPreprocess(Kernel):
             "lse": args.lse,
             "d_lse": args.d_lse,
             **problem.statistics(),
-            "dq_acc": problem.dq_acc,
+            **problem.accumulators(),
             "deltas": problem.deltas,
             "blocks": problem.query_blocks(),
             "dim": problem.v_dim,
-            "dq_acc_dim": problem.dq_acc_dim if problem.dq_acc else 0,
             "lse_scale": 1.0 if problem.score else math.log2(math.e),
         }
 

@@ -21,8 +21,10 @@ from torchext.runtime.sizes import round_up
 from torchext.runtime.tensor_meta import TensorMeta
 
 _ROWS = 128
+# Steps that let dK and dV of dims such as 192 and 128 share a pass. They would cut a mask's blocks.
+_ODD_COLUMNS, _ODD_BUDGET = 48, 208
 _STEP_SLOTS = 4  # kSteps in the kernel
-_BARRIER_BYTES = 512
+_BOOKKEEPING_BYTES = 768  # its steps and barriers
 
 
 class _Stages(NamedTuple):
@@ -43,7 +45,7 @@ class BackwardSm90(BackwardKernel):
     header, struct = "sm90/attention_backward.cuh", "sm90::AttentionBackward"
     gpus = HOPPER
     is_persistent = True
-    divisions = (ONE_PASS, SEPARATE_DQ, ALL_SEPARATE)
+    divisions = (ONE_PASS, SEPARATE_DQ._replace(least_columns=_ODD_COLUMNS), ALL_SEPARATE)
 
     @staticmethod
     def fit(problem: BackwardProblem, gradients: Pass, least_columns: int) -> Tiling | None:
@@ -53,19 +55,22 @@ class BackwardSm90(BackwardKernel):
         resident_row = qk_row + v_row if gradients.has_qk_gradient else qk_row
         staged = _STEP_SLOTS * (score.column_bytes + mask.column_bytes)
         widths = (64, 32) if score.active or has_dropout else (128, 64, 32)
+        if gradients.dk and gradients.dv and not gradients.dq and problem.is_plain:
+            widths = (128, 64, _ODD_COLUMNS)
         depths = _DEPTHS if gradients.dv else [*_DEPTHS, _SHALLOWEST]
         for columns, stages in itertools.product(widths, depths):
             per_column = stages.qk_columns * (qk_row + 8) + stages.v_columns * v_row + staged
             if gradients.fuses_dq:  # two copies of dS, and dQ on its way out
                 per_column += 4 * _ROWS + 2 * qk_row
-            size = stages.rows * _ROWS * resident_row + columns * per_column + _BARRIER_BYTES
+            size = stages.rows * _ROWS * resident_row + columns * per_column + _BOOKKEEPING_BYTES
             size = round_up(size, 1024)
             registers = problem.accumulator_registers(gradients, columns)
-            fits = registers <= accumulator_budget(score) or columns == 32
+            budget = _ODD_BUDGET if columns == _ODD_COLUMNS else accumulator_budget(score)
+            fits = registers <= budget or columns == 32
             if columns < least_columns or not fits or size > problem.gpu.shared_bytes:
                 continue
-            producer_registers = 40 if staged else 24
-            has_spare_registers = columns <= 64 and is_light(score) and not has_dropout
+            producer_registers = 40 if staged or not gradients.has_qk_gradient else 24
+            has_spare_registers = columns in (32, 64) and is_light(score) and not has_dropout
             config: Config = {
                 "kRowStages": stages.rows,
                 "kStages": stages.qk_columns,

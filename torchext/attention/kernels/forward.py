@@ -1,7 +1,7 @@
 """What the forward kernels have in common."""
 
 import abc
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from torchext.attention import splitting
@@ -9,14 +9,13 @@ from torchext.attention.args import FP8, AttentionArgs, Wanted, forward_results
 from torchext.attention.block_sources import BlockSource
 from torchext.attention.kernels.split_kv_combine import TileSplitCombine
 from torchext.attention.mods.functor import Functor
-from torchext.attention.problem import Problem
+from torchext.attention.problem import Problem, TileShape
 from torchext.runtime.kernel import Config, Kernel
-from torchext.runtime.params import Struct, TensorMap
+from torchext.runtime.params import WORK_COUNTER, Struct, TensorMap
 from torchext.runtime.plan import Plan
 from torchext.runtime.sizes import minimum
 from torchext.runtime.tensor_meta import TensorMeta
 
-_LAUNCH_KEYS = 1024  # that a tile passes in the time of a further launch
 STEP_SLOTS = 8  # kSteps in the persistent kernels
 BOOKKEEPING_BYTES = 1024  # their steps and barriers
 
@@ -89,14 +88,17 @@ class TiledForward(ForwardKernel):
     is_persistent: ClassVar[bool] = True
     blocks: BlockSource
     tile_rows: int
+    tile_heads: int = field(default=1, kw_only=True)  # which share those rows
 
     def __post_init__(self) -> None:
         problem, self.splits, self.combine = self.problem, None, None
+        self.tile = TileShape(self.tile_rows // self.tile_heads, heads=self.tile_heads)
         if not (problem.is_packed or problem.has_scales or problem.args.q.dtype == FP8):
-            work = problem.work(self.tile_rows, False, _LAUNCH_KEYS)
-            self.splits = splitting.choose(work, problem.gpu.sms)
+            work = problem.work(self.tile)
+            self.splits = splitting.choose(work, splitting.FORWARD, problem.gpu.sms)
         if self.splits:
             self.combine = TileSplitCombine(problem, self.splits.total)
+            self.tile = self.tile._replace(splits=self.splits.total)
 
     def launch(self) -> None:
         self.problem.plan.launch(self)
@@ -114,22 +116,25 @@ class TiledForward(ForwardKernel):
         return self.problem.mod_definitions(*self.mods())
 
     def config(self) -> Config:
-        return self.problem.tiled_config(is_split=bool(self.splits)) | {
-            "Blocks": self.blocks.cpp_type
-        }
+        config = self.problem.tiled_config(is_split=bool(self.splits))
+        if self.tile_heads > 1:
+            config["Scheduler"] = f"HeadPackScheduler<{config['Scheduler']}, {self.tile_heads}>"
+        return config | {"Blocks": self.blocks.cpp_type}
+
+    def scheduler(self) -> Struct:
+        counter, ctas_per_sm = (WORK_COUNTER, 1) if self.is_persistent else (None, 2)
+        scheduler = self.problem.tile_scheduler(self.tile, counter, ctas_per_sm)
+        if self.splits:
+            scheduler = self.splits.scheduler(scheduler)
+        return {"counter": counter, "tiles": scheduler} if self.tile_heads > 1 else scheduler
 
     def params(self) -> Struct:
         problem = self.problem
-        scheduler = problem.tile_scheduler(
-            rows=self.tile_rows,
-            is_persistent=self.is_persistent,
-            ctas_per_sm=1 if self.is_persistent else 2,
-        )
         return {
             **self.operands(),
             "output": self.combine.input() if self.combine else problem.output(),
             **problem.sizes_and_extras(),
-            "scheduler": self.splits.scheduler(scheduler) if self.splits else scheduler,
+            "scheduler": self.scheduler(),
             "blocks": self.blocks.params,
             "log2_scale": problem.log2_scale,
             "mod_args": problem.mod_args(),
@@ -138,5 +143,5 @@ class TiledForward(ForwardKernel):
 
     def ctas(self) -> int:
         problem = self.problem
-        tiles = problem.tile_count(self.tile_rows) * (self.splits.total if self.splits else 1)
+        tiles = problem.tile_count(self.tile)
         return minimum(tiles, problem.gpu.sms) if self.is_persistent else tiles

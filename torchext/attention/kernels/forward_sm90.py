@@ -24,7 +24,9 @@ from torchext.runtime.kernel import CPP_TYPES, Config, Example, Grid
 from torchext.runtime.sizes import round_up
 from torchext.runtime.tensor_meta import TensorMeta
 
+PACKED_HEADS = 4, 2  # that a tile may have, the best first
 _ROWS = 128
+_FEW_KEYS = 96
 _CONSTANT_ROWS = 8  # ahead of FP8 values
 
 
@@ -63,6 +65,13 @@ def _registers_of_options(problem: ForwardProblem) -> int:
     return registers + (2 if has_longer_epilogue and not _keeps_fp8_values(problem) else 0)
 
 
+def _has_few_keys(problem: ForwardProblem) -> bool:
+    """Whether it is cross-attention in which one narrow block has all the keys."""
+    if problem.is_packed or problem.lists or problem.args.q.dtype == FP8:
+        return False
+    return problem.q_len > _ROWS and problem.kv_len <= _FEW_KEYS
+
+
 def _choose_tiling(problem: ForwardProblem) -> _Tiling:
     """Takes the deepest pipeline that fits. Every tile divides a BlockMask's usual 128 x 128."""
     score, mask = problem.forward_mods(streams=True)
@@ -89,6 +98,8 @@ def _choose_tiling(problem: ForwardProblem) -> _Tiling:
         for stages, q_stages in ((4, 2), (2, 2), (2, 1))
         if keys == 128 or stages == 2
     ]
+    if has_room and _has_few_keys(problem):
+        pipelines = [each._replace(keys=min(each.keys, _FEW_KEYS)) for each in pipelines]
     pipeline = next(each for each in pipelines if shared_bytes(each) <= problem.gpu.shared_bytes)
     return _Tiling(
         pipeline=pipeline,
@@ -97,6 +108,36 @@ def _choose_tiling(problem: ForwardProblem) -> _Tiling:
         # but leaves few registers for the mods.
         double_buffers_p=64 < v_dim <= 128 and has_light_mods,
         producer_registers=40 if column_bytes else 24,
+    )
+
+
+def _choose_tile_heads(problem: ForwardProblem) -> int:
+    """Packs heads that share keys, unless they would differ in their blocks or staged columns."""
+    score, _ = problem.forward_mods(streams=True)
+    if (
+        any(each.shape[1] > 1 for pair in problem.lists for each in pair)
+        or (problem.mask and problem.mask.reads("head"))
+        or (problem.score and problem.score.reads("head") and score.column_bytes)
+    ):
+        return 1
+    group = problem.gqa_group
+    for heads in PACKED_HEADS:
+        if group % heads == 0:
+            return heads
+        # Spare warps cost less than spare rows. A packed sequence must not depend on the others.
+        if group > heads // 2 and not problem.is_packed and problem.q_len <= _ROWS // heads:
+            return heads
+    return 1
+
+
+def _has_misaligned_odd_heads(problem: ForwardProblem) -> bool:
+    """Whether just their keys and values start in the middle of a sector of 16 elements."""
+    args = problem.args
+    if args.q.dtype == FP8 or args.kv_lengths or problem.page_alignment:
+        return False
+    return problem.qk_dim % 16 == problem.v_dim % 16 == 8 and all(
+        [stride % 16 for stride in each.broadcast_strides[:3]] == [0, 8, 0]
+        for each in (args.k, args.v)
     )
 
 
@@ -122,7 +163,8 @@ class ForwardSm90(TiledForward):
             values = TransposeValues.add_to(problem)
         elif problem.args.q.dtype == FP8:
             values = UpcastValues.add_to(problem)
-        cls(problem, blocks, tile_rows=_ROWS, tiling=tiling, values=values).launch()
+        heads = _choose_tile_heads(problem)
+        cls(problem, blocks, _ROWS, tile_heads=heads, tiling=tiling, values=values).launch()
 
     def mods(self) -> tuple[Functor, ...]:
         return self.problem.forward_mods(streams=True)
@@ -131,6 +173,9 @@ class ForwardSm90(TiledForward):
         tiling = self.tiling
         return super().config() | {
             "Value": CPP_TYPES[self.values.dtype],
+            "kTileHeads": self.tile_heads,
+            "kSpareWarps": self.tile_heads > 1 and self.problem.gqa_group % self.tile_heads != 0,
+            "kShiftsOddHeads": _has_misaligned_odd_heads(self.problem),
             "kKeys": tiling.pipeline.keys,
             "kBoxRows": self.problem.box_rows(tiling.pipeline.keys),
             "kStages": tiling.pipeline.stages,
@@ -144,7 +189,7 @@ class ForwardSm90(TiledForward):
         problem, keys = self.problem, self.tiling.pipeline.keys
         value_rows = round_up(problem.v_dim, 16) if _keeps_fp8_values(problem) else keys
         return {
-            "q": problem.tensor_map(problem.args.q, box_rows=_ROWS),
+            "q": problem.tensor_map(problem.args.q, self.tile.rows, self.tile_heads),
             "k": problem.key_map(problem.args.k, keys),
             "v": problem.key_map(self.values, value_rows),
         }

@@ -38,15 +38,13 @@ def _choose_tiling(problem: PagedProblem) -> _Tiling:
     qk_dim, v_dim = problem.qk_dim, problem.v_dim
     values_in_keys = problem.values_in_keys and v_dim % 64 == 0 and v_dim <= qk_dim
     dims = [qk_dim] if values_in_keys else [qk_dim, v_dim]
-    wide_bytes = sum(map(row_bytes, dims))
     stage_bytes = sum(row_bytes(dim, problem.paged.k.dtype.itemsize) for dim in dims)
     team_warps = 1 if v_dim <= MAX_DIM else 2
-    keys = 32 if wide_bytes <= 256 else 16
-    results = round_up(_TILE_ROWS * 4 * (round_up(v_dim, 16) + 8), 128)  # in place of the stages
-    widened = keys * wide_bytes if problem.has_fp8_cache else 0
+    keys = 32 if stage_bytes <= 256 and v_dim <= 128 else 16
+    results = round_up(_TILE_ROWS * 4 * (round_up(v_dim, 32) + 8), 128)  # in place of the stages
     for teams in (n for n in (8, 4, 2, 1) if n * team_warps <= 8):
-        for stages in (4, 3, 2) if problem.has_fp8_cache else (3, 2):
-            of_a_team = max(stages * keys * stage_bytes, results) + widened + 128
+        for stages in (3, 2):
+            of_a_team = max(stages * keys * stage_bytes, results) + 128
             size = _TILE_ROWS * row_bytes(qk_dim) + teams * of_a_team + 128
             if size <= problem.gpu.shared_bytes:
                 return _Tiling(teams, team_warps, keys, stages, values_in_keys, size)

@@ -7,7 +7,7 @@ from typing import ClassVar
 from torchext.attention.backward_passes import DQ
 from torchext.attention.examples import backward_example
 from torchext.attention.kernels.backward import BackwardProblem
-from torchext.attention.problem import row_bytes
+from torchext.attention.problem import TileShape, row_bytes
 from torchext.runtime.device import BLACKWELL, HOPPER
 from torchext.runtime.kernel import Config, Example, Grid, Kernel
 from torchext.runtime.params import Struct
@@ -36,17 +36,18 @@ class RowStatistics(Kernel):
 
     def _tiles(self) -> int:
         if self.problem.is_packed:
-            return self.problem.tile_count(self.tile_rows)
+            return self.problem.tile_count(TileShape(self.tile_rows))
         return self.problem.padded_queries // self.tile_rows
 
     def _scheduler(self) -> Struct:
         if self.problem.is_packed:
-            return self.problem.tile_scheduler(rows=self.tile_rows, is_persistent=False)
+            return self.problem.tile_scheduler(TileShape(self.tile_rows), counter=None)
         return {
             "counter": None,
+            "heads": self.problem.heads,
+            "section_heads": 1,
             "tiles": self._tiles(),
             "tiles_per_head": self.problem.padded_q_len // self.tile_rows,
-            "section_heads": 1,
             "last_section_heads": 1,
         }
 

@@ -23,7 +23,10 @@ class SumSplits(Kernel):
 
     @property
     def rows(self) -> int:
-        return self.problem.batch * self.problem.kv_heads * self.problem.kv_len
+        return self.problem.d_k.shape[0] * self.problem.kv_heads * self.problem.kv_len
+
+    def is_independent(self) -> bool:
+        return self.problem.dq_acc is not None  # it then follows the kernel that rounds dQ
 
     def config(self) -> Config:
         problem = self.problem
@@ -41,7 +44,7 @@ class SumSplits(Kernel):
             "rows": self.rows,
             "heads": problem.kv_heads,
             "keys": problem.kv_len,
-            "splits": problem.splits.total,
+            "splits": 1 if problem.dkv_acc else problem.splits.total,
         }
 
     def grid(self) -> Grid:

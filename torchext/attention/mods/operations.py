@@ -3,10 +3,8 @@
 Each takes a Recorder, and then PyTorch's own arguments, with a Ref for each tensor.
 """
 
-import functools
 import math
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -19,6 +17,7 @@ from torchext.attention.mods.recorder import (
     is_number,
     type_of_dtype,
 )
+from torchext.runtime.ties import share_of_a_tie
 
 Operation = Callable[..., Ref]
 OPERATIONS: dict[str, Operation] = {}
@@ -213,26 +212,11 @@ def _masked_fill(r: Recorder, input: Ref, mask: Any, value: Any) -> Ref:
     return r.where(mask, r.cast(value, input.type), input)
 
 
-@functools.cache
-def _share_of_a_tie(function: str, side: str, by_number: bool) -> float:
-    """Measures the share of the gradient for a value at its bound. PyTorch's releases differ."""
-
-    def ask() -> float:
-        value = torch.zeros((), requires_grad=True)
-        bound = 0.0 if by_number else torch.zeros(())
-        # Calling the node spares autograd's threads, which would not survive a fork.
-        found = getattr(torch, function)(value, **{side: bound}).grad_fn(torch.ones(()))
-        return (found[0] if isinstance(found, tuple) else found).item()
-
-    with ThreadPoolExecutor(1) as thread:  # which has none of the caller's modes
-        return thread.submit(ask).result()
-
-
 def _bounded(r: Recorder, function: str, side: str, input: Ref, bound: Any) -> Ref:
     if bound is None:
         return input
     is_real = r.common_type(input, bound) in FLOATS
-    share = _share_of_a_tie(function, side, is_number(bound)) if is_real else 0.5
+    share = share_of_a_tie(function, side, is_number(bound)) if is_real else 0.5
     if share == 0.5:
         return r.arithmetic("max" if side == "min" else "min", input, bound)
     return r.arithmetic(f"clamp_{side}", *((input, bound) if share else (bound, input)))

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar, Literal, NamedTuple
 
 import torch
@@ -86,7 +86,10 @@ class Epilogue(NamedTuple):
     out: TensorMeta
     bias: TensorMeta | None = None
     swiglu: Sequence[float] | None = None
+    split_gate: bool = False  # b has all its gate columns first, and not in turn with up's
     rowwise: RowwiseScales | None = None
+    weight_factors: TensorMeta | None = None  # [E, N]; only Blackwell's pairs take these two
+    token_factors: TensorMeta | None = None  # [M]
 
     def config(self) -> Config:
         return {
@@ -94,6 +97,7 @@ class Epilogue(NamedTuple):
             "Bias": CPP_TYPES[self.bias.dtype if self.bias else torch.float32],
             "kBias": self.bias is not None,
             "kGated": self.swiglu is not None,
+            "kSplitGate": self.split_gate,
         }
 
     def params(self, factors: tuple[str, str] = ("row_factors", "column_factors")) -> Struct:
@@ -129,6 +133,7 @@ class GroupedGemm(Kernel):
     threads: ClassVar[int]
     shared_bytes: ClassVar[int]
     is_dynamic: ClassVar[bool]
+    has_tma: ClassVar[bool] = True
 
     gpu: Gpu
     problem: GroupedProblem
@@ -153,11 +158,17 @@ class GroupedGemm(Kernel):
             wgrad_rows=m if self.is_k_grouped else None,
         )
 
+    @classmethod
+    def limitation(cls, problem: GroupedProblem) -> str | None:
+        if problem.epilogue.split_gate and (problem.b.has_aligned_rows() or not cls.has_tma):
+            return "needs TMA and K-major weights to load a split gate"
+        return None
+
     @abc.abstractmethod
     def source(self, name: Literal["a", "b"], operand: TensorMeta) -> Value:
         """Describes a stack of matrices with contiguous rows."""
 
-    def tensor_map(self, operand: TensorMeta, box_rows: int) -> TensorMap:
+    def _plain_map(self, operand: TensorMeta, box_rows: int) -> TensorMap:
         """Describes it to TMA, which sm90/grouped_gemm.cuh makes cut off a group of K."""
         element_bytes, (matrices, rows, columns) = operand.dtype.itemsize, operand.shape
         matrix_stride, row_stride, _ = (element_bytes * stride for stride in operand.strides)
@@ -171,6 +182,22 @@ class GroupedGemm(Kernel):
             sizes=(columns * element_bytes // 2, rows, matrices, 1),
             byte_strides=(row_stride, matrix_stride, 0),
             box=(64, box_rows, 1, 1),
+        )
+
+    def tensor_map(self, name: Literal["a", "b"], operand: TensorMeta, box_rows: int) -> TensorMap:
+        """A box of weights with a split gate takes a row from each half in turn."""
+        plain = self._plain_map(operand, box_rows)
+        if name == "a" or not self.problem.epilogue.split_gate:
+            return plain
+        (k_size, rows, matrices, _), (row_stride, matrix_stride, _) = (
+            plain.sizes,
+            plain.byte_strides,
+        )
+        return replace(
+            plain,
+            sizes=(k_size, 2, rows // 2, matrices),
+            byte_strides=(rows // 2 * row_stride, row_stride, matrix_stride),
+            box=(64, 2, box_rows // 2, 1),
         )
 
     def config(self) -> Config:

@@ -3,13 +3,15 @@
 from collections.abc import Iterator
 from typing import Literal
 
-from torchext.gemm.examples import grouped_examples, sizes_for_pairs
+from torchext.gemm.examples import grouped_examples, scaled_weights_example, sizes_for_pairs
 from torchext.gemm.kernels import pairs
 from torchext.gemm.kernels.grouped import GroupedGemm
 from torchext.runtime.device import BLACKWELL
 from torchext.runtime.kernel import Config, Example, Grid
-from torchext.runtime.params import Value
+from torchext.runtime.params import Struct, Value
 from torchext.runtime.tensor_meta import TensorMeta
+
+_STAGE_BYTES = 2 * pairs.OPERAND_BYTES
 
 
 class GroupedGemmSm100(GroupedGemm):
@@ -22,15 +24,22 @@ class GroupedGemmSm100(GroupedGemm):
 
     def source(self, name: Literal["a", "b"], operand: TensorMeta) -> Value:
         if self.a_is_transposed or (name == "b" and self.b_is_transposed):
-            return self.tensor_map(operand, box_rows=64)
-        return self.tensor_map(operand, box_rows=pairs.TOKEN_BOX if name == "a" else 128)
+            return self.tensor_map(name, operand, box_rows=64)
+        return self.tensor_map(name, operand, box_rows=pairs.TOKEN_BOX if name == "a" else 128)
 
     def config(self) -> Config:
-        return super().config() | {"kStages": pairs.STAGES}
+        return super().config() | pairs.pair_config(self.gpu, self.problem.epilogue, _STAGE_BYTES)
+
+    def params(self) -> Struct:
+        return {**super().params(), "epilogue": self.epilogue_params()}
+
+    def epilogue_params(self) -> Struct:
+        return pairs.scaling_epilogue(self.problem.epilogue)
 
     def grid(self) -> Grid:
-        return pairs.pair_grid(self.gpu, self.schedule, stage_bytes=2 * pairs.OPERAND_BYTES)
+        return pairs.pair_grid(self.gpu, self.schedule, _STAGE_BYTES)
 
     @staticmethod
     def examples(sms: int) -> Iterator[Example]:
-        return grouped_examples(sizes_for_pairs(sms))
+        yield from grouped_examples(sizes_for_pairs(sms))
+        yield scaled_weights_example("int8")

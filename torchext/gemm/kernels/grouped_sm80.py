@@ -13,6 +13,7 @@ from torchext.runtime.tensor_meta import TensorMeta
 class GroupedGemmSm80(GroupedGemm):
     name = "ext_grouped_gemm_sm80"
     summary = "M-grouped and K-grouped GEMM in bf16 or fp16"
+    has_tma = False
     header, struct = "sm80/grouped_gemm.cuh", "sm80::GroupedGemm"
     gpus = ("sm80",)
     tile_columns, threads, shared_bytes, is_dynamic = 128, 128, 96 * 1024, False

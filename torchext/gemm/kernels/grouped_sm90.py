@@ -19,7 +19,7 @@ class GroupedGemmSm90(GroupedGemm):
     tile_columns, threads, shared_bytes, is_dynamic = 256, 384, 193 * 1024, True
 
     def source(self, name: Literal["a", "b"], operand: TensorMeta) -> Value:
-        return self.tensor_map(operand, box_rows=64)
+        return self.tensor_map(name, operand, box_rows=64)
 
     @staticmethod
     def examples(sms: int) -> Iterator[Example]:

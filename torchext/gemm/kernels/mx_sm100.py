@@ -1,4 +1,4 @@
-"""The grouped GEMM of MX operands on Blackwell's block-scaled tensor cores."""
+"""The grouped GEMM of MX, NVFP4 or FP8 operands on Blackwell's block-scaled tensor cores."""
 
 import math
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ from torchext.runtime.tensor_meta import TensorMeta
 class MxOperand(NamedTuple):
     data: TensorMeta  # [lines, K], or a stack of those
     format: QuantFormat
-    scales: TensorMeta
+    scales: TensorMeta | None  # FP8 weights may have only the epilogue's factors
     k_tiles: int = 0  # of the scales, unless the groups divide K
 
 
@@ -59,7 +59,7 @@ class BlockScaledProblem(NamedTuple):
 @dataclass
 class MxGemmSm100(Kernel):
     name = "ext_mx_gemm_sm100"
-    summary = "M-grouped and K-grouped block-scaled GEMM of MX operands"
+    summary = "M-grouped and K-grouped block-scaled GEMM of MX, NVFP4 or FP8 operands"
     header, struct = "sm100/mx_gemm.cuh", "sm100::MxGemm"
     gpus = BLACKWELL
     self_check = "mx"
@@ -72,6 +72,8 @@ class MxGemmSm100(Kernel):
         self.left, self.right = (a, b) if problem.is_k_grouped else (b, a)
         self.columns, rows = b.data.shape[-2], a.data.shape[0]
         k_size = problem.k_size if problem.unpadded_k is None else problem.unpadded_k
+        scale_steps = (2 if problem.is_packed else 1) * self.right.format.scale_words
+        self.stage_bytes = round_up(2 * pairs.OPERAND_BYTES + scale_steps * 3 * TILE_BYTES, 1024)
         self.schedule = Schedule(
             op=problem.op,
             offs=problem.offs,
@@ -95,7 +97,9 @@ class MxGemmSm100(Kernel):
 
     def config(self) -> Config:
         problem = self.problem
-        return problem.epilogue.config() | {
+        return {
+            **problem.epilogue.config(),
+            **pairs.pair_config(self.gpu, problem.epilogue, self.stage_bytes),
             "Left": self.left.format.element,
             "Right": self.right.format.element,
             "kRowwise": False,
@@ -103,7 +107,6 @@ class MxGemmSm100(Kernel):
             "kPadsGroups": problem.unpadded_k is not None,
             "kBIsTransposed": False,
             "kAligned": problem.is_k_grouped and self.columns % 8 == 0,
-            "kStages": pairs.STAGES,
         }
 
     def _operand_params(self, operand: MxOperand, box_rows: int) -> Struct:
@@ -124,14 +127,16 @@ class MxGemmSm100(Kernel):
             last = data_map(PADDED_NIBBLES, row_size=128, byte_offset=(k_size - 128) // 2)
         else:
             whole = last = data_map(element_bytes=1, row_size=row_bytes)
-        scale_bytes = math.prod(operand.scales.shape)  # too few, even under a tile, give NaN
+        scales = operand.scales or data  # a map needs an address, even if nothing reads it
+        # Too few, even under a tile, give NaN.
+        scale_bytes = math.prod(scales.shape) if operand.scales else TILE_BYTES
         scale_tiles = scale_bytes // TILE_BYTES
         check_sizes(self.problem.op, {"the number of scale tiles": scale_tiles})
         return {
             "data": whole,
             "last_data": last,
             "scales": TensorMap(
-                base=Pointer.to(operand.scales),
+                base=Pointer.to(scales),
                 element_bytes=2,
                 sizes=(minimum(scale_bytes, TILE_BYTES) // 2, maximum(scale_tiles, 1), 1, 1),
                 byte_strides=(TILE_BYTES, 0, 0),
@@ -152,12 +157,12 @@ class MxGemmSm100(Kernel):
                 "k_size": self.problem.k_size,
                 **self.problem.epilogue.params(),
             },
+            "epilogue": pairs.scaling_epilogue(self.problem.epilogue),
+            "step_scales": self.left.scales,
         }
 
     def grid(self) -> Grid:
-        scale_bytes = 3 * TILE_BYTES * (2 if self.problem.is_packed else 1)
-        stage_bytes = round_up(2 * pairs.OPERAND_BYTES + scale_bytes, 1024)
-        return pairs.pair_grid(self.gpu, self.schedule, stage_bytes)
+        return pairs.pair_grid(self.gpu, self.schedule, self.stage_bytes)
 
     @staticmethod
     def examples(sms: int) -> Iterator[Example]:
@@ -169,5 +174,7 @@ class MxGemmSm100(Kernel):
             ("mxfp4", "mxfp4"),
         ):
             yield examples.ragged_example(f"{x} x {w}", sizes, x=x, w=w, columns=392)
+        for format in ("fp8_block", "fp8_row", "nvfp4"):
+            yield examples.scaled_weights_example(format, sms, quantize_x=True)
         yield examples.mx_wgrad_example()
         yield examples.training_example(is_k_grouped=True)._replace(tolerance=examples.ROUNDED)

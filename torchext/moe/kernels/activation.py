@@ -19,7 +19,7 @@ from torchext.runtime.params import Struct
 from torchext.runtime.tensor_meta import TensorMeta
 
 
-def _function_config(args: ActivateArgs[TensorMeta]) -> Config:
+def function_config(args: ActivateArgs[TensorMeta]) -> Config:
     return {
         "Function": f"moe::{FUNCTIONS[args.function]}",
         "kGated": args.layout != "ungated",
@@ -44,7 +44,7 @@ class Activate(Kernel):
         self.vectors = self.args.width // vector_size([self.args.inputs, self.results])
 
     def config(self) -> Config:
-        return rows_config(self.args.inputs, self.results) | _function_config(self.args)
+        return rows_config(self.args.inputs, self.results) | function_config(self.args)
 
     def params(self) -> Struct:
         return {
@@ -74,7 +74,7 @@ class ActivateBackward(Kernel):
 
     def config(self) -> Config:
         args = self.args
-        config = rows_config(args.inputs, args.d_results) | _function_config(args)
+        config = rows_config(args.inputs, args.d_results) | function_config(args)
         return config | {"Weight": CPP_TYPES[args.weights.dtype]}
 
     def params(self) -> Struct:
