@@ -7,6 +7,7 @@ from torch.utils._pytree import tree_leaves
 from torchext.attention.args import AttentionArgs
 from torchext.inductor.attention import swap_attention
 from torchext.inductor.dynamo_graph import example, walk
+from torchext.inductor.experts import swap_expert_layers
 from torchext.inductor.settings import Settings
 
 
@@ -17,7 +18,9 @@ class Swapped:
         self.graphs = []
 
         def backend(module, example_inputs):
-            swap_attention(module, Settings(force=True, strict=strict))
+            settings = Settings(force=True, strict=strict)
+            swap_expert_layers(module, settings)
+            swap_attention(module, settings)
             for graph in {site.node.graph for site in walk(module, {})}:
                 graph.lint()
             self.graphs.append(module)

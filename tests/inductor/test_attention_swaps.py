@@ -53,7 +53,8 @@ def test_sdpa_masks(device, shape, mask_type, op_runs):
         assert_accurate(out, *tensors, visible=whole)
     else:
         assert_accurate(out, *tensors, lambda s, b, h, q, kv: s + whole[b, h, q, kv])
-    assert len(op_runs) == 1 + (mask_type == torch.bool)  # its blocks are listed first
+    is_bias = mask_type != torch.bool and len(shape) > 2 and shape[1] > 1
+    assert len(op_runs) == 1 + (not is_bias)  # a mask's blocks are listed first
 
 
 def test_three_dimensional_sdpa(device, op_runs):

@@ -1,14 +1,17 @@
 """Masks that a graph builds become programs, and hide what they hid."""
 
 import math
+from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from tests.attention.accuracy import random_qkv, trainable
 from tests.inductor.swapping import Swapped, assert_same_meaning, with_gradients
+from torchext.attention import reference
 from torchext.attention.mods.recorder import Arguments
 from torchext.attention.mods.tracing import trace
 from torchext.runtime.device import BLACKWELL
@@ -253,3 +256,34 @@ def test_a_decoding_step_with_a_growing_cache_is_one_op(monkeypatch):
     real[0] = 0
     swapped = check(function, monkeypatch, q[:, :, :1], k, v, real, dynamic=True)
     assert swapped.calls() and not swapped.nodes(torch.ops.ext.hidden_row_fills)
+
+
+GIVEN_MASK_STYLES = {
+    "sdpa": sdpa,
+    "added": lambda q, k, v, mask: (q @ k.mT + mask).softmax(-1) @ v,
+    "scaled afterwards": lambda q, k, v, mask: ((q @ k.mT + mask) / 4).softmax(-1) @ v,
+}
+
+
+@pytest.mark.parametrize("fill", [LEAST, -math.inf, -1e9, -50.0])
+@pytest.mark.parametrize("style", GIVEN_MASK_STYLES)
+def test_an_additive_mask_that_is_an_input_skips_its_hidden_blocks(style, fill):
+    """As after a graph break. Some rows are hidden entirely, and the others have a bias too."""
+    q, k, v, real = problem()
+    mask = torch.where(padded_causal(real), torch.randn(2, 1, 300, 300), fill)
+    swapped = Swapped(GIVEN_MASK_STYLES[style])
+    with (
+        sdpa_kernel(SDPBackend.MATH),  # the fused kernel's gradients of hidden rows are wrong
+        mock.patch.object(reference, "attend", wraps=reference.attend) as attend,
+    ):
+        assert_same_meaning(swapped, GIVEN_MASK_STYLES[style], q, k, v, mask)
+    call = attend.call_args.args[0]
+    listed = (call.kv_num_blocks + call.full_kv_num_blocks)[0, 0, :3]
+    assert listed.tolist() == ([3, 3, 3] if fill == -50 else [1, 2, 2])
+
+
+def test_a_bias_for_each_head_is_not_read_for_fills():
+    q, k, v, _ = problem()
+    swapped = Swapped(sdpa)
+    assert_same_meaning(swapped, sdpa, q, k, v, torch.randn(2, 2, 300, 300))
+    assert not swapped.nodes(torch.ops.ext.mask_blocks)

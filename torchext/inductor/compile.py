@@ -10,6 +10,7 @@ from torch import Tensor, fx
 from torchext.inductor import decisions
 from torchext.inductor.attention import swap_attention
 from torchext.inductor.dynamo_graph import hint
+from torchext.inductor.experts import swap_expert_layers
 from torchext.inductor.settings import Settings, split_options
 from torchext.runtime import device as devices
 from torchext.runtime import torch_private
@@ -81,6 +82,7 @@ def compile_with_swaps(
             autograd_config.patch(uncached if is_heard else {}),
             calling_attention_directly(),
         ):
+            swap_expert_layers(module, settings)
             inductor_config = _inductor_defaults(swap_attention(module, settings)) | inductor_config
             return inductor(module, example_inputs, config_patches=inductor_config)
     finally:

@@ -22,13 +22,15 @@ _TUNE = "`python -m torchext tune` times both, and what wins is then swapped"
 class Declined(Exception):
     """Why a node is left as it is, and what would change that."""
 
+    is_harmless = False  # if so, `ext.strict` does not raise
+
     def __init__(self, reason: str, remedy: str = "") -> None:
         super().__init__(reason)
         self.remedy = remedy
 
 
 class FasterAsItIs(Declined):
-    """Nothing is lost, so `ext.strict` does not raise."""
+    is_harmless = True
 
     def __init__(self, reason: str, remedy: str = _FORCE) -> None:
         super().__init__(reason, remedy)
@@ -130,7 +132,7 @@ def report_swap(node: fx.Node, swap: Swap) -> None:
 
 def report_refusal(node: fx.Node, reason: Declined, settings: Settings) -> None:
     message = f"declined {_record(node, reason)}: {reason}"
-    if settings.strict and not isinstance(reason, FasterAsItIs):
+    if settings.strict and not reason.is_harmless:
         raise RuntimeError(f"ext.strict: {message}") from None
     log.info("%s", message)
 

@@ -149,9 +149,16 @@ class Site(NamedTuple):
 
 
 def walk(
-    module: fx.GraphModule, autocast: dict[str, bool], callers: tuple[fx.Node, ...] = ()
+    module: fx.GraphModule,
+    autocast: dict[str, bool] | None = None,
+    callers: tuple[fx.Node, ...] = (),
 ) -> Iterator[Site]:
-    """Yields every node, in nested graphs too, in the order that they run."""
+    """Yields every node, in nested graphs too, in the order that they run.
+
+    By default autocast starts as it is now.
+    """
+    if autocast is None:
+        autocast = {kind: torch.is_autocast_enabled(kind) for kind in ("cpu", "cuda")}
     outside = {}
     holders = collections.Counter(n.target for n in module.graph.nodes if n.op == "get_attr")
 
@@ -220,22 +227,34 @@ def written_by(node: fx.Node) -> list[Any]:
     )
 
 
+def shares_memory(a: Any, b: Any) -> bool:
+    return _storage(a) is not None and _storage(a) == _storage(b)
+
+
 class Writes:
     """When each tensor's memory is written, for nodes that were there from the start."""
 
     def __init__(self, nodes: list[fx.Node]) -> None:
         self.order: dict[fx.Node, float] = {node: time for time, node in enumerate(nodes)}
-        self._times: dict[int | None, list[float]] = collections.defaultdict(list)
+        self._writers: dict[int | None, list[fx.Node]] = collections.defaultdict(list)
         self._reshaped: set[int | None] = set()
         for node in nodes:
             for storage in filter(None, map(_storage, written_by(node))):
-                self._times[storage].append(self.order[node])
+                self._writers[storage].append(node)
                 if name_of(node) in _RESHAPING_IN_PLACE:
                     self._reshaped.add(storage)
 
     def count(self, node: fx.Node, start: float = -1, end: float = math.inf) -> int:
         """Counts the writes from `start` on and before `end`."""
-        return sum(start <= time < end for time in self._times.get(_storage(node), ()))
+        return sum(
+            start <= self.order[each] < end for each in self._writers.get(_storage(node), ())
+        )
+
+    def last_between(self, node: fx.Node, reader: fx.Node) -> fx.Node | None:
+        """Returns the last node that wrote to its memory after it and before `reader`."""
+        start, end = self.order[node], self.order[reader]
+        writers = reversed(self._writers.get(_storage(node), ()))
+        return next((each for each in writers if start < self.order[each] < end), None)
 
     def has_true_shape(self, node: fx.Node) -> bool:
         """Whether its example's shape is its own. That shows only the tensor's last shape."""

@@ -10,8 +10,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from torchext.inductor.decisions import Declined
+from torchext.inductor.decisions import Declined, report_fault, report_refusal
 from torchext.inductor.dynamo_graph import (
     Site,
     Writes,
@@ -20,11 +21,47 @@ from torchext.inductor.dynamo_graph import (
     check_replacement,
     example,
 )
+from torchext.inductor.settings import Settings
 from torchext.runtime import torch_private
-from torchext.runtime.torch_private import enable_python_dispatcher, tree_leaves, tree_map
+from torchext.runtime.torch_private import (
+    FakeTensor,
+    enable_python_dispatcher,
+    tree_leaves,
+    tree_map,
+)
 
 _DYNAMIC = (Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 _INHERITED_META = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")
+
+# PyTorch's API has more spellings than anyone can list, and none may break a compile.
+_UNFORESEEN = (
+    TypeError,
+    ValueError,
+    AttributeError,
+    LookupError,
+    AssertionError,
+    ArithmeticError,
+    RecursionError,
+)
+
+
+def has_plain_inputs(node: fx.Node) -> bool:
+    """Whether none is a tensor subclass, or is inside a torch.func transform."""
+    inputs = map(example, node.all_input_nodes)
+    return not any(isinstance(x, Tensor) and not isinstance(x, FakeTensor) for x in inputs)
+
+
+@contextlib.contextmanager
+def reporting_failure(node: fx.Node, settings: Settings) -> Iterator[None]:
+    """For a swap that leaves the graph as it was if it fails."""
+    try:
+        yield
+    except Declined as reason:
+        report_refusal(node, reason, settings)
+    except GuardOnDataDependentSymNode:
+        report_refusal(node, Declined("it depends on a size that the data decides"), settings)
+    except _UNFORESEEN as error:
+        report_fault(node, error, settings)
 
 
 def inherited_meta(node: fx.Node) -> dict[str, Any]:
@@ -209,6 +246,13 @@ class Rewrite:
         node.replace_all_uses_with(self.node_of(value))
         self.graph.erase_node(node)
 
-    def undo(self) -> None:
-        for step in reversed(self._undoing):
-            step()
+    @contextlib.contextmanager
+    def undone_unless_it_works(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not self.can_be_undone:
+                raise RuntimeError("torchext failed after it had changed the graph") from error
+            for step in reversed(self._undoing):
+                step()
+            raise

@@ -1,37 +1,20 @@
 """Swaps attention in Dynamo's graph, where it is still a few nodes, for `ext::flex_attn`."""
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
 
-import torch
-from torch import Tensor, fx
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch import fx
 
 from torchext.inductor.attention import fused, packed, sharded, spellings, written
 from torchext.inductor.attention.span import Span, find_span
-from torchext.inductor.decisions import Declined, Swap, report_fault, report_refusal, report_swap
-from torchext.inductor.dynamo_graph import Site, example, walk
-from torchext.inductor.rewrite import Edits, Rewrite
+from torchext.inductor.decisions import Declined, Swap, report_swap
+from torchext.inductor.dynamo_graph import Site, walk
+from torchext.inductor.rewrite import Edits, Rewrite, has_plain_inputs, reporting_failure
 from torchext.inductor.settings import Settings
 from torchext.runtime import torch_private
-from torchext.runtime.torch_private import FakeTensor
-
-# PyTorch's API has more spellings than anyone can list, and none may break a compile.
-_UNFORESEEN = (
-    TypeError,
-    ValueError,
-    AttributeError,
-    LookupError,
-    AssertionError,
-    ArithmeticError,
-    RecursionError,
-)
 
 
 def _require_plain_tensors(*nodes: fx.Node) -> None:
-    inputs = [example(each) for node in nodes for each in node.all_input_nodes]
-    if any(isinstance(x, Tensor) and not isinstance(x, FakeTensor) for x in inputs):
+    if not all(map(has_plain_inputs, nodes)):
         raise Declined(
             "an input is a tensor subclass, or is inside a torch.func transform",
             "give it plain tensors, such as a DTensor's local ones",
@@ -55,22 +38,6 @@ def _swap(rewrite: Rewrite, span: Span | None, settings: Settings) -> Swap:
     return swap(rewrite, settings)
 
 
-@contextlib.contextmanager
-def _undone_unless_it_works(rewrite: Rewrite, node: fx.Node, settings: Settings) -> Iterator[None]:
-    try:
-        yield
-    except (Declined, GuardOnDataDependentSymNode, *_UNFORESEEN) as error:
-        if not rewrite.can_be_undone:
-            raise
-        rewrite.undo()
-        if isinstance(error, Declined):
-            report_refusal(node, error, settings)
-        elif isinstance(error, GuardOnDataDependentSymNode):
-            report_refusal(node, Declined("it depends on a size that the data decides"), settings)
-        else:
-            report_fault(node, error, settings)
-
-
 def _respell(sites: list[Site], settings: Settings) -> None:
     edits = Edits([site.node for site in sites])
     for site in sites:
@@ -78,17 +45,20 @@ def _respell(sites: list[Site], settings: Settings) -> None:
             respell := spellings.respelling_of(site.node)
         ):
             rewrite = Rewrite(site, edits)
-            with _undone_unless_it_works(rewrite, site.node, settings), rewrite.modes_of_the_node():
+            with (
+                reporting_failure(site.node, settings),
+                rewrite.undone_unless_it_works(),
+                rewrite.modes_of_the_node(),
+            ):
                 _require_plain_tensors(site.node)
                 respell(rewrite, settings)
 
 
 def swap_attention(module: fx.GraphModule, settings: Settings) -> list[Swap]:
-    autocast = {kind: torch.is_autocast_enabled(kind) for kind in ("cpu", "cuda")}
-    found = list(walk(module, autocast))
+    found = list(walk(module))
     if any(spellings.respelling_of(site.node) for site in found):
         _respell(found, settings)
-        found = list(walk(module, autocast))
+        found = list(walk(module))
     elif not any(_is_one_call(site.node) or find_span(site.node) for site in found):
         return []
     sites = {site.node: site for site in found}
@@ -101,7 +71,7 @@ def swap_attention(module: fx.GraphModule, settings: Settings) -> list[Swap]:
         if not (span or _is_one_call(node)) or spellings.respelling_of(node):  # that was declined
             continue
         rewrite = Rewrite(sites[span.second if span else node], edits)
-        with _undone_unless_it_works(rewrite, node, settings):
+        with reporting_failure(node, settings), rewrite.undone_unless_it_works():
             swaps.append(_swap(rewrite, span, settings))
             report_swap(node, swaps[-1])
     for owner in owners:

@@ -23,7 +23,7 @@ from torchext.inductor.attention import fills as filling
 from torchext.inductor.attention import terms
 from torchext.inductor.attention.fills import Chain, Fill
 from torchext.inductor.attention.programs import GraphArguments, as_mod
-from torchext.inductor.attention.terms import BATCH, HEAD, TRUE, Q, Term, make, number
+from torchext.inductor.attention.terms import BATCH, HEAD, KV, TRUE, Q, Term, make, number
 from torchext.inductor.dynamo_graph import hint, is_same
 from torchext.inductor.rewrite import Rewrite
 
@@ -99,6 +99,19 @@ def _may_be_infinite(chain: Chain, bias: Term) -> bool:
     return reads_floats or chain.bounds.of(bias).low <= torch.finfo(_REAL).min
 
 
+def _is_worth_listing(shape: tuple[Any, ...]) -> bool:
+    return hint(shape[2]) > MAX_QUERIES and hint(shape[3]) > FEW_KEYS
+
+
+def _may_hold_fills(bias: Term, shape: tuple[Any, ...]) -> bool:
+    """Whether it is an additive mask from outside the graph, which is worth reading for those.
+
+    One that differs by head is more likely a bias, and would cost as much to read as to use.
+    """
+    reads_floats = any(load.dtype.is_floating_point and load.reads(KV) for load in bias.loads())
+    return reads_floats and not bias.reads(HEAD) and _is_worth_listing(shape)
+
+
 def _by_row(term: Term, fill: Fill, shift: Term) -> Term:
     """Handles a lone fill that follows from the row, without a mask for each score."""
     chosen = make("where", _REAL, make("ne", torch.bool, shift, 0.0), shift, fill.otherwise)
@@ -111,10 +124,13 @@ def _with_irregular_rows(
     """Returns the score, each row's shift, and the condition that keeps irregular rows whole."""
     fills, term = chain.fills(), chain.term
     shift = _row_fills(rewrite, chain.bias, visible, shape)
+    is_irregular = make("ne", torch.bool, shift, 0.0)
+    if not fills and _may_hold_fills(chain.bias, shape):
+        is_filled = make("le", torch.bool, terms.cast(chain.bias, _REAL), 2 * mask_ops.HUGE)
+        return term, shift, make("or", torch.bool, terms.negation(is_filled), is_irregular)
     if not fills:
         return term, shift, TRUE
     is_unfilled = terms.all_of(filling.conditions_of(fills))
-    is_irregular = make("ne", torch.bool, shift, 0.0)
     if not is_proved:
         among = terms.all_of([visible, terms.negation(is_unfilled)])
         ceiling = _row_fills(rewrite, chain.bias, among, shape)
@@ -153,7 +169,11 @@ def _part(rewrite: Rewrite, scores: Scores, shape: tuple[Any, ...]) -> _Parted:
     negligible = min(chain.bounds.of(other_bias).low, 0) + mask_ops.HUGE
     is_proved = all(fill.ceiling < negligible or fill.ceiling == -math.inf for fill in fills)
     may_give_nan = wants_nan and _may_be_infinite(chain, other_bias)
-    if not may_give_nan and (not fills or (is_proved and _hides_no_row(narrowed, *shape[2:]))):
+    if fills:
+        is_regular = is_proved and _hides_no_row(narrowed, *shape[2:])
+    else:
+        is_regular = not _may_hold_fills(chain.bias, shape)
+    if is_regular and not may_give_nan:
         return _Parted(rest, narrowed)
     # A growing cache hides few keys from a decoding step, which would not repay another launch.
     is_growing = is_same(shape[2], 1) and isinstance(shape[3], torch.SymInt)
@@ -179,7 +199,7 @@ def masked(rewrite: Rewrite, scores: Scores, shape: tuple[Any, ...]) -> Masked:
     ]
     mask = terms.all_of([c for c in dict.fromkeys(conditions) if c not in causal + bottom_right])
     blocks: dict[str, Any] = {}
-    if mask != TRUE and hint(q_len) > MAX_QUERIES and hint(kv_len) > FEW_KEYS:
+    if mask != TRUE and _is_worth_listing(shape):
         lists = _once(rewrite, mask_ops.MASK_BLOCKS.overload, mask, shape)
         blocks = dict(zip(LIST_NAMES, lists, strict=True))
         blocks |= {"q_block": mask_ops.BLOCK, "kv_block": mask_ops.BLOCK}
