@@ -34,12 +34,14 @@ examples: .venv/installed
 benchmark: .venv/installed
 	$(BIN)/python benchmarks/attention.py
 	$(BIN)/python benchmarks/attention_training.py
+	$(BIN)/python benchmarks/shapes.py
 	$(BIN)/python benchmarks/packed.py
 	$(BIN)/python benchmarks/paged.py
 	$(BIN)/python benchmarks/integer.py
 	$(BIN)/python benchmarks/mx.py
 	$(BIN)/python benchmarks/layers.py
 	$(BIN)/python benchmarks/models.py
+	$(BIN)/python benchmarks/workloads.py
 	$(BIN)/python benchmarks/chart.py
 
 # For the owner of an sm_100 or sm_103. A check that fails or hangs ends the run.

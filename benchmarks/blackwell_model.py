@@ -17,12 +17,14 @@ from tests.gemm.grouped.accuracy import offsets, random_layer
 from tests.planning import B200, B300
 from tests.sass import Instruction
 from tests.sim import simulate
+from torchext.quant.standard import quantize_weight
 from torchext.runtime import compiler
 from torchext.runtime.plan import Launch, Plan
 
 SHARED_BYTES_PER_CYCLE = 128
 CYCLES_PER_COLUMN = 0.5  # of an MMA, in every kind
 GEMM_KINDS = [(torch.bfloat16,) * 2, ("mxfp8", "mxfp8"), ("mxfp8", "mxfp4"), ("mxfp4", "mxfp4")]
+SCALED_FORMATS = ["fp8_row", "fp8_block", "nvfp4"]
 MMAS_PER_STEP = 5 * 8  # of 128 x 128 x 16
 OPERAND_BYTES = 128 * 16 * 2
 GRADIENT_WARPS, EPILOGUE_WARPS = 8, 4
@@ -138,6 +140,22 @@ def m_grouped_cost(x_kind: str | torch.dtype, w_kind: str | torch.dtype) -> Gemm
     )
 
 
+def quantized_tokens_cost(format: str) -> GemmCost:
+    """Rows past the group make even a short one's call one of many tokens."""
+    k_size = 256
+    data, name, scale, row_scale = quantize_weight(
+        torch.ones(1, 1, 256, k_size), format
+    ).for_gemms()
+    x = torch.ones(1024, k_size, dtype=torch.bfloat16)
+    weights = {"w": data.mT, "w_scale": scale, "format": name, "row_scale": row_scale}
+    return _gemm_cost(
+        lambda size: torch.ops.ext.ragged_matmul(
+            x, offs=offsets([size]), **weights, quantize_x=True
+        ),
+        mma_columns_per_row=2 * k_size / (64 if format == "nvfp4" else 32),
+    )
+
+
 def k_grouped_cost(in_mxfp8: bool) -> GemmCost:
     def multiply(size: int) -> object:
         x = torch.ones(size, 256, dtype=torch.bfloat16)
@@ -158,5 +176,7 @@ if __name__ == "__main__":
         print(gpu.target, backward_cost(_machine_code(planned_backward(empty_call(), gpu))))
     for x_kind, w_kind in GEMM_KINDS:
         print(f"M-grouped, {x_kind} x {w_kind}", m_grouped_cost(x_kind, w_kind))
+    for format in SCALED_FORMATS:
+        print(f"M-grouped, quantize_x, {format}", quantized_tokens_cost(format))
     print("K-grouped, bf16", k_grouped_cost(in_mxfp8=False))
     print("K-grouped, mxfp8", k_grouped_cost(in_mxfp8=True))

@@ -9,16 +9,15 @@ import matplotlib.pyplot as plt
 ROOT = Path(__file__).parent.parent
 # The section and the summary in build/benchmarks.json, the case, and its peer.
 BARS = [
-    ("models.training", "llama", "Llama, training step", "Inductor"),
-    ("models.training", "gemma2", "Gemma-2, training step", "Inductor"),
-    ("models.training", "gpt_oss", "gpt-oss, training step", "Inductor"),
-    ("models.training", "bert", "BERT, training step", "Inductor"),
-    ("attention.plain", "the op", "Attention, forward", "cuDNN"),
-    ("attention_training.plain", "backward", "Attention, backward", "cuDNN"),
+    ("attention.plain", "the op", "Plain attention, forward", "cuDNN"),
+    ("attention_training.plain", "backward", "Plain attention, backward", "cuDNN"),
+    ("shapes.everyday", "forward", "Everyday shapes, forward", "cuDNN or FA2"),
+    ("shapes.everyday", "backward", "Everyday shapes, backward", "cuDNN or FA2"),
+    ("shapes.sweep", "random shapes", "100 random shapes, both passes", "SDPA"),
     ("attention.variants", "variants", "Attention with mods, forward", "FlexAttention"),
     ("attention_training.variants", "variants", "Attention with mods, backward", "FlexAttention"),
-    ("integer.many_rows", "fused", "int8 with scales and bias", "_int_mm"),
-    ("mx.rows_64", "16x4", "MXFP4 experts, 64 rows each", "bf16 _grouped_mm"),
+    ("layers.experts", "bf16, 512 tokens", "bf16 expert layer, 512 tokens", "Inductor"),
+    ("layers.experts", "MXExperts, 512 tokens", "MXFP4 expert layer, 512 tokens", "Inductor, bf16"),
 ]
 
 

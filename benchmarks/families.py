@@ -6,6 +6,7 @@ import torch
 import transformers
 
 VOCABULARY = 1000
+_CAUSAL, _FLEX = "causal_sdpa", "flex_attention"
 _LARGE = {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8}
 
 
@@ -16,18 +17,21 @@ class Family(NamedTuple):
     batch: int
     length: int
     generator: str | None = "AutoModelForCausalLM"
+    by_hand: str | None = None  # the attention that an expert would compile instead
 
 
 FAMILIES = {
-    "llama": Family("LlamaConfig", _LARGE | {"max_position_embeddings": 8192}, "sdpa", 2, 8192),
-    "mistral": Family("MistralConfig", _LARGE, "sdpa", 2, 8192),
-    "gemma2": Family("Gemma2Config", {}, "eager", 2, 4096),
-    "gpt2": Family("GPT2Config", {"num_hidden_layers": 4}, "sdpa", 32, 1024),
+    "llama": Family(
+        "LlamaConfig", _LARGE | {"max_position_embeddings": 8192}, "sdpa", 2, 8192, by_hand=_CAUSAL
+    ),
+    "mistral": Family("MistralConfig", _LARGE, "sdpa", 2, 8192, by_hand=_FLEX),
+    "gemma2": Family("Gemma2Config", {}, "eager", 2, 4096, by_hand=_FLEX),
+    "gpt2": Family("GPT2Config", {"num_hidden_layers": 4}, "sdpa", 32, 1024, by_hand=_CAUSAL),
     "bert": Family("BertConfig", {"num_hidden_layers": 4}, "sdpa", 128, 512, None),
     "t5": Family("T5Config", {"num_decoder_layers": 2}, "sdpa", 32, 512, "AutoModelForSeq2SeqLM"),
     "vit": Family("ViTConfig", {"num_hidden_layers": 4}, "sdpa", 256, 197, None),
-    "qwen3_moe": Family("Qwen3MoeConfig", {}, "sdpa", 2, 4096),
-    "gpt_oss": Family("GptOssConfig", {"num_local_experts": 32}, "eager", 2, 4096),
+    "qwen3_moe": Family("Qwen3MoeConfig", {}, "sdpa", 2, 4096, by_hand=_CAUSAL),
+    "gpt_oss": Family("GptOssConfig", {"num_local_experts": 32}, "eager", 2, 4096, by_hand=_FLEX),
 }
 
 

@@ -74,13 +74,15 @@ def check(label: str, result: Any, peer: Any, tolerance: float = 0.01) -> None:
             raise RuntimeError(f"{label} differs from its peer by {error}")
 
 
-def report(label: str, work: float, calls: Calls) -> list[float]:
+def report(label: str, work: float, calls: Calls, is_brief: bool = False) -> list[float]:
     """Prints the work of a millisecond. Returns the speeds over the first call's."""
-    do_bench(next(iter(calls.values())), rep=200)  # until the card is at its power limit
+    rounds, lead_ms, warmup_ms, timed_ms = (3, 30, 4, 16) if is_brief else (ROUNDS, 200, 20, 50)
+    do_bench(next(iter(calls.values())), rep=lead_ms)  # until the card is at its power limit
     times: dict[str, list[float]] = {name: [] for name in calls}
-    for _ in range(ROUNDS):
+    for _ in range(rounds):
         for name in random.sample(list(calls), len(calls)):
-            times[name].append(do_bench(calls[name], warmup=20, rep=50, return_mode="median"))
+            time_ms = do_bench(calls[name], warmup=warmup_ms, rep=timed_ms, return_mode="median")
+            times[name].append(time_ms)
     speeds = {name: work / statistics.median(ms) for name, ms in times.items()}
     first, *rest = speeds.values()
     figures = "  ".join(f"{name} {speed:3.0f}" for name, speed in speeds.items())
@@ -139,10 +141,18 @@ def flex_calls(qkv: list[Tensor], score_mod: Any, mask_mod: Any) -> Calls:
     }
 
 
+@contextlib.contextmanager
+def side_stream() -> Iterator[None]:
+    """A backward runs on its forward's stream, and the default one cannot be captured."""
+    with torch.cuda.stream(torch.cuda.Stream()):
+        yield
+    torch.cuda.synchronize()
+
+
 def replayed(call: Callable[[], Tensor]) -> Callable[[], Tensor]:
     call()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+    with torch.cuda.graph(graph, stream=None if stream == torch.cuda.default_stream() else stream):
         out = call()
     return lambda: (graph.replay(), out)[1]
 

@@ -1,4 +1,4 @@
-"""Whole models, over `backend="inductor"`. Arguments choose sections."""
+"""Whole models, over the best of their baselines. Arguments choose sections."""
 
 import os
 import statistics
@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+import by_hand  # noqa: F401
 import torch
 import transformers
 from families import FAMILIES, Family, build, padded_tokens, training_inputs
@@ -18,17 +19,24 @@ BACKENDS = ("inductor", "ext")
 PROMPTS, PROMPT_LENGTH, NEW_TOKENS = 8, 1024, 32
 
 
-def training_steps(family: Family, backends: tuple[str, ...] = BACKENDS) -> Calls:
+def training_step(family: Family, backend: str | None) -> Callable[[], Any]:
     model, inputs = build(family), training_inputs(family)
+    run = torch.compile(model, backend=backend) if backend else model
 
-    def step(compiled: Callable[..., Any]) -> Any:
-        out = compiled(**inputs).last_hidden_state
+    def step() -> Any:
+        out = run(**inputs).last_hidden_state
         out.backward(out.detach())
         model.zero_grad()
         return out.detach()
 
-    models = {backend: torch.compile(model, backend=backend) for backend in backends}
-    return {backend: lambda each=each: step(each) for backend, each in models.items()}
+    return step
+
+
+def training_steps(family: Family) -> Calls:
+    steps = {"eager": training_step(family, None), "inductor": training_step(family, "inductor")}
+    if family.by_hand:
+        steps["by hand"] = training_step(family._replace(attention=family.by_hand), "inductor")
+    return steps | {"ext": training_step(family, "ext")}
 
 
 def generations(family: Family, cache: str) -> Calls:
@@ -49,36 +57,32 @@ def generations(family: Family, cache: str) -> Calls:
 
 
 def _measure(call: Callable[[], Any]) -> tuple[float, float]:
-    """Milliseconds, and the most GiB in use."""
+    """Milliseconds, and the most GiB in use beyond what was before."""
     torch.cuda.synchronize()
     torch.cuda.reset_peak_memory_stats()
-    start = time.perf_counter()
+    before, start = torch.cuda.memory_stats()["requested_bytes.all.current"], time.perf_counter()
     call()
     torch.cuda.synchronize()
-    elapsed, peak = (
-        time.perf_counter() - start,
-        torch.cuda.memory_stats()["requested_bytes.all.peak"],
-    )
-    return elapsed * 1e3, peak / 2**30
+    elapsed = time.perf_counter() - start
+    return elapsed * 1e3, (torch.cuda.memory_stats()["requested_bytes.all.peak"] - before) / 2**30
 
 
-def compare(label: str, calls: Calls, rounds: int = 21) -> float:
-    for call in [*calls.values()] * 3:
+def compare(label: str, calls: Calls, rounds: int = 11) -> float:
+    """Returns the speed of "ext" over the fastest of the others."""
+    for call in [*calls.values()] * 2:
         call()
-    found: dict[str, list[tuple[float, float]]] = {backend: [] for backend in calls}
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    peaks = {}
     for turn in range(rounds):
-        for backend in BACKENDS[:: (-1) ** turn]:
-            found[backend].append(_measure(calls[backend]))
-    (theirs, their_peak), (ours, our_peak) = (
-        map(statistics.median, zip(*found[backend], strict=True)) for backend in BACKENDS
-    )
+        for name in list(calls)[:: (-1) ** turn]:
+            milliseconds, peaks[name] = _measure(calls[name])
+            times[name].append(milliseconds)
+    medians = {name: statistics.median(each) for name, each in times.items()}
+    best = min((name for name in calls if name != "ext"), key=medians.__getitem__)
     # The host's speed drifts, so each round is compared by itself.
-    ratio = statistics.median(a[0] / b[0] for a, b in zip(*found.values(), strict=True))
-    print(
-        f"{label:20} inductor {theirs:7.2f} ms {their_peak:7.4f} GiB   "
-        f"ext {ours:7.2f} ms {our_peak:7.4f} GiB   {ratio:.3f}x",
-        flush=True,
-    )
+    ratio = statistics.median(a / b for a, b in zip(times[best], times["ext"], strict=True))
+    figures = "   ".join(f"{name} {medians[name]:.2f} ms {peaks[name]:.3f} GiB" for name in calls)
+    print(f"{label:20} {figures}   {ratio:.3f}x {best}", flush=True)
     return ratio
 
 
@@ -104,7 +108,7 @@ def generation() -> None:
 
 
 def first_step() -> None:
-    (step,) = training_steps(FAMILIES[os.environ["FAMILY"]], (os.environ["BACKEND"],)).values()
+    step = training_step(FAMILIES[os.environ["FAMILY"]], os.environ["BACKEND"])
     print(_measure(step)[0] / 1e3)
 
 
