@@ -7,7 +7,17 @@ import functools
 from typing import Any, NamedTuple
 
 import torch
-from harness import check, main, only_reading, replayed, report
+import torch.nn.functional as F
+from harness import (
+    Calls,
+    check,
+    host_microseconds,
+    main,
+    only_reading,
+    random_qkv,
+    replayed,
+    report,
+)
 
 import torchext
 from torchext.attention.paged import reference
@@ -40,7 +50,7 @@ def operands(batch: Batch) -> PagedArgs[Any]:
     kv_heads, dim = (1, 576) if batch.is_mla else (8, 128)
     shape = int(counts.sum()), batch.page_size, kv_heads, dim
     k, v = (torch.randn(shape, device="cuda").to(batch.cache_type) for _ in "kv")
-    offsets = torch.nn.functional.pad(q_lengths.cumsum(0), (1, 0)).int().cuda()
+    offsets = F.pad(q_lengths.cumsum(0), (1, 0)).int().cuda()
     return PagedArgs(
         q=torch.randn(int(q_lengths.sum()), batch.heads, dim, device="cuda").bfloat16(),
         k=k,
@@ -84,5 +94,26 @@ def mla() -> None:
         )
 
 
+def top_k() -> None:
+    """Prints TFLOP/s, for a prefill of MLA in which each token sees 2,048 keys."""
+    args = operands(Batch(1, 8192, prefills=1, page_size=64, heads=128, is_mla=True))
+    indices = torch.rand(PREFILL, 8192, device="cuda").topk(2048).indices.int()
+    options: dict[str, Any] = {"causal": False, "indices": indices}
+    ours = functools.partial(torchext.paged_attention, *list(args)[:6], **options)
+    check("top-k", ours(), reference.attend(args.replace(**options))[0])
+    gigaflops = 2 * indices.numel() * 128 * (576 + 512) / 1e9
+    report(f"{PREFILL} tokens, 128 heads", gigaflops, {"ours": replayed(ours)})
+
+
+def host_time() -> None:
+    """Microseconds. Lengths lie on the device, so new ones cost the host nothing."""
+    args, qkv = operands(Batch(2, 64)), random_qkv(2, 32, 8, length=16, dim=128)
+    calls: Calls = {
+        "SDPA": functools.partial(F.scaled_dot_product_attention, *qkv, enable_gqa=True),
+        "ours": functools.partial(torchext.paged_attention, *list(args)[:6]),
+    }
+    print("  ".join(f"{name} {each:.1f}" for name, each in host_microseconds(calls).items()))
+
+
 if __name__ == "__main__":
-    main([decoding, prefill, mla])
+    main([decoding, prefill, mla, top_k, host_time])

@@ -140,5 +140,19 @@ def sweep() -> None:
     summarise("random shapes", ratios)
 
 
+def wide_heads() -> None:
+    """Dim 512, over the kernel that SDPA chooses. Its fused one takes no grouped heads there."""
+    for shape in (
+        Shape(1, 16, 16, 8192, 8192, 512, causal=True),
+        Shape(8, 8, 8, 1000, 1000, 512, causal=False),
+        Shape(1, 4, 4, 100, 30000, 320, causal=False),
+    ):
+        with side_stream():
+            calls = shape.forward_calls(shape.operands(), SDPA=F.scaled_dot_product_attention)
+            speed_over_best(str(shape), shape.gigaflops, calls)
+            work = (1 + BACKWARD_WORK) * shape.gigaflops
+            speed_over_best("  with its backward", work, training_calls(shape))
+
+
 if __name__ == "__main__":
-    main([everyday, sweep])
+    main([everyday, sweep, wide_heads])

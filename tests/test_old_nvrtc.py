@@ -50,5 +50,5 @@ def test_it_compiles_with_no_serialised_wgmma(kernel, gpu, version):
             compiled = kernels.compiled(source)
         assert f"release {version[0]}.{version[1]}" in compiled.ptx
         assert not re.search(r"C75\d\d", compiled.log), compiled.log
-        if source.name.endswith("_sm90"):
+        if source.name.endswith(("_sm90", "_wide")):
             assert not sass.overwritten_wgmma_operands(sass.disassemble(compiled.cubin))

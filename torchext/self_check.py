@@ -1,4 +1,4 @@
-"""Runs the examples of Blackwell's kernels: `python -m torchext.self_check FAMILY GPU`.
+"""Runs the examples of a family of kernels: `python -m torchext.self_check FAMILY GPU`.
 
 runtime/self_check.py starts this before the first use of those kernels.
 """

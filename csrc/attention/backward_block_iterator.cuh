@@ -132,4 +132,25 @@ class BackwardBlockIterator {
   u32 examined_ = 0, waiting_ = 0, partial_ = 0;
 };
 
+// Calls publish(step) for every step of each tile that a persistent CTA claims.
+template <class Config, int Rows, int Columns, class Params, class Publish>
+EXT_DEVICE void schedule_backward_tiles(const Params& params, Publish publish) {
+  const AttentionSizes& sizes = params.in.sizes;
+  const u32 far = params.in.control->far_flag;
+  for (u32 index = blockIdx.x; index < params.scheduler.count();
+       index = claim_tile(params.scheduler.counter, params.scheduler.count())) {
+    BackwardBlockIterator<Config, Rows, Columns, Config::kKvStationary> iterator(
+        sizes, params.in.extras, params.scheduler, index);
+    bool more = iterator.advance(sizes, params.blocks);
+    u32 first = Step::kFirst;
+    do {
+      BackwardStep<Config> step = iterator.step;
+      more = more && iterator.advance(sizes, params.blocks);
+      step.flags |= far | first | (more ? 0 : Step::kLast);
+      publish(step);
+      first = 0;
+    } while (more);
+  }
+}
+
 }  // namespace ext

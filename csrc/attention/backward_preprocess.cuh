@@ -6,7 +6,7 @@
 
 namespace ext {
 
-// A CTA takes 32 padded queries.
+// A CTA takes 32 padded queries, of up to Config::kAtoms x 64 columns.
 template <class Config>
 struct BackwardPreprocess {
   using Element = typename Config::Element;
@@ -38,9 +38,9 @@ struct BackwardPreprocess {
       const u16* source = rows.row(block.batch, block.head, q);
       return column < p.dim && exists ? *reinterpret_cast<const uint4*>(source + column) : uint4{};
     };
-    uint4 vectors[4][2];
+    uint4 vectors[Config::kAtoms][2];
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
+    for (int i = 0; i < Config::kAtoms; ++i) {
       vectors[i][0] = vector(p.out, 64 * i + 8 * part),
       vectors[i][1] = vector(p.d_out, 64 * i + 8 * part);
     }
@@ -51,7 +51,7 @@ struct BackwardPreprocess {
     for (int i = threadIdx.x; i < block.padded_rows / 4 * p.dq_acc_dim; i += 256) dq_acc[i] = {};
     float sum = 0.f;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
+    for (int i = 0; i < Config::kAtoms; ++i) {
       if (64 * i >= p.dim) break;
       const auto* values = reinterpret_cast<const Element*>(vectors[i]);
 #pragma unroll

@@ -1,6 +1,7 @@
 // Where the backward's gradients go: dQ's fp32 accumulator in global memory, and finished tiles.
 #pragma once
 
+#include "attention/column_slices.cuh"
 #include "attention/epilogue.cuh"
 #include "attention/score_gradients.cuh"
 
@@ -34,27 +35,28 @@ EXT_DEVICE void add_to_dq_acc(float4* target, const Fragment<Columns>& acc) {
   }
 }
 
-// These store the accumulators of a finished tile. `row` is the thread's first, within it.
-template <class Config, class Accumulator>
+// These store the accumulators of a finished tile, or a range of their columns. `row` is the
+// thread's first, within the tile.
+template <class Config, class Accumulator, class Range = ColumnRange<0, Config::kVDim>>
 EXT_DEVICE void store_value_gradient(const BackwardInputs<Config>& in,
                                      const BackwardStep<Config>& step, int row,
-                                     const RowOutput& d_v, Accumulator& acc) {
+                                     const RowOutput& d_v, Accumulator& acc, Range = {}) {
   const float factor = Config::kDropout ? in.extras.keep_scale : 1.f;
-  store_results<Config, typename Config::Element, Config::kVDim>(
+  store_results<Config, typename Config::Element, Range::kDim, Config::kVDim>(
       d_v, step.sequence.keys_and_padding(in.sizes, step.batch), step.kv_head, step.row_start + row,
-      acc, {factor, factor});
+      acc, {factor, factor}, Range::kFirst);
 }
 
-template <class Config, class Accumulator>
+template <class Config, class Accumulator, class Range = ColumnRange<0, Config::kQkDim>>
 EXT_DEVICE void store_qk_gradient(const BackwardInputs<Config>& in,
                                   const BackwardStep<Config>& step, int row, const RowOutput& d_qk,
-                                  Accumulator& acc) {
+                                  Accumulator& acc, Range = {}) {
   const int head = Config::kKvStationary ? step.kv_head : step.head;
   const StoredRows rows = Config::kKvStationary
                               ? step.sequence.keys_and_padding(in.sizes, step.batch)
                               : step.sequence.queries(in.sizes, step.batch);
-  store_results<Config, typename Config::Element, Config::kQkDim>(
-      d_qk, rows, head, step.row_start + row, acc, {in.scale, in.scale});
+  store_results<Config, typename Config::Element, Range::kDim, Config::kQkDim>(
+      d_qk, rows, head, step.row_start + row, acc, {in.scale, in.scale}, Range::kFirst);
 }
 
 }  // namespace ext

@@ -12,6 +12,8 @@ namespace ext {
 
 template <class Config>
 struct MakeSplitTable {
+  static constexpr int kMostWaves = Config::kTileRows > 16 ? 3 : 4;  // a tall split costs more
+
   struct Params {
     SequenceSort<Config> sort;
     int group, kv_heads, sms;
@@ -49,7 +51,7 @@ struct MakeSplitTable {
     if (threadIdx.x % 32 == 0) by_warp[threadIdx.x / 32] = of_warp;
     __syncthreads();
     tiles = warp_sum(by_warp[threadIdx.x % 32].x), keys = warp_sum(by_warp[threadIdx.x % 32].y);
-    const int waves = (4 * int(fminf(tiles, p.sms)) + p.sms - 1) / p.sms;
+    const int waves = (kMostWaves * int(fminf(tiles, p.sms)) + p.sms - 1) / p.sms;
     const float further_splits = tiles < p.sms ? max(waves, 1) * p.sms - tiles : 2 * p.sms;
     const float length = fminf(keys / further_splits * 1.001f, 1 << 30);  // rounded upwards
     return max(int(length) + 1, p.least_split_keys);

@@ -53,6 +53,17 @@ struct BackwardInputs {
   }
 };
 
+// What a pass takes. `Input` is a tensor map, or a RowInput for cp.async.
+template <class Config, class Input>
+struct BackwardParams {
+  Input qk_rows, v_rows, qk_columns, v_columns;
+  RowOutput d_qk, d_v;
+  float4* dq_acc;
+  typename Config::Scheduler scheduler;
+  typename Config::Blocks blocks;
+  BackwardInputs<Config> in;
+};
+
 template <class Config, int Columns>
 struct StagedMods {
   StagedColumns<typename Config::ScoreMod, Columns> score;
@@ -152,6 +163,7 @@ class ScoreGradients {
     const QueryStats* column_stats;  // of the step's queries, if they are its columns
     int row;
     u64 masked_out;
+    bool is_repeat = false;  // another warp has the same scores, and adds to the tables for both
   };
 
   // Whether a step needs the slower form of `exponentiate` and `finish`.
@@ -222,7 +234,8 @@ class ScoreGradients {
         if (dropped) score = 0.f;
 #pragma unroll
         for (int g = 0; g < ScoreMod::kGradientTables; ++g) {
-          tables.add(g, r, i, is_masked_out ? 0.f : d_score * mod.tables[g].derivative,
+          tables.add(g, r, i,
+                     is_masked_out || at.is_repeat ? 0.f : d_score * mod.tables[g].derivative,
                      mod.tables[g].gradient);
         }
       });

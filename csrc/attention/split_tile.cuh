@@ -1,4 +1,5 @@
-// The unit of work of paged decoding: 16 rows of one sequence, and one split of their keys.
+// The unit of work of paged decoding: Config::kTileRows rows of one sequence, and one split of
+// their keys.
 //
 // The rows are the (token, head) pairs that share a KV head, token by token. With Config::kTopK
 // each token has keys of its own, and so tiles of its own.
@@ -11,11 +12,15 @@ namespace ext {
 
 template <class Config>
 EXT_DEVICE int count_row_tiles(int tokens, int group) {
-  return Config::kTopK ? tokens * ((group + 15) / 16) : (tokens * group + 15) / 16;
+  constexpr int kRows = Config::kTileRows;
+  return Config::kTopK ? tokens * ((group + kRows - 1) / kRows)
+                       : (tokens * group + kRows - 1) / kRows;
 }
 
 template <class Config>
 struct SplitTile {
+  static constexpr int kRows = Config::kTileRows;
+
   TileEntry entry;
   int group, kv_head, split, first_row, rows;
 
@@ -28,10 +33,10 @@ struct SplitTile {
     const u32 tile = entry.ordinal % tiles;
     split = entry.ordinal / tiles;
     if constexpr (Config::kTopK) {
-      const u32 per_token = count_row_tiles<Config>(1, group), within = tile % per_token * 16;
-      first_row = tile / per_token * group + within, rows = min(group - within, 16);
+      const u32 per_token = count_row_tiles<Config>(1, group), within = tile % per_token * kRows;
+      first_row = tile / per_token * group + within, rows = min(group - within, kRows);
     } else {
-      first_row = tile * 16, rows = min(entry.queries.length * group - first_row, 16);
+      first_row = tile * kRows, rows = min(entry.queries.length * group - first_row, kRows);
     }
   }
 
@@ -50,5 +55,10 @@ struct SplitTile {
     return entry.first_in_workspace + in_sequence * entry.splits;
   }
 };
+
+// Each entry of the table stands for every KV head.
+EXT_DEVICE u32 count_split_tiles(const TileTable& table, const AttentionSizes& sizes) {
+  return table.size() * (u32(sizes.heads) / sizes.heads_per_kv_head);
+}
 
 }  // namespace ext

@@ -31,6 +31,7 @@
 #pragma once
 
 #include "attention/epilogue.cuh"
+#include "attention/forward_params.cuh"
 #include "sm100/attention_softmax.cuh"
 #include "sm90/paged_tile.cuh"
 
@@ -88,17 +89,7 @@ struct AttentionForward {
   using QkTile = Tile<128, kQkUnits>;
   using VTile = Tile<kKeys, kVUnits>;
 
-  struct Params {
-    TensorMap q, k, v;
-    AttentionOutput output;
-    AttentionSizes sizes;
-    Extras<Config> extras;
-    typename Config::Scheduler scheduler;
-    PairedBlocks<typename Config::Blocks, kHalves> blocks;
-    float log2_scale;  // applied after the score_mod
-    typename Config::ModArgs mod_args;
-    typename Config::Pages pages;
-  };
+  using Params = ForwardParams<Config, TensorMap, PairedBlocks<typename Config::Blocks, kHalves>>;
 
   struct Shared {
     QkTile q[kQStages], k[kKStages];

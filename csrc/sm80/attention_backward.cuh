@@ -6,6 +6,7 @@
 // Shared memory's bandwidth bounds the kernel, so the more rows that share each read the better. A
 // warp has kFragments x 16 rows. Where their dK and dV would not both fit, kPaired gives the rows
 // to two warps: each finds P and dS for half of the columns, and then one sums dV and one dK.
+// Where not even one gradient fits, kSlices warps find the same scores, and each sums some of it.
 //
 //   barrier: step n's columns are here   | with two stages, load step n + 1's
 //                                        | S, dP; P, dS; store dS, and P if paired
@@ -27,7 +28,8 @@ struct AttentionBackward {
   static constexpr int kFragments = Config::kFragments;
   static constexpr bool kPaired = Config::kPaired;
   static constexpr int kHalves = 1 + kPaired, kOwnColumns = kColumns / kHalves;
-  static constexpr int kThreads = 2 * kRows / kFragments * kHalves, kStages = Config::kStages;
+  static constexpr int kSlices = Config::kSlices, kStages = Config::kStages;
+  static constexpr int kThreads = 2 * kRows / kFragments * kHalves * kSlices;
   static constexpr bool kKvStationary = Config::kKvStationary, kQkGradient = Config::kQkGradient;
   static constexpr bool kVGradient = Config::kVGradient, kFusedDq = Config::kFusedDq;
   static constexpr int kDqAccDim = (Config::kQkDim + 63) / 64 * 64;
@@ -35,20 +37,16 @@ struct AttentionBackward {
   static_assert(!kFusedDq || (kOwnDims & (kOwnDims - 1)) == 0, "see Tile::at");
   static_assert(!kPaired || (kFusedDq && kVGradient && Config::kQkDim == Config::kVDim),
                 "both warps of a pair run one code");
+  static_assert(kSlices == 1 || !kFusedDq);
   static constexpr int kSteps = 4;  // in use are the last, this, the next and the scheduler's
 
   using Scores = Fragment<kOwnColumns>;
   using QkRows = Tile<kRows, Config::kQkDim>;
   using VRows = Tile<kRows, Config::kVDim>;
+  using QkSlices = ColumnSlices<Config::kQkDim, kSlices>;
+  using VSlices = ColumnSlices<Config::kVDim, kSlices>;
 
-  struct Params {
-    RowInput qk_rows, v_rows, qk_columns, v_columns;
-    RowOutput d_qk, d_v;
-    float4* dq_acc;
-    typename Config::Scheduler scheduler;
-    typename Config::Blocks blocks;
-    BackwardInputs<Config> in;
-  };
+  using Params = BackwardParams<Config, RowInput>;
 
   struct Stage {
     Tile<kColumns, Config::kQkDim> qk;
@@ -78,8 +76,8 @@ struct AttentionBackward {
     load_columns(p, shared, 0);
 
     ScoreGradients<Config, kOwnColumns> gradients[kFragments];
-    Fragment<QkRows::kColumns> qk_acc[kFragments] = {};  // or dV, in the second of a pair
-    Fragment<VRows::kColumns> v_acc[kFragments] = {};
+    typename QkSlices::Accumulator qk_acc[kFragments] = {};  // or dV, in the second of a pair
+    typename VSlices::Accumulator v_acc[kFragments] = {};
     u32 n = 0;
     for (; !(shared.steps[n % kSteps].flags & Step::kEnd); ++n) {
       if (threadIdx.x < 32) advance_iterator(p, shared, shared.iterator, n + 1);
@@ -98,8 +96,12 @@ struct AttentionBackward {
         };
         accumulate<Element, kColumns>(qk_acc, from_shared, half() ? stage.v : stage.qk);
       } else {
-        if (kVGradient) accumulate<Element>(v_acc, probs, stage.v);
-        if (kQkGradient) accumulate<Element>(qk_acc, d_scores, stage.qk);
+        VSlices::with_own(is_second_slice(), v_acc, [&](auto range, auto& own) {
+          if (kVGradient) accumulate<Element>(own, probs, stage.v, range.kFirst);
+        });
+        QkSlices::with_own(is_second_slice(), qk_acc, [&](auto range, auto& own) {
+          if (kQkGradient) accumulate<Element>(own, d_scores, stage.qk, range.kFirst);
+        });
       }
       if (kStages == 1 || (kFusedDq && !kPaired)) __syncthreads();
       if (kStages == 1) load_columns(p, shared, n + 1);
@@ -111,14 +113,23 @@ struct AttentionBackward {
       if constexpr (kPaired) {
         if (half()) store_value_gradient(p.in, step, first_row(f), p.d_v, qk_acc[f]);
       } else if (kVGradient) {
-        store_value_gradient(p.in, step, first_row(f), p.d_v, v_acc[f]);
+        VSlices::with_own(is_second_slice(), v_acc, [&](auto range, auto& own) {
+          store_value_gradient(p.in, step, first_row(f), p.d_v, own[f], range);
+        });
       }
-      if (kQkGradient && !half()) store_qk_gradient(p.in, step, first_row(f), p.d_qk, qk_acc[f]);
+      if (kQkGradient && !half()) {
+        QkSlices::with_own(is_second_slice(), qk_acc, [&](auto range, auto& own) {
+          store_qk_gradient(p.in, step, first_row(f), p.d_qk, own[f], range);
+        });
+      }
     }
   }
 
   static EXT_DEVICE int half() { return thread_index() / 32 % kHalves; }
-  static EXT_DEVICE int own_row() { return thread_index() / 32 / kHalves * 16 * kFragments; }
+  static EXT_DEVICE bool is_second_slice() { return kSlices > 1 && thread_index() / 32 % kSlices; }
+  static EXT_DEVICE int own_row() {
+    return thread_index() / 32 / (kHalves * kSlices) * 16 * kFragments;
+  }
   static EXT_DEVICE int first_row(int f) { return own_row() + 16 * f + Scores::first_row(); }
 
   static EXT_DEVICE BackwardStep<Config> half_of(BackwardStep<Config> step, int which) {
@@ -149,7 +160,7 @@ struct AttentionBackward {
 #pragma unroll
     for (int f = 0; f < kFragments; ++f) {
       const typename Gradients::Context context = {
-          p.in, step, mods, stage.stats + column, first_row(f), masked_out[f]};
+          p.in, step, mods, stage.stats + column, first_row(f), masked_out[f], is_second_slice()};
       gradients[f].subtract_row_maxima(context, step.flags, scores[f]);
       gradients[f].template finish</*HasProbs=*/false>(context, irregular, scores[f], d_probs[f],
                                                        probs[f], d_scores[f]);

@@ -1,7 +1,8 @@
 // Attention's forward pass with mma.sync, for any GPU without a kernel of its own.
 //
-// A CTA takes one tile. Its four warps hold kFragments x 16 queries each, and all of them
-// load and iterate over the blocks. Two CTAs share an SM, and hide each other's waits.
+// A CTA takes one tile. Its warps hold kFragments x 16 queries each, and all of them load and
+// iterate over the blocks. Two CTAs share an SM, and hide each other's waits. With wide values,
+// kSlices warps have the same queries: each finds all their scores, and sums some of the columns.
 //
 //   barrier: K(n) is here, V is free   | load V(n), stage the mods' columns, S = Q K(n)
 //   barrier: V(n) is here, K is free   | load K(n + 1), mods, softmax, O += P V(n)
@@ -10,7 +11,8 @@
 #pragma once
 
 #include "attention/apply_mods.cuh"
-#include "attention/epilogue.cuh"
+#include "attention/column_slices.cuh"
+#include "attention/forward_params.cuh"
 #include "sm80/paged_tile.cuh"
 
 namespace ext::sm80 {
@@ -21,20 +23,11 @@ struct AttentionForward {
   using ScoreMod = typename Config::ScoreMod;
   using MaskMod = typename Config::MaskMod;
 
-  static constexpr int kThreads = 128, kFragments = Config::kFragments;
-  static constexpr int kRows = 64 * kFragments, kKeys = Config::kKeys;
+  static constexpr int kRows = Config::kRows, kKeys = Config::kKeys;
+  static constexpr int kFragments = Config::kFragments, kSlices = Config::kSlices;
+  static constexpr int kThreads = 2 * kRows / kFragments * kSlices;
 
-  struct Params {
-    RowInput q, k, v;
-    AttentionOutput output;
-    AttentionSizes sizes;
-    Extras<Config> extras;
-    typename Config::Scheduler scheduler;
-    typename Config::Blocks blocks;
-    float log2_scale;  // applied after the score_mod
-    typename Config::ModArgs mod_args;
-    typename Config::Pages pages;
-  };
+  using Params = ForwardParams<Config, RowInput>;
 
   struct Shared {
     Tile<kRows, Config::kQkDim> q;
@@ -47,13 +40,16 @@ struct AttentionForward {
   };
   static_assert(sizeof(Shared) <= Config::kSharedBytes, "the launch has too little shared memory");
 
-  using Accumulator = Fragment<decltype(Shared::v)::kColumns>;
+  using Slices = ColumnSlices<Config::kVDim, kSlices>;
+  using Accumulator = typename Slices::Accumulator;
 
   // Of 16 queries.
   struct Rows {
     OnlineSoftmax<Element> softmax{0.f};
     TileMod<ScoreMod, kKeys> score_mod;
   };
+
+  static EXT_DEVICE bool is_second_slice() { return threadIdx.x / 32 % kSlices; }
 
   template <class Wide, class Codes>
   static EXT_DEVICE void load_block(const Params& p, Wide& wide, Codes& codes, const RowInput& rows,
@@ -92,7 +88,7 @@ struct AttentionForward {
     const Sequence<Config> sequence = located.sequence;
     const int kv_head = u32(tile.head) / p.sizes.heads_per_kv_head;
     const StoredRows queries = sequence.queries(p.sizes, tile.batch);
-    const auto own_row = [] { return thread_index() / 32 * 16 * kFragments; };
+    const auto own_row = [] { return thread_index() / 32 / kSlices * 16 * kFragments; };
     const auto first_query = [&](int f) {
       return tile.q_start + own_row() + 16 * f + Accumulator::first_row();
     };
@@ -124,7 +120,7 @@ struct AttentionForward {
       await_block(shared.k, shared.k_codes);
       load_block(p, shared.v, shared.v_codes, p.v, located, kv_head, kv_start);
       if (threadIdx.x < 32) shared.score_columns.fill(p.mod_args, tile.batch, tile.head, kv_start);
-      if (threadIdx.x >= 96 && masked)
+      if (threadIdx.x >= kThreads - 32 && masked)
         shared.mask_columns.fill(p.mod_args, tile.batch, tile.head, kv_start);
       next = iterator.next();
       Fragment<kKeys> scores[kFragments] = {};
@@ -159,7 +155,9 @@ struct AttentionForward {
         rows[f].softmax.accept(rows[f].softmax.exponentiate_into(probs[f], scores[f]));
         if (Config::kDropout) p.extras.drop(probs[f], dropout, first_query(f), kv_start);
       }
-      accumulate<Element>(acc, probs, shared.v);
+      Slices::with_own(is_second_slice(), acc, [&](auto range, auto& own) {
+        accumulate<Element>(own, probs, shared.v, range.kFirst);
+      });
     }
 
 #pragma unroll
@@ -167,8 +165,15 @@ struct AttentionForward {
       const int q = first_query(f);
       const RowPair factors =
           store_totals(p.output, p.sizes, p.extras, tile, queries, q, rows[f].softmax.totals());
-      store_results<Config, Element, Config::kVDim>(p.output.out, queries, tile.head, q, acc[f],
-                                                    factors);
+      if constexpr (kSlices == 1) {
+        store_results<Config, Element, Config::kVDim>(p.output.out, queries, tile.head, q, acc[f],
+                                                      factors);
+      } else {
+        Slices::with_own(is_second_slice(), acc, [&](auto range, auto& own) {
+          store_results<Config, Element, decltype(range)::kDim, Config::kVDim>(
+              p.output.out, queries, tile.head, q, own[f], factors, range.kFirst);
+        });
+      }
     }
   }
 };

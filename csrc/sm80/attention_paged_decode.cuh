@@ -1,5 +1,6 @@
 // Split-KV attention over a paged cache, for sequences of few queries. Memory bounds it, so it
-// serves every GPU. It also takes the longer sequences of wide heads and of top-k keys.
+// serves every GPU. It also takes the longer sequences of top-k keys, and of the wide heads that
+// sm90/attention_wide_forward.cuh does not.
 //
 // A CTA is persistent, and takes SplitTiles from a table. A tile's chunks of keys are dealt out in
 // turn to every team of its splits. A team has a pipeline of stages to itself, and meets the others
@@ -7,8 +8,7 @@
 // each sums half of the columns.
 #pragma once
 
-#include "attention/split_tile.cuh"
-#include "sm80/decode_rows.cuh"
+#include "attention/paged_keys.cuh"
 #include "sm80/fp8_products.cuh"
 #include "sm80/paged_tile.cuh"
 
@@ -17,7 +17,6 @@ namespace ext::sm80 {
 template <class Config>
 struct AttentionPagedDecode {
   using Element = typename Config::Element;
-  using MaskMod = typename Config::MaskMod;
 
   static constexpr int kTeams = Config::kTeams, kTeamWarps = Config::kTeamWarps;
   static constexpr int kThreads = 32 * kTeams * kTeamWarps;
@@ -33,18 +32,7 @@ struct AttentionPagedDecode {
   using Gather = RowGather<kKeys, 32 * kTeamWarps>;
   using Row = DecodeRow<Config>;
 
-  struct Params {
-    RowInput q, k, v;
-    SplitResults<Config> results;
-    TileTable table;
-    u32* counter;
-    typename Config::Pages pages;
-    const typename Config::Index* indices;  // with kTopK: [tokens, top_k]
-    i64 index_strides[2];
-    int top_k;
-    float log2_scale;
-    typename Config::ModArgs mod_args;
-  };
+  using Params = PagedSplitParams<Config>;
 
   template <class K, class V, bool OwnValues = kOwnValues>
   struct Chunk {
@@ -90,42 +78,10 @@ struct AttentionPagedDecode {
   }
   static EXT_DEVICE void sync_team() { kTeamWarps == 1 ? __syncwarp() : __syncthreads(); }
 
-  // A tile's keys, as places in a list: its sequence's keys, or its token's indices.
-  struct KeyList {
-    const Params& p;
-    Sequence<Config> sequence;
-    int batch, token, begin, end, last_position;
-
-    EXT_DEVICE KeyList(const Params& p, const SplitTile<Config>& tile)
-        : p(p),
-          sequence(p.results.extras.sequence(p.results.sizes, 0)),
-          batch(tile.entry.sequence),
-          token(tile.token(0)),
-          last_position(tile.position(15)) {
-      sequence.length = tile.entry.keys.length;
-      begin = sequence.begin_for(tile.position(0)), end = sequence.end_for(last_position);
-    }
-
-    EXT_DEVICE int first_chunk() const { return Config::kTopK ? 0 : u32(begin) / kKeys; }
-    EXT_DEVICE int places() const { return Config::kTopK && end > 0 ? p.top_k : max(end, 0); }
-
-    // Negative for none.
-    EXT_DEVICE int key_at(int place) const {
-      if constexpr (!Config::kTopK) return place;
-      if (place >= p.top_k) return -1;
-      const i64 key = read(p.indices + token * p.index_strides[0] + place * p.index_strides[1]);
-      return key < 0 || key >= end ? -1 : key;
-    }
-
-    EXT_DEVICE auto look_up(int place) const {
-      return p.pages.look_up(batch, key_at(place), begin, end);
-    }
-  };
-
   static EXT_DEVICE void run(const Params& p) {
     Shared& shared = dynamic_shared<Shared>();
     const AttentionSizes& sizes = p.results.sizes;
-    const u32 count = p.table.size() * (u32(sizes.heads) / sizes.heads_per_kv_head);
+    const u32 count = count_split_tiles(p.table, sizes);
     for (u32 index = blockIdx.x; index < count;) {
       const SplitTile<Config> tile(p.table, sizes, index);
       const u32 claimed = threadIdx.x == 0 ? atomicInc(p.counter, count - 1) : 0;
@@ -141,7 +97,8 @@ struct AttentionPagedDecode {
   static EXT_DEVICE void attend(const Params& p, Shared& shared, const SplitTile<Config>& tile) {
     for (int row = threadIdx.x / 8; row < 16; row += kThreads / 8)
       shared.q.load_row(row, threadIdx.x % 8, p.q.row(0, tile.head(row), tile.token(row)), true);
-    const KeyList keys(p, tile);
+    const KeyList<Config> keys(p, tile);
+    const auto key_at = [&](int place) { return keys.key_at(p, place); };
     Row rows[2];
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
@@ -156,24 +113,25 @@ struct AttentionPagedDecode {
     // Round n loads chunk n, then uses chunk n + 1 - kStages. All teams take as many rounds.
     Team& own = shared.teams[team()];
     const int stride = tile.entry.splits * kTeams * kKeys;
-    const int first_of_split = (keys.first_chunk() + tile.split * kTeams) * kKeys;
-    const int chunks = max(keys.places() - first_of_split - 1, 0) / stride + 1;
+    const int first_of_split = (keys.template first_block<kKeys>() + tile.split * kTeams) * kKeys;
+    const int chunks = max(keys.places(p) - first_of_split - 1, 0) / stride + 1;
     int place = first_of_split + team() * kKeys;
-    auto entry = keys.look_up(place + Gather::row_to_look_up());
+    auto entry = keys.look_up(p, place + Gather::row_to_look_up());
 #pragma unroll 1
     for (int n = 0; n < chunks + kStages - 1; ++n, place += stride) {
       sync_team();
-      if (place < keys.places()) {
+      if (place < keys.places(p)) {
         const CacheSlot slot = p.pages.checked(entry);
         Gather::load(own.stages[n % kStages].k, p.k, tile.kv_head, slot);
         if constexpr (kOwnValues) Gather::load(own.stages[n % kStages].v, p.v, tile.kv_head, slot);
       }
       commit_copies();
-      entry = keys.look_up(place + stride + Gather::row_to_look_up());  // a round ahead of its use
+      entry =
+          keys.look_up(p, place + stride + Gather::row_to_look_up());  // a round ahead of its use
       if (n < kStages - 1) continue;
       await_copies<kStages - 1>();
       const int arrived = place - (kStages - 1) * stride;
-      const bool has_keys = arrived < keys.places();
+      const bool has_keys = arrived < keys.places(p);
       Stage& chunk = own.stages[(n + 1) % kStages];
       if (kFp8 && n == kStages - 1) {
         for (int row = threadIdx.x / 8; row < 16; row += kThreads / 8) {
@@ -188,7 +146,7 @@ struct AttentionPagedDecode {
       find_scores(shared, chunk, scores);
       if (Config::kScales && Config::ScoreMod::kActive)
         scores[0].scale_rows({logit_scale, logit_scale});
-      modify(p, keys, rows, arrived, scores[0]);
+      keys.modify(p, rows, arrived, key_at, scores[0]);
       acc[0].scale_rows(softmax.rescale(scores[0]));
       softmax.to_exponents(scores[0]);
       softmax.accept(softmax.exponentiate_into(probs[0], scores[0]));
@@ -222,23 +180,6 @@ struct AttentionPagedDecode {
     } else {
       multiply_rows<Element>(scores, shared.q, 0, chunk.k);
     }
-  }
-
-  // Applies the mods, and masks what a row does not see.
-  static EXT_DEVICE void modify(const Params& p, const KeyList& keys, const Row (&rows)[2],
-                                int first_place, Scores& scores) {
-    const Sequence<Config>& sequence = keys.sequence;
-    const bool is_cut = Config::kTopK || first_place + kKeys > sequence.end_for(rows[0].q) ||
-                        first_place < sequence.begin_for(keys.last_position);
-    if (!Config::ScoreMod::kActive && !MaskMod::kActive && !is_cut) return;
-    scores.for_each([&](float& score, int r, int i) {
-      const int q = rows[r].q;
-      const int key = keys.key_at(first_place + Scores::first_column() + Scores::column_offset(i));
-      const int kv = max(key, 0);
-      score = rows[r].score_mod.apply(p.mod_args, score, q, kv);
-      score = rows[r].mask_mod.apply(p.mod_args, score, q, kv);
-      if (key < sequence.begin_for(q) || key >= sequence.end_for(q)) score = -infinity();
-    });
   }
 
   static EXT_DEVICE void combine_teams(const Params& p, Shared& shared,

@@ -34,14 +34,7 @@ struct BackwardProducer {
   using QkColumns = Tile<kColumns, kQkDim>;
   using VColumns = Tile<kColumns, kVDim>;
 
-  struct Params {
-    TensorMap qk_rows, v_rows, qk_columns, v_columns;
-    RowOutput d_qk, d_v;
-    float4* dq_acc;
-    typename Config::Scheduler scheduler;
-    typename Config::Blocks blocks;
-    BackwardInputs<Config> in;
-  };
+  using Params = BackwardParams<Config, TensorMap>;
 
   template <bool OfKeys>
   static EXT_DEVICE MappedRows mapped(const Params& params, const BackwardStep<Config>& step) {
@@ -51,8 +44,6 @@ struct BackwardProducer {
 
   template <class Shared>
   static EXT_DEVICE void schedule(const Params& params, Shared& shared) {
-    const AttentionSizes& sizes = params.in.sizes;
-    const u32 far = params.in.control->far_flag;
     u32 n = 0;
     const auto publish = [&](const BackwardStep<Config>& step) {
       if ((step.flags & Step::kFirst) && elect_one()) {
@@ -66,20 +57,7 @@ struct BackwardProducer {
       shared.staged[n % kSteps].fill(params.in.mod_args, step);
       shared.step_pipeline.full(n++).arrive_as_warp();
     };
-    for (u32 index = blockIdx.x; index < params.scheduler.count();
-         index = claim_tile(params.scheduler.counter, params.scheduler.count())) {
-      BackwardBlockIterator<Config, kRows, kColumns, kKvStationary> iterator(
-          sizes, params.in.extras, params.scheduler, index);
-      bool more = iterator.advance(sizes, params.blocks);
-      u32 first = Step::kFirst;
-      do {
-        BackwardStep<Config> step = iterator.step;
-        more = more && iterator.advance(sizes, params.blocks);
-        step.flags |= far | first | (more ? 0 : Step::kLast);
-        publish(step);
-        first = 0;
-      } while (more);
-    }
+    schedule_backward_tiles<Config, kRows, kColumns>(params, publish);
     shared.step_pipeline.wait_empty(n);
     if (elect_one()) shared.steps[n % kSteps].flags = Step::kEnd;
     shared.step_pipeline.full(n).arrive_as_warp();

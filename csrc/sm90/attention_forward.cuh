@@ -19,6 +19,7 @@
 // Shared memory is the struct Shared; attention/kernels/forward_sm90.py chooses sizes that fit.
 #pragma once
 
+#include "attention/forward_params.cuh"
 #include "attention/head_packing.cuh"
 #include "sm90/attention_16_bits.cuh"
 #include "sm90/attention_fp8.cuh"
@@ -51,17 +52,7 @@ struct AttentionForward {
   using KTile = Tile<kKeys, kQkDim>;
   using VTile = Tile<kFp8Values ? kConstantRows + kVDim : kKeys, kFp8Values ? kKeys / 2 : kVDim>;
 
-  struct Params {
-    TensorMap q, k, v;
-    AttentionOutput output;
-    AttentionSizes sizes;
-    Extras<Config> extras;
-    typename Config::Scheduler scheduler;
-    typename Config::Blocks blocks;
-    float log2_scale;  // applied after the score_mod
-    typename Config::ModArgs mod_args;
-    typename Config::Pages pages;
-  };
+  using Params = ForwardParams<Config, TensorMap>;
 
   struct Shared {
     QTile q[Config::kQStages];

@@ -24,6 +24,7 @@ from torchext.runtime import compiler
 DIMS = sorted({*HEAD_DIMS, *itertools.product((64, 128, 192, 256), repeat=2)})
 # Bytes that may spill where the only remedy is a smaller tile, or another pass.
 FEW_VALUES = 96
+LOADS_BESIDE_WGMMA = {"sm90": "UTMALDG", "wide": "LDGSTS"}  # by the end of a kernel's name
 BLOCK_SOURCES = {
     "all": {},
     "all_masked": {"mask_mod": causal, "shape": (2, 4, 100, 100)},
@@ -38,10 +39,10 @@ def assert_plan_compiles_cleanly(plan, gpu=H100, most_spilled_bytes=0):
         compiled = kernels.compiled(launch.source)
         assert kernels.spilled_bytes(launch.source) <= most_spilled_bytes, compiled.log
         assert launch.grid.shared_bytes <= gpu.shared_bytes
-        if launch.source.name.endswith("_sm90"):
+        if load := LOADS_BESIDE_WGMMA.get(launch.source.name.rpartition("_")[2]):
             code = sass.disassemble(compiled.cubin)
             opcodes = {instruction.opcode.split(".")[0] for instruction in code}
-            assert {"UTMALDG", "USETMAXREG"} <= opcodes and {"HGMMA", "QGMMA"} & opcodes
+            assert {load, "USETMAXREG"} <= opcodes and {"HGMMA", "QGMMA"} & opcodes
             assert not sass.overwritten_wgmma_operands(code)
     assert any("flex_attn" in launch.source.name for launch in plan.launches)
 
@@ -160,6 +161,29 @@ def test_the_sm80_kernels(gpu, dim):
         planned(empty_call((2, 4, 1, 99), dim), gpu),
     ):
         assert_plan_compiles_cleanly(plan, gpu, most_spilled_bytes=FEW_VALUES)
+
+
+WIDE_CALLS = {
+    "plain": lambda: empty_call(dim=512),
+    "odd dims": lambda: empty_call(dim=328, v_dim=136),
+    "few queries": lambda: empty_call(FEW_QUERIES, dim=512),
+    "few keys": lambda: empty_call(FEW_KEYS, dim=512),
+    "packed": lambda: packed_call(512, 512),
+    "dropout": lambda: empty_call(dim=512).replace(**OPTIONS["dropout"]),
+    "mods": lambda: empty_call(
+        dim=512,
+        block=128,
+        **catalogue.make("score", "softcap", "cpu") | catalogue.make("mask", "documents", "cpu"),
+    ),
+}
+
+
+@pytest.mark.parametrize("gpu", [H100, B200, A100, L4], ids=lambda g: g.name)
+@pytest.mark.parametrize("name", WIDE_CALLS)
+def test_wide_heads(gpu, name):
+    call = WIDE_CALLS[name]()
+    assert_plan_compiles_cleanly(planned(call, gpu), gpu, 0 if gpu is H100 else FEW_VALUES)
+    assert_plan_compiles_cleanly(planned_backward(call, gpu), gpu, FEW_VALUES)
 
 
 def test_the_simulator_gets_the_ptx_that_ships():

@@ -378,8 +378,8 @@ def test_fp32_goes_to_pytorch(backend, op_runs):
 
 
 def test_a_large_dim_with_an_extra_keyword_goes_to_the_reference(kernel_device):
-    tensors = random_qkv(kernel_device, 100, dim=320)
-    out = with_one_warning("up to 256", torchext.flex_attention, *tensors, mask_mod=causal)
+    tensors = random_qkv(kernel_device, 100, dim=576)
+    out = with_one_warning("up to 512", torchext.flex_attention, *tensors, mask_mod=causal)
     assert_accurate(out, *tensors, mask_mod=causal)
 
 

@@ -21,6 +21,7 @@ from tests.attention.accuracy import (
     trainable,
 )
 from tests.attention.planning import block_lists, traced_call
+from tests.planning import H100
 from torchext.attention import limits
 from torchext.runtime import driver
 from torchext.runtime.device import BLACKWELL, Gpu
@@ -95,8 +96,8 @@ def test_bad_input_raises_before_any_work(device, message, op_runs):
 
 
 def test_what_the_kernels_lack_raises(kernel_device):
-    with pytest.raises(NotImplementedError, match=r"dims up to 256, not 64 .* and 264"):
-        flex_attn(*random_qkv(kernel_device, 8, v_dim=264))
+    with pytest.raises(NotImplementedError, match=r"dims up to 512, not 64 .* and 520"):
+        flex_attn(*random_qkv(kernel_device, 8, v_dim=520))
     with pytest.raises(NotImplementedError, match=r"not torch\.float32"):
         flex_attn(*random_qkv(kernel_device, 8, dtype=torch.float32))
 
@@ -120,6 +121,7 @@ def test_the_released_schema_still_holds():
 
 
 def test_other_gpus_are_named():
+    assert "up to 256 in torch.float8" in limits.limitation(H100, torch.float8_e4m3fn, 272, 64)
     assert "T4 is sm_75" in limits.limitation(Gpu("T4", (7, 5), 40), torch.bfloat16, 64, 64)
     reason = limits.limitation(Gpu("A100", (8, 0), 108), torch.float8_e4m3fn, 64, 64)
     assert "A100 runs those for sm80" in reason

@@ -269,7 +269,7 @@ def test_opcheck():
 
 
 def test_what_no_kernel_covers_warns_and_is_right(kernel_device):
-    packed = Packed(kernel_device, Q_LENGTHS, KV_LENGTHS, dim=264, spare=(2, 3))
+    packed = Packed(kernel_device, Q_LENGTHS, KV_LENGTHS, dim=520, spare=(2, 3))
     with pytest.warns(UserWarning, match="varlen_attention: the kernels take head dims up to"):
         check(packed, causal=True, score_mod=lambda s, b, h, q, kv: s + (q - kv) * b / 99)
 

@@ -9,6 +9,7 @@ from pydoc_data.topics import topics
 
 import pytest
 import torch
+import transformers
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
     apply_activation_checkpointing,
 )
@@ -222,3 +223,34 @@ def test_pretrained_models_keep_their_perplexity(name, attention, layers):
     print(f"{name}: perplexity {found:.3f} in fp16 on the kernels, and {expected:.3f} in fp32")
     assert [launch.name for launch in simulation.launches] == ["ext_flex_attn_sm90"] * layers
     assert expected < 100 and abs(found / expected - 1) < 0.005
+
+
+@pytest.mark.only_on("sm90")
+@pytest.mark.parametrize("route", ["backend", "attn_implementation"])
+@pytest.mark.one_in(2)
+def test_gemma_4s_heads_of_dim_512_train_on_the_kernels(kernel_device, route):
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "hidden_size_per_layer_input": 16}
+    config = transformers.Gemma4TextConfig(
+        **sizes,
+        vocab_size=128,
+        vocab_size_per_layer_input=128,
+        num_hidden_layers=1,
+        layer_types=["full_attention"],
+        num_attention_heads=2,
+        num_key_value_heads=1,
+        use_cache=False,
+    )
+    eager = transformers.AutoModel.from_config(config, dtype=torch.bfloat16).to(kernel_device)
+    inputs = {"input_ids": torch.randint(1, 128, (2, 70), device=kernel_device)}
+    in_fp32, ours = copy.deepcopy(eager).float(), copy.deepcopy(eager)
+    run = ours
+    if route == "backend":
+        run = torch.compile(ours, backend="ext", options={"ext.force": kernel_device == "cpu"})
+    else:
+        ours.set_attn_implementation("ext")
+    exact = step(in_fp32, in_fp32, inputs)
+    with families.driver.watching() as kernels:
+        found = errors(step(ours, run, inputs), exact)
+    usual = errors(step(eager, eager, inputs), exact)
+    assert all(a < 1.5 * b for a, b in zip(found, usual, strict=True))
+    assert sum(name.endswith("_wide") for name in kernels) == 4

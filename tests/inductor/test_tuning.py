@@ -144,7 +144,7 @@ def test_a_trials_node_is_swapped_when_its_own_workload_has_won(workload):
 
 
 @pytest.mark.parametrize(
-    "workload", [name for name in WORKLOADS if "dim 128" not in name and "dim 256" not in name]
+    "workload", [name for name in WORKLOADS if "dim" not in name or "dim 64" in name]
 )
 @pytest.mark.one_in(4)
 @pytest.mark.filterwarnings("ignore:flex_attention called without")

@@ -190,7 +190,7 @@ def test_a_mask_that_is_only_handed_on_is_never_computed(how, monkeypatch):
 @pytest.mark.parametrize("side", ["none", "left"])
 @pytest.mark.parametrize(("name", "dtype"), [("bert", torch.float32), ("llama", torch.bfloat16)])
 def test_what_no_kernel_covers_makes_the_calls_that_sdpa_makes(name, dtype, side, monkeypatch):
-    """In bf16, it is for a head dim of 512."""
+    """In bf16, it is for a head dim of 576."""
     calls = {"ext": [], "sdpa": []}
 
     def recording(each, *tensors, attn_mask, **options):
@@ -199,7 +199,7 @@ def test_what_no_kernel_covers_makes_the_calls_that_sdpa_makes(name, dtype, side
         return sdpa(*tensors, attn_mask=attn_mask, **options)
 
     config, inputs = build(name, "eager").config, inputs_for(name, side)
-    config.head_dim = 512
+    config.head_dim = 576
     for each in calls:
         model = transformers.AutoModel.from_config(config, attn_implementation=each).to(dtype)
         monkeypatch.setattr(F, "scaled_dot_product_attention", functools.partial(recording, each))

@@ -125,6 +125,22 @@ def paged_decoding_in_pairs():
     return _paged([1, 2], [500, 100], dim=576, v_dim=512, mla=True)
 
 
+def wide_paged():
+    """One call has long tiles, and the other many short ones."""
+    sizes = {"dim": 320, "v_dim": 128, "mla": True}
+    return _paged([1, 2], [700, 100], **sizes) + _paged([1] * 9, [30] * 9, **sizes)
+
+
+def wide_forward():
+    calls = _call(64, 600, 264, length=590), _call(600, 64, 264, length=50)
+    return _forward(_rising(calls[0]), calls[1])
+
+
+def wide_backward():
+    lengths = (450, 60), (60, 450)
+    return _backward(*(_call(q, kv, 264, length=kv - 20) for q, kv in lengths))
+
+
 def paged_prefill_in_fp8():
     return _paged([130], [400], dim=64, fp8=True)
 
@@ -387,6 +403,9 @@ _ONE_PHASE = {
 }
 _TMEM_BACKWARD = _MMA_WARP | _STATS
 _PAIRS = {("__syncthreads();  // before",): "a pair's first round starts with one too"}
+_ONE_QK_BUFFER = {
+    ("wait_empty(n);", "handoff.send("): "a step's qk comes only once the partner has used the last"
+}
 _IN_STEP = {("tmem.free();",): "each block ends with a __syncthreads"}
 
 TARGETS = [
@@ -409,7 +428,12 @@ TARGETS = [
     Target("sm80", "ext_flex_attn_decode", decoding),
     Target("sm80", "ext_make_split_table", paged_decoding),
     Target("sm80", "ext_paged_attn_decode", paged_decoding, sms=2),
-    Target("sm90", "ext_paged_attn_decode", paged_decoding_in_pairs, _PAIRS, sms=1),
+    Target("sm100", "ext_paged_attn_decode", paged_decoding_in_pairs, _PAIRS, sms=1),
+    Target("sm90", "ext_paged_attn_wide", wide_paged, sms=1),
+    Target("sm90", "ext_flex_attn_wide", wide_forward, sms=1),
+    Target("sm90", "ext_flex_attn_dk_wide", wide_backward, _ONE_QK_BUFFER, sms=1),
+    Target("sm90", "ext_flex_attn_dq_wide", wide_backward, _ONE_QK_BUFFER, sms=1),
+    Target("sm90", "ext_flex_attn_dv_wide", wide_backward, sms=1),
     Target("sm80", "ext_paged_attn_sm80", paged_prefill_in_fp8),
     Target("sm80", "ext_split_kv_combine", decoding),
     Target("sm90", "ext_integer_gemm_sm90", scaled_with_multicast, _MULTICAST, sms=2),

@@ -17,6 +17,7 @@ from torchext.attention.kernels.backward_sm90 import BackwardSm90
 from torchext.attention.kernels.backward_sm100 import BackwardSm100
 from torchext.attention.kernels.row_statistics import RowStatistics, RowStatisticsSm100
 from torchext.attention.kernels.sum_splits import SumSplits
+from torchext.attention.kernels.wide_backward import WideBackward
 from torchext.runtime import torch_private
 from torchext.runtime.copies import Copies, unless_dense
 from torchext.runtime.kernel import choose_kernel
@@ -24,7 +25,7 @@ from torchext.runtime.plan import Plan
 from torchext.runtime.runner import Outcome, Runner
 from torchext.runtime.tensor_meta import TensorMeta, allocate
 
-_KERNELS: list[type[BackwardKernel]] = [BackwardSm100, BackwardSm90, BackwardSm80]
+_KERNELS: list[type[BackwardKernel]] = [BackwardSm100, WideBackward, BackwardSm90, BackwardSm80]
 _STATISTICS_KERNELS: list[type[RowStatistics]] = [RowStatisticsSm100, RowStatistics]
 
 
@@ -35,6 +36,7 @@ def _add_launches(
 
     Those of shared keys may still have an entry for each of the batch's.
     """
+    plan.gpu = limits.gpu_for_heads(plan.gpu, args.q.shape[3], args.v.shape[3])
     problem = BackwardProblem(plan, args, deterministic)
     kernel = choose_kernel("flex_attn_backward", _KERNELS, plan.gpu, problem)
     passes = kernel.passes(problem, deterministic)

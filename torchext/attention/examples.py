@@ -52,10 +52,10 @@ def mods_example(sms: int, **options: Any) -> Example:
     )
 
 
-def _packed_arguments(heads: int, dtype: torch.dtype) -> dict[str, Any]:
+def _packed_arguments(heads: int, dtype: torch.dtype, dim: int) -> dict[str, Any]:
     """Has an empty sequence, one without keys, and spare tokens."""
-    q = torch.randn(1, 2 * heads, 500, 128).to(dtype)
-    k, v = torch.randn(2, 1, heads, 600, 128).to(dtype)
+    q = torch.randn(1, 2 * heads, 500, dim).to(dtype)
+    k, v = torch.randn(2, 1, heads, 600, dim).to(dtype)
     return {
         "q": q,
         "k": k,
@@ -67,13 +67,13 @@ def _packed_arguments(heads: int, dtype: torch.dtype) -> dict[str, Any]:
     }
 
 
-def packed_example(sms: int) -> Example:
-    args = AttentionArgs(**_packed_arguments(ceil_div(sms, 4), torch.bfloat16))
+def packed_example(sms: int, dim: int = 128) -> Example:
+    args = AttentionArgs(**_packed_arguments(ceil_div(sms, 4), torch.bfloat16, dim))
     return Example("packed, with a window", "flex_attn", args, tolerance=0.01)
 
 
-def packed_backward_example(sms: int) -> Example:
-    forward = AttentionArgs(**_packed_arguments(ceil_div(sms, 2), torch.float16))
+def packed_backward_example(sms: int, dim: int = 128) -> Example:
+    forward = AttentionArgs(**_packed_arguments(ceil_div(sms, 2), torch.float16, dim))
     return _backward_of("packed, with a window", forward)
 
 

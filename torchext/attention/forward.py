@@ -16,12 +16,13 @@ from torchext.attention.kernels.forward import ForwardKernel, ForwardProblem
 from torchext.attention.kernels.forward_sm80 import ForwardSm80
 from torchext.attention.kernels.forward_sm90 import ForwardSm90
 from torchext.attention.kernels.forward_sm100 import ForwardSm100
+from torchext.attention.kernels.wide_forward import WideForward
 from torchext.runtime.kernel import choose_kernel, first_kernel
 from torchext.runtime.plan import Plan
 from torchext.runtime.runner import Outcome, Runner
 from torchext.runtime.tensor_meta import TensorMeta
 
-_KERNELS: list[type[ForwardKernel]] = [Decode, ForwardSm100, ForwardSm90, ForwardSm80]
+_KERNELS: list[type[ForwardKernel]] = [Decode, ForwardSm100, WideForward, ForwardSm90, ForwardSm80]
 _UPCAST_KERNELS: list[type[ForwardKernel]] = [Decode, ForwardSm80]
 
 
@@ -37,6 +38,7 @@ def _plan(plan: Plan, args: AttentionArgs[TensorMeta], wanted: Wanted) -> Outcom
         return functools.partial(_attend_padded, wanted=wanted)
     if copies := operands.qkv_copies(args):
         return lambda args: _conformed(RUNNERS[wanted](copies.apply(args)), args, wanted)
+    plan.gpu = limits.gpu_for_heads(plan.gpu, args.q.shape[3], args.v.shape[3])
     problem = ForwardProblem(plan, args, wanted)
     if is_fp8 and not first_kernel(_KERNELS, plan.gpu, problem):
         return functools.partial(_attend_upcast, wanted=wanted)

@@ -42,6 +42,16 @@ def row_bytes(dim: int, element_bytes: int = 2) -> int:
     return round_up(dim * element_bytes, 128)
 
 
+def column_slices(dim: int) -> int:
+    """Counts the warps of an sm80 kernel that share the sums of a row."""
+    return 1 if dim <= limits.MAX_NARROW_DIM else 2
+
+
+def slice_width(dim: int) -> int:
+    """Counts the columns of the wider slice, as csrc/attention/column_slices.cuh does."""
+    return round_up(dim, 16) if column_slices(dim) == 1 else round_up(dim, 128) // 2
+
+
 def consumer_registers(producer_registers: int) -> int:
     """Shares out the 504 that a Hopper CTA has for a producer thread and two consumer threads."""
     return (504 - producer_registers) // 2
@@ -89,6 +99,7 @@ class Problem:
                 raise ValueError(
                     f"ext::flex_attn: {name}'s length, {length}, must be below {limits.MAX_LENGTH}"
                 )
+        self.is_wide = limits.is_wide(self.qk_dim, self.v_dim)
         self.gqa_group = self.heads // self.kv_heads
         self.lists, self.is_packed = args.block_lists(), args.is_packed
         self._tile_tables: dict[tuple[int, bool], Struct] = {}

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 import torchext
-from torchext.attention.kernels.forward_sm90 import PACKED_HEADS
+from torchext.attention.kernels.forward import PACKED_HEADS
+from torchext.attention.limits import MAX_DIM
 from torchext.runtime import device as devices
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -50,8 +51,10 @@ def run(
         raise ValueError(
             f"--warm needs a GPU that has kernels: {gpu.limitation if gpu else 'none'}"
         )
-    if min(dims) < 1 or max(dims) > 256 or (page_size is not None and page_size < 1):
-        raise ValueError("--warm takes head dims from 1 to 256, and --page-size must be positive")
+    if min(dims) < 1 or max(dims) > MAX_DIM or (page_size is not None and page_size < 1):
+        raise ValueError(
+            f"--warm takes head dims from 1 to {MAX_DIM}, and --page-size must be positive"
+        )
     for dim, dtype in itertools.product(dims, dtypes):
         print(f"Compiling for dim {dim} in {dtype}", flush=True)
         for group in (1, *PACKED_HEADS):

@@ -10,7 +10,7 @@ from torchext.inductor.dynamo_graph import hint
 
 AttentionNode = Literal["SDPA", "SDPA with a bias", "flex_attention"]
 GemmNode = Literal["_int_mm", "_grouped_mm", "_scaled_mm", "_scaled_grouped_mm"]
-HEAD_DIMS = 64, 128, 256
+HEAD_DIMS = 64, 128, 256, 512
 FEW_ROWS = 128
 # The major capabilities on which PyTorch has a fused kernel of its own.
 _BASELINES = {"_grouped_mm": (10, 11), "_scaled_grouped_mm": (10, 11), "_scaled_mm": (10, 11, 12)}

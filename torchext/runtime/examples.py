@@ -1,5 +1,6 @@
 """Compares what a kernel's example gives on a device with its op's reference."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -29,7 +30,8 @@ def _outcome(
 ) -> list[Tensor]:
     """Returns the results, and copies of the arguments that are written in place."""
     moved = args.replace(**{name: getattr(args, name).clone() for name in written})
-    moved = moved.map_tensors(lambda tensor: tensor.to(device))
+    # A tensor that is given twice stays one.
+    moved = moved.map_tensors(functools.cache(lambda tensor: tensor.to(device)))
     results = run(moved.replace(device=device) if hasattr(moved, "device") else moved)
     return [*results, *(getattr(moved, name) for name in written)]
 

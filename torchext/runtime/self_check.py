@@ -1,4 +1,4 @@
-"""Keeps Blackwell's own kernels from a GPU until they have passed a check there.
+"""Keeps the kernels that have only been simulated from a GPU until they pass a check there.
 
 The check, torchext/self_check.py, runs in a child process, so that a crash or a hang costs the
 user nothing but time.
@@ -89,7 +89,7 @@ def has_passed(family: str, gpu: Gpu, device: torch.device) -> bool:
             if failure:
                 warnings.warn(
                     f"torchext uses its slower sm80 kernels for {family} on {gpu.name}, because "
-                    f"the check of its Blackwell kernels failed: {failure}. {advice}",
+                    f"the check of its own kernels failed: {failure}. {advice}",
                     stacklevel=1,
                 )
         return not failures[family, gpu]

@@ -95,21 +95,44 @@ def test_every_fp8_code_is_widened_exactly(device, dtype):
 
 
 @pytest.mark.parametrize("fp8", [False, True])
-@pytest.mark.parametrize("heads", [5, 32])
+@pytest.mark.parametrize("heads", [5, 32, 100])
 def test_mla(device, heads, fp8, guard_bands):
     sizes = {"dim": 576, "v_dim": 512, "heads": heads, "kv_heads": 1, "page_size": 64}
     check(Paged(device, [1, 2, 18], [300, 40, 20], mla=True, fp8=fp8, **sizes), scale=0.05)
 
 
-@pytest.mark.parametrize("dims", [(512, 512), (320, 384), (576, 128)], ids=str)
-def test_other_wide_heads(device, dims):
-    check(Paged(device, [1, 20], [200, 45], dim=dims[0], v_dim=dims[1]), window=(100, 0))
+MLA = {"dim": 576, "v_dim": 512, "kv_heads": 1, "mla": True}
+
+
+@pytest.mark.parametrize("page_size", [1, 24, 64])
+def test_mla_decoding_in_splits(device, dtype, page_size, guard_bands):
+    lengths = [1500, 1, 0, 64, 65]
+    paged = Paged(device, [1] * 5, lengths, heads=16, page_size=page_size, dtype=dtype, **MLA)
+    check(paged, scale=0.05, sinks=torch.randn(16).to(device))
+
+
+def test_mla_with_mods(device):
+    bias = torch.randn(700).to(device)
+    check(
+        Paged(device, [3, 40, 0, 4], [700, 90, 9, 2], heads=3, spare=(2, 5), **MLA),
+        score_mod=lambda s, b, h, q, kv: s + bias[kv] * (h + b) + (kv - q) / 99,
+        mask_mod=lambda b, h, q, kv: (kv + h) % 5 > 0,
+    )
+
+
+@pytest.mark.parametrize(
+    "dims", [(512, 512), (320, 384), (576, 128), (300, 72), (576, 64)], ids=str
+)
+def test_other_wide_heads(device, dims, guard_bands):
+    paged = Paged(device, [1, 20, 2], [900, 45, 900], dim=dims[0], v_dim=dims[1])
+    check(paged, window=(600, 0))
 
 
 @pytest.mark.parametrize("causal", [False, True])
-@pytest.mark.parametrize("dims", [(576, 512), (128, 128)], ids=str)
-def test_top_k(device, dims, causal, guard_bands):
-    sizes = {"dim": dims[0], "v_dim": dims[1], "heads": 20, "kv_heads": 1, "mla": dims[0] > 128}
+@pytest.mark.parametrize(
+    "sizes", [MLA | {"heads": 70}, {"heads": 20, "kv_heads": 1}], ids=["MLA", "GQA"]
+)
+def test_top_k(device, sizes, causal, guard_bands):
     paged = Paged(device, [1, 3], [900, 30], spare=(0, 1), **sizes)
     # Some lie beyond the length, or the diagonal.
     indices = torch.stack([torch.randperm(1000)[:300] for _ in range(5)]).to(device)
@@ -161,8 +184,9 @@ def test_long_sums_with_a_mean(device):
     check(paged)
 
 
-def test_bad_entries_and_lengths_touch_no_other_memory(device, guard_bands):
-    paged = Paged(device, [1, 40, 1, 1], [64, 64, 64, 64], heads=1, page_size=32)
+@pytest.mark.parametrize("dim", [128, 512])
+def test_bad_entries_and_lengths_touch_no_other_memory(device, dim, guard_bands):
+    paged = Paged(device, [1, 40, 1, 1], [64, 64, 64, 64], dim=dim, heads=1, page_size=32)
     q, k_cache, v_cache, table, _, offsets = paged
     table[:2, 0] = torch.tensor([-7, 2**30], device=device)
     lengths = torch.tensor([64, 64, 2**40, -3], device=device)
@@ -172,10 +196,12 @@ def test_bad_entries_and_lengths_touch_no_other_memory(device, guard_bands):
     paged.assert_accurate(out, causal=True, mask_mod=lambda b, h, q, kv: b < 3)
 
 
-@pytest.mark.parametrize("fp8", [False, True])
-def test_batch_invariance(kernel_device, fp8):
+@pytest.mark.parametrize(
+    "sizes", [{"dim": 64}, {"dim": 64, "fp8": True}, MLA], ids=["bf16", "FP8", "MLA"]
+)
+def test_batch_invariance(kernel_device, sizes):
     q_lengths, kv_lengths = [1, 3, 9, 40, 1], [2500, 1300, 1100, 200, 7]
-    paged = Paged(kernel_device, q_lengths, kv_lengths, dim=64, kv_heads=1, fp8=fp8)
+    paged = Paged(kernel_device, q_lengths, kv_lengths, **sizes | {"kv_heads": 1})
     q, *caches, table, lengths, _ = paged
     options = {"batch_invariant": True, "return_lse": True}
     together = torchext.paged_attention(*paged, **options)

@@ -9,11 +9,11 @@ import torch
 
 from torchext.attention import block_sources, splitting
 from torchext.attention.args import BackwardArgs, rows_like
-from torchext.attention.backward_passes import Division, Pass
+from torchext.attention.backward_passes import ALL_SEPARATE, Division, Pass
 from torchext.attention.kernels.tile_table import QUERY_PADDING, SPARE_SEQUENCES
 from torchext.attention.mods import functor
 from torchext.attention.mods.functor import Functor
-from torchext.attention.problem import Problem, TileShape
+from torchext.attention.problem import Problem, TileShape, slice_width
 from torchext.runtime.kernel import Config, Grid, Kernel
 from torchext.runtime.params import I64, Struct
 from torchext.runtime.plan import Plan
@@ -164,9 +164,9 @@ class BackwardProblem(Problem):
         """Counts a thread's registers for one fragment of the gradients, of S and of dP."""
         widths = columns
         if gradients.has_qk_gradient:
-            widths += round_up(self.qk_dim, 16) + columns
+            widths += slice_width(self.qk_dim) + columns
         if gradients.dv:
-            widths += round_up(self.v_dim, 16)
+            widths += slice_width(self.v_dim)
         return widths // 2
 
 
@@ -209,7 +209,7 @@ class BackwardKernel(Kernel):
 
     @classmethod
     def passes(cls, problem: BackwardProblem, deterministic: bool) -> list["BackwardKernel"]:
-        for passes, least_columns in cls.divisions:
+        for passes, least_columns in [ALL_SEPARATE] if problem.is_wide else cls.divisions:
             fuses_dq = any(each.fuses_dq for each in passes)
             if (fuses_dq and deterministic) or (len(passes) == 1 and problem.qk_dim > 128):
                 continue

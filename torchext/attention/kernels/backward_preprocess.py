@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from torchext.attention.examples import backward_example
 from torchext.attention.kernels.backward import BackwardProblem
-from torchext.attention.problem import row_tensor
+from torchext.attention.problem import column_slices, row_tensor
 from torchext.runtime.kernel import CPP_TYPES, Config, Example, Grid, Kernel
 from torchext.runtime.params import Struct
 
@@ -22,6 +22,7 @@ class BackwardPreprocess(Kernel):
     def config(self) -> Config:
         return {
             "Element": CPP_TYPES[self.problem.args.q.dtype],
+            "kAtoms": 4 * column_slices(self.problem.v_dim),
             "QueryBlocks": self.problem.query_blocks_type(),
         }
 

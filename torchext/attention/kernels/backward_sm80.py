@@ -17,7 +17,7 @@ from torchext.attention.kernels.backward import (
     Tiling,
     accumulator_budget,
 )
-from torchext.attention.problem import row_bytes
+from torchext.attention.problem import column_slices, row_bytes
 from torchext.runtime.kernel import Config, Example
 from torchext.runtime.params import Struct
 from torchext.runtime.tensor_meta import TensorMeta
@@ -38,6 +38,9 @@ def _shapes(problem: BackwardProblem, gradients: Pass, has_score_mod: bool) -> I
 
     With one fragment, two CTAs on an SM hide each other's waits, but wide rows leave room for one.
     """
+    if problem.is_wide:
+        yield from (_Shape(rows=rows, columns=32) for rows in (64, 32, 16))
+        return
     if not has_score_mod and not problem.args.dropout_p > 0:
         yield _Shape(rows=128, columns=32, fragments=2)
         if gradients in ONE_PASS.passes and problem.qk_dim == problem.v_dim:
@@ -65,9 +68,10 @@ class BackwardSm80(BackwardKernel):
         score, mask = problem.mods(gradients)
         qk_row, v_row = row_bytes(problem.qk_dim), row_bytes(problem.v_dim)
         per_column = qk_row + v_row + 8 + score.column_bytes + mask.column_bytes
+        slices = column_slices(problem.qk_dim if gradients.has_qk_gradient else problem.v_dim)
         for shape in _shapes(problem, gradients, score.active):
             rows, columns, stages, fragments, warps_per_row = shape
-            threads, width = 2 * rows * warps_per_row // fragments, fragments * columns
+            threads, width = 2 * rows * warps_per_row * slices // fragments, fragments * columns
             per_row = qk_row + v_row if gradients.has_qk_gradient else qk_row
             registers = fragments * problem.accumulator_registers(gradients, columns)
             fits = registers // warps_per_row <= accumulator_budget(score) or width == 32
@@ -79,6 +83,7 @@ class BackwardSm80(BackwardKernel):
                 config: Config = {
                     "kFragments": fragments,
                     "kPaired": warps_per_row == 2,
+                    "kSlices": slices,
                     "kStages": stages,
                     "kReadsAhead": False,
                 }
@@ -93,3 +98,4 @@ class BackwardSm80(BackwardKernel):
         yield backward_example("one pass")
         yield backward_example("several passes", dim=256)
         yield packed_backward_example(sms)
+        yield backward_example("wide heads", dim=512)

@@ -10,6 +10,7 @@ from torchext.attention.args import FP8, UNBOUNDED
 from torchext.attention.examples import forward_example
 from torchext.attention.kernels.forward import ForwardKernel, ForwardProblem
 from torchext.attention.kernels.split_kv_combine import SplitKvCombine
+from torchext.attention.limits import MAX_NARROW_DIM
 from torchext.attention.problem import MOD_TYPES, row_bytes, row_tensor
 from torchext.runtime.kernel import MAX_EVICT_FIRST_BYTES, Config, Example, Grid
 from torchext.runtime.params import Struct
@@ -53,6 +54,8 @@ class Decode(ForwardKernel):
         """The number of keys does not count, so that a growing cache keeps its kernel."""
         if problem.is_packed:
             return "takes no packed batches"
+        if problem.is_wide:
+            return f"takes head dims up to {MAX_NARROW_DIM}"
         if problem.q_len > MAX_QUERIES:
             return f"takes up to {MAX_QUERIES} queries"
         if problem.lists and problem.q_len > problem.args.q_block:

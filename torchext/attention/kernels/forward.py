@@ -16,6 +16,7 @@ from torchext.runtime.plan import Plan
 from torchext.runtime.sizes import minimum
 from torchext.runtime.tensor_meta import TensorMeta
 
+PACKED_HEADS = 4, 2  # that a tile may have, the best first
 STEP_SLOTS = 8  # kSteps in the persistent kernels
 BOOKKEEPING_BYTES = 1024  # their steps and barriers
 
@@ -71,6 +72,25 @@ class ForwardProblem(Problem):
         return {"out": self.rows(out), "lse": lse, "max_scores": max_scores}
 
 
+def choose_tile_heads(problem: ForwardProblem, rows: int) -> int:
+    """Packs heads that share keys, unless they would differ in their blocks or staged columns."""
+    score, _ = problem.forward_mods(streams=True)
+    if (
+        any(each.shape[1] > 1 for pair in problem.lists for each in pair)
+        or (problem.mask and problem.mask.reads("head"))
+        or (problem.score and problem.score.reads("head") and score.column_bytes)
+    ):
+        return 1
+    group = problem.gqa_group
+    for heads in PACKED_HEADS:
+        if group % heads == 0:
+            return heads
+        # Spare warps cost less than spare rows. A packed sequence must not depend on the others.
+        if group > heads // 2 and not problem.is_packed and problem.q_len <= rows // heads:
+            return heads
+    return 1
+
+
 @dataclass
 class ForwardKernel(Kernel):
     problem: ForwardProblem
@@ -120,6 +140,11 @@ class TiledForward(ForwardKernel):
         if self.tile_heads > 1:
             config["Scheduler"] = f"HeadPackScheduler<{config['Scheduler']}, {self.tile_heads}>"
         return config | {"Blocks": self.blocks.cpp_type}
+
+    def head_packing(self) -> Config:
+        """Returns the Config of csrc/attention/head_packing.cuh."""
+        has_spare_warps = self.tile_heads > 1 and self.problem.gqa_group % self.tile_heads != 0
+        return {"kTileHeads": self.tile_heads, "kSpareWarps": has_spare_warps}
 
     def scheduler(self) -> Struct:
         counter, ctas_per_sm = (WORK_COUNTER, 1) if self.is_persistent else (None, 2)

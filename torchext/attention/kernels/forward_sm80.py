@@ -11,7 +11,7 @@ from torchext.attention.examples import forward_example, mods_example, packed_ex
 from torchext.attention.kernels.forward import ForwardProblem, TiledForward
 from torchext.attention.mods.functor import Functor
 from torchext.attention.paged.examples import prefill_example
-from torchext.attention.problem import row_bytes
+from torchext.attention.problem import column_slices, row_bytes, slice_width
 from torchext.runtime.device import GENERATIONS
 from torchext.runtime.kernel import Config, Example, Grid
 from torchext.runtime.sizes import round_up
@@ -22,18 +22,23 @@ class _Tiling(NamedTuple):
     shared_bytes: int
 
 
+def _fragments(rows: int) -> int:
+    """Counts a warp's fragments of 16 rows."""
+    return 2 if rows == 128 else 1
+
+
 def _choose_tiling(problem: ForwardProblem) -> _Tiling:
     """Takes the largest tile whose accumulator and scores leave registers for the mods."""
     score, mask = problem.forward_mods()
     has_light_mods = max(score.cost, mask.cost) <= 12 and score.kept_registers <= 4
     budget = 192 if has_light_mods and not problem.has_fp8_cache else 160
     qk_row, v_row = row_bytes(problem.qk_dim), row_bytes(problem.v_dim)
-    for rows, keys in ((128, 128), (128, 64), (64, 64), (64, 32)):
+    for rows, keys in ((128, 128), (128, 64), (64, 64), (64, 32), (32, 32)):
         columns = round_up(keys * (score.column_bytes + mask.column_bytes) + 32, 128)
         size = rows * qk_row + keys * (qk_row + v_row) + columns
         if problem.has_fp8_cache:  # its rows arrive in buffers of their own
             size += keys * (row_bytes(problem.qk_dim, 1) + row_bytes(problem.v_dim, 1))
-        registers = rows // 64 * (round_up(problem.v_dim, 16) + keys) // 2
+        registers = _fragments(rows) * (slice_width(problem.v_dim) + keys) // 2
         if size <= problem.gpu.shared_bytes and registers <= budget:
             break
     return _Tiling(Tile(rows, keys), size)
@@ -63,7 +68,12 @@ class ForwardSm80(TiledForward):
 
     def config(self) -> Config:
         tile = self.tiling.tile
-        return super().config() | {"kFragments": tile.rows // 64, "kKeys": tile.keys}
+        return super().config() | {
+            "kRows": tile.rows,
+            "kKeys": tile.keys,
+            "kFragments": _fragments(tile.rows),
+            "kSlices": column_slices(self.problem.v_dim),
+        }
 
     def operands(self) -> dict[str, Any]:
         problem, args = self.problem, self.problem.args
@@ -74,13 +84,16 @@ class ForwardSm80(TiledForward):
         }
 
     def grid(self) -> Grid:
-        return Grid(ctas=self.ctas(), threads=128, shared_bytes=self.tiling.shared_bytes)
+        rows = self.tiling.tile.rows
+        threads = 2 * rows // _fragments(rows) * column_slices(self.problem.v_dim)
+        return Grid(ctas=self.ctas(), threads=threads, shared_bytes=self.tiling.shared_bytes)
 
     @staticmethod
     def examples(sms: int) -> Iterator[Example]:
         yield forward_example("causal", sms, dim=96, causal=True)
         yield mods_example(sms, dim=32)
         yield packed_example(sms)
+        yield forward_example("wide heads", sms=1, dim=512, q_len=100, causal=True)
 
 
 class PagedForwardSm80(ForwardSm80):

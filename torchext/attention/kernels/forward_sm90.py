@@ -14,6 +14,7 @@ from torchext.attention.kernels.forward import (
     STEP_SLOTS,
     ForwardProblem,
     TiledForward,
+    choose_tile_heads,
 )
 from torchext.attention.kernels.fp8_values import TransposeValues, UpcastValues
 from torchext.attention.mods.functor import Functor
@@ -24,7 +25,6 @@ from torchext.runtime.kernel import CPP_TYPES, Config, Example, Grid
 from torchext.runtime.sizes import round_up
 from torchext.runtime.tensor_meta import TensorMeta
 
-PACKED_HEADS = 4, 2  # that a tile may have, the best first
 _ROWS = 128
 _FEW_KEYS = 96
 _CONSTANT_ROWS = 8  # ahead of FP8 values
@@ -111,25 +111,6 @@ def _choose_tiling(problem: ForwardProblem) -> _Tiling:
     )
 
 
-def _choose_tile_heads(problem: ForwardProblem) -> int:
-    """Packs heads that share keys, unless they would differ in their blocks or staged columns."""
-    score, _ = problem.forward_mods(streams=True)
-    if (
-        any(each.shape[1] > 1 for pair in problem.lists for each in pair)
-        or (problem.mask and problem.mask.reads("head"))
-        or (problem.score and problem.score.reads("head") and score.column_bytes)
-    ):
-        return 1
-    group = problem.gqa_group
-    for heads in PACKED_HEADS:
-        if group % heads == 0:
-            return heads
-        # Spare warps cost less than spare rows. A packed sequence must not depend on the others.
-        if group > heads // 2 and not problem.is_packed and problem.q_len <= _ROWS // heads:
-            return heads
-    return 1
-
-
 def _has_misaligned_odd_heads(problem: ForwardProblem) -> bool:
     """Whether just their keys and values start in the middle of a sector of 16 elements."""
     args = problem.args
@@ -163,7 +144,7 @@ class ForwardSm90(TiledForward):
             values = TransposeValues.add_to(problem)
         elif problem.args.q.dtype == FP8:
             values = UpcastValues.add_to(problem)
-        heads = _choose_tile_heads(problem)
+        heads = choose_tile_heads(problem, _ROWS)
         cls(problem, blocks, _ROWS, tile_heads=heads, tiling=tiling, values=values).launch()
 
     def mods(self) -> tuple[Functor, ...]:
@@ -173,8 +154,7 @@ class ForwardSm90(TiledForward):
         tiling = self.tiling
         return super().config() | {
             "Value": CPP_TYPES[self.values.dtype],
-            "kTileHeads": self.tile_heads,
-            "kSpareWarps": self.tile_heads > 1 and self.problem.gqa_group % self.tile_heads != 0,
+            **self.head_packing(),
             "kShiftsOddHeads": _has_misaligned_odd_heads(self.problem),
             "kKeys": tiling.pipeline.keys,
             "kBoxRows": self.problem.box_rows(tiling.pipeline.keys),

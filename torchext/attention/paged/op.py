@@ -14,6 +14,7 @@ from torchext.attention.kernels.forward_sm80 import PagedForwardSm80
 from torchext.attention.kernels.forward_sm90 import ForwardSm90
 from torchext.attention.kernels.forward_sm100 import ForwardSm100
 from torchext.attention.kernels.paged_decode import PagedDecode
+from torchext.attention.kernels.wide_paged import WidePaged
 from torchext.attention.paged import reference
 from torchext.attention.paged.args import AppendArgs, PagedArgs, check_append, paged_results
 from torchext.attention.paged.problem import PagedProblem
@@ -31,17 +32,17 @@ def _limitation(args: PagedArgs[TensorMeta]) -> str | None:
     qk_dim, v_dim = int(args.k.shape[3]), int(args.v.shape[3])
     if args.q.dtype not in (torch.bfloat16, torch.float16):
         return f"the kernels take a q of torch.bfloat16 or torch.float16, not {args.q.dtype}"
-    if qk_dim > limits.MAX_PAGED_DIM or (v_dim > limits.MAX_DIM and v_dim not in (384, 512)):
+    if qk_dim > limits.MAX_PAGED_DIM or (v_dim > limits.MAX_NARROW_DIM and v_dim not in (384, 512)):
         return (
             f"the kernels take a dim up to {limits.MAX_PAGED_DIM} for q and k, and for v one up to "
-            f"{limits.MAX_DIM}, or 384 or 512; not {qk_dim} and {v_dim}"
+            f"{limits.MAX_NARROW_DIM}, or 384 or 512; not {qk_dim} and {v_dim}"
         )
     if args.k.dtype == FP8 and (qk_dim % 16 or v_dim % 16):
         return f"an FP8 cache's dims must be multiples of 16, but are {qk_dim} and {v_dim}"
     return None
 
 
-def _plan(plan: Plan, args: PagedArgs[TensorMeta], values_in_keys: bool) -> Outcome:
+def _plan(plan: Plan, args: PagedArgs[TensorMeta], is_view: bool) -> Outcome:
     paged_results(args)
     if reason := _limitation(args):
         raise NotImplementedError(f"ext::paged_attn: {reason}")
@@ -50,8 +51,12 @@ def _plan(plan: Plan, args: PagedArgs[TensorMeta], values_in_keys: bool) -> Outc
         return reference.attend_to_nothing
     if copies := Copies(**{name: unless_aligned_rows(getattr(args, name)) for name in "qkv"}):
         return lambda args: _attend(copies.apply(args))
-    problem = PagedProblem(plan, args, values_in_keys)
-    has_tiled_kernel = max(problem.qk_dim, problem.v_dim) <= limits.MAX_DIM and not args.indices
+    problem = PagedProblem(plan, args, is_view)
+    has_wide_kernel = limits.has_wide_kernels(plan.gpu, problem.qk_dim, problem.v_dim)
+    if has_wide_kernel and not problem.has_fp8_cache and problem.v_dim % 8 == 0:
+        WidePaged.add_to(problem)
+        return problem.paged_results
+    has_tiled_kernel = not (problem.is_wide or args.indices)
     PagedDecode.add_to(problem, takes_prefills=not has_tiled_kernel)
     if has_tiled_kernel and args.cu_seqlens_q and problem.q_len >= problem.least_tiled_queries:
         choose_kernel("paged_attn", _PREFILL_KERNELS, plan.gpu, problem).add_to(problem)
@@ -59,7 +64,7 @@ def _plan(plan: Plan, args: PagedArgs[TensorMeta], values_in_keys: bool) -> Outc
 
 
 RUNNERS = {
-    flag: Runner("paged_attn", PagedArgs, functools.partial(_plan, values_in_keys=flag))
+    flag: Runner("paged_attn", PagedArgs, functools.partial(_plan, is_view=flag))
     for flag in (False, True)
 }
 

@@ -20,10 +20,12 @@ class PagedProblem(ForwardProblem):
 
     least_tiled_queries = MAX_QUERIES + 1
 
-    def __init__(self, plan: Plan, paged: PagedArgs[TensorMeta], values_in_keys: bool) -> None:
-        self.paged, self.values_in_keys = paged, values_in_keys
+    def __init__(self, plan: Plan, paged: PagedArgs[TensorMeta], is_view: bool) -> None:
+        self.paged = paged
         self.pages, self.page_size, *_ = paged.k.shape
         super().__init__(plan, as_packed(paged), wanted="lse")
+        # Whether V is read from the tiles of K, of which it is the first swizzle atoms.
+        self.values_in_keys = is_view and self.v_dim % 64 == 0 and self.v_dim <= self.qk_dim
         self.has_fp8_cache = paged.k.dtype == FP8
         # TMA's boxes lie within pages, and so need to know only this much of their size.
         self.page_alignment = next(n for n in (128, 64, 32, 16, 8, 1) if self.page_size % n == 0)
