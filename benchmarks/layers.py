@@ -18,6 +18,8 @@ import torchext
 
 BF16 = torch.bfloat16
 FORMATS = ["fp8_block", "int4", "nvfp4", "mxfp4"]
+# Many tokens are rounded to e4m3 beside FP8 weights, by 2.7% of a value in each GEMM.
+TOLERANCES = dict.fromkeys(FORMATS, 0.01) | {"fp8_block": 0.06}
 
 
 class Layer(NamedTuple):
@@ -65,7 +67,7 @@ def experts() -> None:
             check("moe", calls["bf16"](), calls["Inductor"]())
             for name in FORMATS:
                 held = modules[name].dequantize(BF16)
-                check(name, calls[name](), inductor_layer(x, *held, *routing))
+                check(name, calls[name](), inductor_layer(x, *held, *routing), TOLERANCES[name])
             graphs = {name: replayed(call) for name, call in calls.items()}
             speeds = report(f"{layer.experts} experts, {count}", 1000, graphs)
             for name, ratio in zip(list(calls)[1:], speeds, strict=True):
@@ -96,7 +98,7 @@ def linear() -> None:
         x = torch.randn(rows, 4096, device="cuda", dtype=BF16)
         calls = {"bf16": functools.partial(F.linear, x, weight)}
         for name, layer in layers.items():
-            check(name, layer(x), F.linear(x, layer.dequantize(BF16)))
+            check(name, layer(x), F.linear(x, layer.dequantize(BF16)), TOLERANCES[name])
             calls[name] = functools.partial(layer, x)
         report(f"{rows} rows", 1000, {name: replayed(call) for name, call in calls.items()})
 

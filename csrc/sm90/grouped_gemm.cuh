@@ -6,6 +6,8 @@
 // zero. With 100 rows and an end of 40, the map's rows 0 to 99 are then the tensor's -60 to 39.
 // Row-wise FP8 operands have each group's part of K padded with zeros instead.
 //
+// M-grouped FP8 operands may have Config::BlockScales (block_scales.cuh), in place of row-wise ones.
+//
 // Roles
 //   consumers  warpgroups 0 and 1  64 rows each
 //   producer   warp 8              finds the tiles, and issues every load
@@ -16,6 +18,7 @@
 #pragma once
 
 #include "gemm/grouped_epilogue.cuh"
+#include "sm90/block_scales.cuh"
 #include "sm90/grouped_producer.cuh"
 
 namespace ext::sm90 {
@@ -23,9 +26,10 @@ namespace ext::sm90 {
 template <class Config>
 struct GroupedGemm {
   using Problem = GroupedProblem<Config>;
+  using Scales = typename Config::BlockScales;
   static constexpr int kRows = 128, kColumns = 256, kStages = 4, kWarps = 8;
-  static constexpr bool kKGrouped = Config::kKGrouped, kRowwise = Problem::kRowwise;
-  static constexpr bool kIsCut = kKGrouped && !kRowwise;
+  static constexpr bool kKGrouped = Config::kKGrouped, kFp8 = sizeof(typename Config::Element) == 1;
+  static constexpr bool kIsCut = kKGrouped && !kFp8;
 
   // K counts in 16-bit units. A transposed operand lies as swizzle atoms of 64 of K by 64 of the
   // other.
@@ -61,6 +65,7 @@ struct GroupedGemm {
   struct Params {
     TensorMap a, b;
     Problem problem;
+    typename Scales::Params scales;
   };
 
   struct Shared {
@@ -68,6 +73,7 @@ struct GroupedGemm {
     typename OperandB::Stage b[kStages];
     TilePipeline tile_pipeline;
     Pipeline<kStages> stage_pipeline;
+    typename Scales::Stage scales[kStages];
   };
   static_assert(sizeof(Shared) <= Config::kSharedBytes, "the launch has too little shared memory");
 
@@ -81,16 +87,16 @@ struct GroupedGemm {
     }
     __syncthreads();
     if (warp >= kWarps) {
-      setmaxnreg_dec<kRowwise ? 40 : 56>();
+      setmaxnreg_dec<kFp8 ? 40 : 56>();
       if (warp == kWarps) load(params, shared);
     } else {
-      setmaxnreg_inc<kRowwise ? 232 : 224>();
-      consume(params.problem, shared, warp);
+      setmaxnreg_inc<kFp8 ? 232 : 224>();
+      consume(params, shared, warp);
     }
   }
 
   static EXT_DEVICE void load(const Params& params, Shared& shared) {
-    produce_tiles</*LoadsDirectly=*/false>(
+    produce_tiles</*LoadsDirectly=*/Scales::kActive>(
         GroupedTileScheduler<kRows, 64, kColumns>(params.problem.schedule), shared.tile_pipeline,
         shared.stage_pipeline,
         [&](const GroupedTile& tile) { return steps_of(params.problem, tile); },
@@ -100,7 +106,7 @@ struct GroupedGemm {
   }
 
   static EXT_DEVICE int steps_of(const Problem& problem, const GroupedTile& tile) {
-    return ceil_div(problem.k_size_of(tile), kRowwise ? 128 : 64);
+    return ceil_div(problem.k_size_of(tile), kFp8 ? 128 : 64);
   }
 
   static EXT_DEVICE void load_stage(const Params& params, Shared& shared, const GroupedTile& tile,
@@ -108,8 +114,7 @@ struct GroupedGemm {
     const Problem& problem = params.problem;
     int k = 64 * step;
     if (kKGrouped)
-      k += kRowwise ? tile.group.padded_start() / 2
-                    : problem.schedule.groups.rows - tile.group.size();
+      k += kFp8 ? tile.group.padded_start() / 2 : problem.schedule.groups.rows - tile.group.size();
     const int cut = kIsCut ? tile.group.end : 0;
     const u32 stage = shared.stage_pipeline.stage(n);
     Barrier& full = shared.stage_pipeline.full(n);
@@ -121,10 +126,13 @@ struct GroupedGemm {
       bytes += OperandA::load(shared.a[2 * stage + half], params.a, full, tile.row + 64 * half,
                               tile.rows - 64 * half, k, cut);
     }
+    if constexpr (Scales::kActive)
+      bytes += shared.scales[stage].load(params.scales, tile, problem.columns, step, full);
     full.arrive_expecting(bytes);
   }
 
-  static EXT_DEVICE void consume(const Problem& problem, Shared& shared, int warp) {
+  static EXT_DEVICE void consume(const Params& params, Shared& shared, int warp) {
+    const Problem& problem = params.problem;
     for (u32 tiles = 0, n = 0;; ++tiles) {
       const GroupedTile& tile = shared.tile_pipeline.await(tiles);
       const int rows = __shfl_sync(kAllLanes, tile.rows, 0);
@@ -132,11 +140,15 @@ struct GroupedGemm {
       const u32 end = n + __shfl_sync(kAllLanes, steps_of(problem, tile), 0);
       if (warp / 4 * 64 < rows) {
         Fragment<kColumns> acc = {};
-        if constexpr (kRowwise) {
+        if constexpr (kFp8) {
           const bool is_wide = __shfl_sync(kAllLanes, problem.columns - tile.column, 0) > 128;
-          multiply_rowwise(shared, acc, warp / 4, n, end, is_wide);
+          multiply_fp8(shared, acc, tile, warp, n, end, is_wide);
         } else {
           multiply(shared, acc, warp / 4, n, end);
+        }
+        if constexpr (Scales::kActive) {
+          if (!problem.is_tail(tile))
+            Scales::finish(params.scales, GroupedTile(tile), problem.columns, acc);
         }
         problem.store(GroupedTile(tile), 16 * warp, 0, acc);
       } else {
@@ -176,8 +188,12 @@ struct GroupedGemm {
 
   // FP8 accumulators keep only 13 bits, so each stage's are added up in fp32. That leaves registers
   // for half of the columns at a time.
-  static EXT_DEVICE void multiply_rowwise(Shared& shared, Fragment<kColumns>& acc, int half,
-                                          u32 first, u32 end, bool is_wide) {
+  static EXT_DEVICE void multiply_fp8(Shared& shared, Fragment<kColumns>& acc,
+                                      const GroupedTile& tile, int warp, u32 first, u32 end,
+                                      bool is_wide) {
+    const int half = warp / 4;
+    int token = 0;
+    if constexpr (Scales::kActive) token = Scales::own_token(tile, warp);
     float partial[64];
 #pragma unroll 1
     for (u32 n = first; n != end; ++n) {
@@ -195,11 +211,19 @@ struct GroupedGemm {
                                          b + OperandB::offset(128 * side, k), k > 0);
         }
         wgmma_commit();
-        wgmma_wait<0>();
-        shared.stage_pipeline.empty(n).arrive_as_warp(side || !is_wide);
-        fence_operand(partial);
+        if constexpr (Scales::kActive) {
+          const typename Scales::Promotion promotion(shared.scales[stage], token, side);
+          wgmma_wait<0>();
+          fence_operand(partial);
+          promotion.add(acc.values + 64 * side, partial);
+          shared.stage_pipeline.empty(n).arrive_as_warp(side || !is_wide);
+        } else {
+          wgmma_wait<0>();
+          shared.stage_pipeline.empty(n).arrive_as_warp(side || !is_wide);
+          fence_operand(partial);
 #pragma unroll
-        for (int i = 0; i < 64; ++i) acc.values[64 * side + i] += partial[i];
+          for (int i = 0; i < 64; ++i) acc.values[64 * side + i] += partial[i];
+        }
       }
     }
   }

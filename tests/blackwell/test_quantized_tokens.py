@@ -4,14 +4,13 @@ import random
 
 import pytest
 import torch
-import torch.nn.functional as F
 
 import torchext
 from tests.blackwell.test_kernels import both, every_completion, last_launch
 from tests.conftest import SEED
 from tests.gemm.grouped.accuracy import assert_within, offsets, ops
 from tests.gemm.grouped.test_quantized_linear import spread_weight
-from tests.gemm.grouped.token_rounding import rounded_tokens
+from tests.gemm.grouped.token_rounding import products, rounded_tokens, spread_tokens
 from tests.sim import simulate
 from torchext.gemm.kernels.mx import MANY_TOKENS
 from torchext.quant.standard import QuantizedWeight, quantize_weight
@@ -35,25 +34,12 @@ def multiplier(weight, sizes):
     )
 
 
-def products(x, weights, sizes):
-    """The rows past the groups get zeros."""
-    groups = x[: sum(sizes)].double().split(sizes)
-    parts = [rows @ w.double().T for rows, w in zip(groups, weights, strict=True)]
-    return F.pad(torch.cat(parts), (0, 0, 0, len(x) - sum(sizes)))
-
-
 def assert_accurate(found, x, weight, sizes, bias=None):
     weights = weight.dequantize().flatten(1, 2)
     exact = products(x, weights, sizes)
     if bias is not None:
         exact[: sum(sizes)] += bias.double().repeat_interleave(torch.tensor(sizes), 0)
     assert_within(found, exact, products(x.abs(), weights.abs(), sizes), 2**-13)
-
-
-def spread_tokens(rows, k, dtype=BF16):
-    """With a mean, and with scales that differ by row and by block."""
-    exponents = torch.rand(rows, 1) * 6 + (torch.rand(rows, k // 16) * 5).repeat_interleave(16, 1)
-    return ((torch.randn(rows, k) + 1) * (exponents - 8).exp2()).to(dtype)
 
 
 @every_completion

@@ -153,8 +153,8 @@ def test_each_family_has_its_own_result():
 
 @pytest.mark.parametrize("family", child_program.FAMILIES)
 def test_the_check_runs_a_familys_kernels_and_notices_a_wrong_mma(family):
-    is_hoppers = family == "wide_attention"
-    generation, suffix = ("sm90", "wide") if is_hoppers else ("sm100", "sm100")
+    suffix = {"wide_attention": "wide", "fp8": "sm90"}.get(family, "sm100")
+    generation = "sm100" if suffix == "sm100" else "sm90"
     with simulate(generation) as simulation:
         assert child_program.check(family, CPU) == 0
     suffixes = {launch.name.rpartition("_")[2] for launch in simulation.launches}
@@ -166,12 +166,13 @@ def test_the_check_runs_a_familys_kernels_and_notices_a_wrong_mma(family):
         "grouped": ["kKGrouped = true", "kBIsTransposed = false", "kGated = true"],
         "mx": ["kKGrouped = true", "kPadsGroups = true", "Right = mx::E2M1"],
         "integer": ["kColumns = 256", "kColumns = 128", "kColumns = 16"],
+        "fp8": ["Fp8BlockScales<true", "Fp8BlockScales<false"],
         "wide_attention": ["DenseWork", "kValuesInKeys = true", "kTopK = true", "kRows = 64"],
     }
     assert [each for each in wanted.get(family, []) if each not in sources] == []
 
     def never_accumulating(name, ptx):
-        mma = "wgmma.mma_async" if is_hoppers else "tcgen05.mma"
+        mma = "wgmma.mma_async" if generation == "sm90" else "tcgen05.mma"
         return ptx.replace(mma, f"setp.ne.b32 p, 0, 0; {mma}")
 
     with simulate(generation, edit=never_accumulating):
@@ -193,6 +194,6 @@ def test_wide_heads_take_the_sm80_kernels_after_a_failure():
 
 def test_the_command_exists():
     assert (
-        "attention,attention_backward,grouped,integer,mx,wide_attention"
+        "attention,attention_backward,fp8,grouped,integer,mx,wide_attention"
         in subprocess.check_output([*self_check.COMMAND, "--help"], text=True)
     )

@@ -9,7 +9,6 @@ from pydoc_data.topics import topics
 
 import pytest
 import torch
-import transformers
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
     apply_activation_checkpointing,
 )

@@ -324,7 +324,7 @@ def ragged_on_blackwell():
     return _ragged([256, 9, 250], "mxfp8", "mxfp8")
 
 
-def block_fp8_on_blackwell():
+def block_fp8():
     """Its sums are promoted. One call has long tiles, and the other many short ones."""
 
     def call(sizes, n, k):
@@ -460,6 +460,7 @@ TARGETS = [
     Target("sm90", "ext_mx_fast_gemm_sm90", ragged_requantized, _INIT, sms=1),
     Target("sm90", "ext_grouped_gemm_sm90", ragged_in_bf16, _INIT, sms=1),
     Target("sm90", "ext_rowwise_gemm_sm90", rowwise_gemm, _INIT, sms=1),
+    Target("sm90", "ext_fp8_gemm_sm90", block_fp8, _INIT, sms=1),
     Target("sm90", "ext_mx_quantize_rowwise", quantizing_rowwise),
     Target("sm90", "ext_mx_quantize_columnwise", quantizing_rowwise),
     Target("sm80", "ext_mx_gemm_sm80", ragged_with_few_tokens, sms=1),
@@ -508,7 +509,7 @@ TARGETS = [
     Target("sm100", "ext_integer_gemm_sm100", scaled_on_blackwell, _MMA_WARP, sms=1),
     Target("sm100", "ext_integer_gemm_sm100", gemm_of_limbs, _MMA_WARP, sms=1),
     Target("sm100", "ext_mx_gemm_sm100", ragged_on_blackwell, _CLUSTER_INIT, sms=2),
-    Target("sm100", "ext_mx_gemm_sm100", block_fp8_on_blackwell, _CLUSTER_INIT, sms=2),
+    Target("sm100", "ext_mx_gemm_sm100", block_fp8, _CLUSTER_INIT, sms=2),
     Target("sm100", "ext_grouped_gemm_sm100", ragged_in_bf16, _CLUSTER_INIT, sms=2),
     Target("sm103", "ext_grouped_gemm_sm100", wgrad_on_blackwell, _CLUSTER_INIT, sms=2),
 ]

@@ -101,6 +101,15 @@ def scaled_weights_example(format: str, sms: int = 1, quantize_x: bool = False) 
     return Example(f"{format} weights", "ragged_matmul", args, ROUNDED)
 
 
+def fp8_tokens_example(format: str, sms: int = 1) -> Example:
+    """Each 128 of a token have 7 times a power of two as their largest value, and so stay exact."""
+    example = scaled_weights_example(format, sms, quantize_x=True)
+    assert isinstance(example.args, RaggedMatmulArgs)
+    largest = example.args.x[:, ::128]
+    largest.copy_(7 * 2.0 ** torch.randint(2, 5, largest.shape))
+    return example._replace(tolerance=FAST)
+
+
 def mx_wgrad_example() -> Example:
     """The groups' swizzled scales follow one another."""
     sizes = 160, 0, 32

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from torchext.gemm import block_scaled
 from torchext.gemm.grouped_args import RaggedMatmulArgs, ragged_matmul_results
+from torchext.gemm.kernels.fp8_sm90 import Fp8GemmSm90
 from torchext.gemm.kernels.grouped import Epilogue, GroupedGemm, GroupedProblem, RowwiseScales
 from torchext.gemm.kernels.grouped_sm80 import GroupedGemmSm80
 from torchext.gemm.kernels.grouped_sm90 import GroupedGemmSm90, RowwiseGemmSm90
@@ -179,6 +180,8 @@ def plan_gemm(plan: Plan, args: RaggedMatmulArgs[TensorMeta]) -> Outcome:
         return copies
     if scaled:
         block_scaled.add_gemm(plan, problem, scaled)
+    elif Fp8GemmSm90.takes(problem):
+        Fp8GemmSm90.add_to(plan, problem)
     elif args.w_format and not _dequantizes_weights_first(problem):
         _add_mx_weights_gemm(plan, problem)
     else:

@@ -42,7 +42,7 @@ def assert_linear(found, x, weight, bias=None, format=""):
 def test_each_format(device, format, group_size, rows):
     weight, bias = spread_weight(200, 384, device=device), torch.randn(200, device=device).to(BF16)
     layer = QuantizedLinear.from_float(weight, bias, format, group_size=group_size)
-    layer.quantize_activations = False  # tests/blackwell has the layers that do
+    layer.quantize_activations = False  # test_fp8_tokens.py and tests/blackwell have those that do
     x = (torch.randn(rows, 384, device=device) + 1).to(BF16)
     assert_linear(layer(x), x, layer.dequantize(), bias, format)
 

@@ -115,7 +115,7 @@ class Epilogue(NamedTuple):
 
 
 class GroupedProblem(NamedTuple):
-    """a x b, with 16-bit operands or, if the epilogue has row-wise scales, with e4m3."""
+    """a x b, with 16-bit operands or with e4m3."""
 
     op: str
     a: TensorMeta  # [M, K]
@@ -141,11 +141,9 @@ class GroupedGemm(Kernel):
     def __post_init__(self) -> None:
         problem, a, b = self.problem, self.problem.a, self.problem.b
         self.is_k_grouped, self.is_rowwise = b.ndim == 2, problem.epilogue.rowwise is not None
-        # FP8 MMAs take only K-major operands.
-        self.a_is_transposed = self.is_k_grouped and not self.is_rowwise
-        self.b_is_transposed = self.a_is_transposed or (
-            not self.is_rowwise and b.has_aligned_rows()
-        )
+        self.is_fp8 = a.dtype.itemsize == 1  # its MMAs take only K-major operands
+        self.a_is_transposed = self.is_k_grouped and not self.is_fp8
+        self.b_is_transposed = self.a_is_transposed or (not self.is_fp8 and b.has_aligned_rows())
         m, k = a.shape if problem.unpadded_k is None else (a.shape[0], problem.unpadded_k)
         self.schedule = Schedule(
             op=problem.op,
@@ -203,7 +201,7 @@ class GroupedGemm(Kernel):
     def config(self) -> Config:
         epilogue = self.problem.epilogue
         return epilogue.config() | {
-            "Element": "e4m3" if self.is_rowwise else CPP_TYPES[self.problem.a.dtype],
+            "Element": "e4m3" if self.is_fp8 else CPP_TYPES[self.problem.a.dtype],
             "kRowwise": self.is_rowwise,
             "kKGrouped": self.is_k_grouped,
             "kBIsTransposed": self.b_is_transposed,

@@ -6,8 +6,8 @@ from typing import Literal
 from torchext.gemm.examples import grouped_examples, training_example
 from torchext.gemm.kernels.grouped import GroupedGemm
 from torchext.runtime.device import HOPPER
-from torchext.runtime.kernel import Example
-from torchext.runtime.params import Value
+from torchext.runtime.kernel import Config, Example
+from torchext.runtime.params import Struct, Value
 from torchext.runtime.tensor_meta import TensorMeta
 
 
@@ -20,6 +20,12 @@ class GroupedGemmSm90(GroupedGemm):
 
     def source(self, name: Literal["a", "b"], operand: TensorMeta) -> Value:
         return self.tensor_map(name, operand, box_rows=64)
+
+    def config(self) -> Config:
+        return super().config() | {"BlockScales": "sm90::NoBlockScales"}
+
+    def params(self) -> Struct:
+        return super().params() | {"scales": {}}
 
     @staticmethod
     def examples(sms: int) -> Iterator[Example]:
