@@ -87,14 +87,6 @@ def test_a_dense_scaled_product_with_dynamic_rows():
         assert_accurate(out, Layer(x, w, offsets([rows])))
 
 
-def test_other_scales_are_left():
-    a, one = torch.ones(32, 32).to(torch.float8_e4m3fn), torch.ones(())
-    assert not any(
-        "ragged" in name
-        for name in ops_of(rewritten(version_one(torch._scaled_mm), a, a.T, one, one))
-    )
-
-
 def test_bf16_is_swapped_both_ways_and_stays_bf16(device, op_runs):
     x, w, offs, *_ = random_layer(device, [16, 0, 24], 32, 64, BF16, BF16).arguments()
     inputs, d_out = (

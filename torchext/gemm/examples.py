@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchext.gemm.fp8_args import Fp8GemmArgs
 from torchext.gemm.grouped_args import QuantizedGemmArgs, RaggedMatmulArgs, RaggedOuterArgs
 from torchext.gemm.integer_args import I8DotArgs, IntDotArgs, ScaledDotArgs
 from torchext.gemm.kernels.mx import MANY_TOKENS
@@ -108,6 +109,12 @@ def fp8_tokens_example(format: str, sms: int = 1) -> Example:
     largest = example.args.x[:, ::128]
     largest.copy_(7 * 2.0 ** torch.randint(2, 5, largest.shape))
     return example._replace(tolerance=FAST)
+
+
+def fp8_operands_example() -> Example:
+    a, b = (torch.randn(*rows, 160).to(torch.float8_e4m3fn) for rows in ([400], [2, 136]))
+    args = Fp8GemmArgs(a, b.mT, _offsets([270, 130]), torch.rand(400, 1), torch.rand(2, 1, 136))
+    return Example("row-wise scales", "fp8_grouped_mm", args, FAST)
 
 
 def mx_wgrad_example() -> Example:

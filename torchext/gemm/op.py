@@ -5,7 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from torchext.gemm import gradients, integer, k_grouped, m_grouped, quantized, reference
+from torchext.gemm import fp8, gradients, integer, k_grouped, m_grouped, quantized, reference
+from torchext.gemm.fp8_args import Fp8GemmArgs, fp8_gemm_results
 from torchext.gemm.grouped_args import (
     QuantizedGemmArgs,
     RaggedMatmulArgs,
@@ -65,4 +66,11 @@ MX_QUANTIZED_PRODUCT: Op[QuantizedGemmArgs[Tensor]] = Op(
     results=quantized_gemm_results,
     reference=quantized.with_block_scales,
     on_gpu=Runner("mx_quantized_product", QuantizedGemmArgs, quantized.plan_gemm),
+)
+FP8_GROUPED_MM: Op[Fp8GemmArgs[Tensor]] = Op(
+    name="fp8_grouped_mm",
+    args=Fp8GemmArgs,
+    results=fp8_gemm_results,
+    reference=reference.fp8_grouped_mm,
+    on_gpu=Runner("fp8_grouped_mm", Fp8GemmArgs, fp8.plan_gemm),
 )

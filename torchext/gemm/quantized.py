@@ -90,6 +90,7 @@ def plan_gemm(plan: Plan, args: QuantizedGemmArgs[TensorMeta]) -> Outcome:
         _OP, {"E times N": groups * columns, "the result's rows": rows, "K": k + 128 * groups}
     )
     scales = RowwiseScales.add_to(plan, groups, rows, n)
+    assert scales.flags
     a_data, b_data = (
         add_rowwise_quantize(plan, x, offs, is_k_grouped, factors, stride, flags=scales.flags)
         for x, factors, stride in (

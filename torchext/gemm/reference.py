@@ -3,13 +3,14 @@
 import torch
 from torch import Tensor
 
+from torchext.gemm.fp8_args import Fp8GemmArgs
 from torchext.gemm.grouped_args import RaggedMatmulArgs, RaggedOuterArgs
 from torchext.gemm.integer_args import I8DotArgs, ScaledDotArgs
 from torchext.quant import swizzle
 from torchext.quant.args import DequantizeArgs
 from torchext.quant.groups import group_slices
 from torchext.quant.reference import exact_values, plain_scales
-from torchext.quant.scaled import exact_weights
+from torchext.quant.scaled import CHUNK, exact_weights
 
 
 def dot(args: I8DotArgs[Tensor]) -> list[Tensor]:
@@ -56,6 +57,30 @@ def ragged_matmul(args: RaggedMatmulArgs[Tensor]) -> list[Tensor]:
         out[rows] = x[rows].double() @ weights.double() + bias
     out = swiglu(out, *args.swiglu) if args.swiglu else out
     return [out.to(args.out_dtype or args.compute_dtype)]
+
+
+def _for_each_element(scale: Tensor, dim: int, size: int) -> Tensor:
+    """Repeats the scales of blocks of 128. One that covers everything is left to broadcast."""
+    if scale.shape[dim] in (1, size):
+        return scale
+    return scale.repeat_interleave(CHUNK, dim).narrow(dim, 0, size)
+
+
+def column_scales(args: Fp8GemmArgs[Tensor]) -> Tensor:
+    """Returns b's, as [E, 1 or K / 128, N]."""
+    experts, _, columns = args.b.shape
+    return _for_each_element(args.b_scale, 2, columns).expand(experts, -1, columns)
+
+
+def fp8_grouped_mm(args: Fp8GemmArgs[Tensor]) -> list[Tensor]:
+    k_size = args.a.shape[1]
+    x = args.a.double() * _for_each_element(args.a_scale, 1, k_size)
+    w = args.b.double() * _for_each_element(column_scales(args), 1, k_size)
+    dtype = args.out_dtype or torch.bfloat16
+    out = x.new_zeros(len(x), w.shape[2], dtype=dtype)
+    for expert, rows in enumerate(group_slices(args.offs, len(x))):
+        out[rows] = x[rows] @ w[expert]
+    return [out]
 
 
 def ragged_outer(args: RaggedOuterArgs[Tensor]) -> list[Tensor]:

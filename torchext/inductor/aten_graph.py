@@ -14,6 +14,8 @@ from torchext.runtime.torch_private import enable_python_dispatcher
 aten = torch.ops.aten
 CONVERT = torch.ops.prims.convert_element_type.default
 RESHAPES = (aten.reshape.default, aten.view.default, aten._unsafe_view.default)
+_ALL_ROWS = 2**31 - 1  # an offset counts as at most the number of rows
+_SCALED_GEMMS = ("_scaled_mm", "_scaled_mm_v2", "_scaled_grouped_mm", "_scaled_grouped_mm_v2")
 
 
 def value(node: Any) -> Any:
@@ -24,6 +26,25 @@ def value(node: Any) -> Any:
 def only_user(node: fx.Node) -> fx.Node | None:
     user, *others = node.users or [None]
     return None if others or user is None or user.op != "call_function" else user
+
+
+def named_arguments(node: fx.Node) -> dict[str, Any]:
+    """Returns them by name. Some scaled ops take their scales in lists, which mostly have one."""
+    schema = torch_private.schema_of(node.target).arguments
+    found = dict(zip((argument.name for argument in schema), node.args, strict=False)) | node.kwargs
+    return {n: v[0] if isinstance(v, list | tuple) and len(v) == 1 else v for n, v in found.items()}
+
+
+def op_name(node: fx.Node) -> str:
+    is_call = node.op == "call_function"
+    return str(node.target).removeprefix("aten.").removesuffix(".default") if is_call else ""
+
+
+def is_scaled_gemm(node: fx.Node, scale_type: torch.dtype) -> bool:
+    if op_name(node) not in _SCALED_GEMMS:
+        return False
+    scales = (value(named_arguments(node)[name]) for name in ("scale_a", "scale_b"))
+    return all(getattr(scale, "dtype", None) == scale_type for scale in scales)
 
 
 def swap_to(node: fx.Node) -> Swap:
@@ -50,6 +71,27 @@ class Replacement:
         added.meta |= {"val": result, "eager_input_vals": (fake_args, fake_kwargs)}
         self.added.append(added)
         return added
+
+    def size(self, node: Any, dim: int) -> Any:
+        size = value(node).shape[dim]
+        return size if isinstance(size, int) else self.call(aten.sym_size.int, node, dim)
+
+    def one_group(self) -> fx.Node:
+        """Returns offsets that make a dense GEMM a grouped one. A graph fills them only once."""
+        device = value(self.node).device
+        for node in self.graph.find_nodes(op="call_function", target=aten.full.default):
+            if node.meta.get("ext_one_group") == device:
+                return node
+        offs = self.call(aten.full.default, [1], _ALL_ROWS, dtype=torch.int32, device=device)
+        offs.meta["ext_one_group"] = device
+        first = next(node for node in self.graph.nodes if node.op != "placeholder")
+        if first is not offs:
+            first.prepend(offs)
+        return offs
+
+    def abandon(self) -> None:
+        for node in reversed(self.added):
+            self.graph.erase_node(node)
 
     def finish(self, result: fx.Node) -> None:
         """Replaces the node, and erases what only it needed."""

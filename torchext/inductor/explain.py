@@ -53,7 +53,7 @@ class Report:
 
     def __str__(self) -> str:
         if not self.candidates:
-            return "No attention, integer GEMM or grouped GEMM reached the compiler."
+            return "No attention, quantised GEMM or grouped GEMM reached the compiler."
         rows = [list(_COLUMNS)]
         for each, times in collections.Counter(self.candidates).items():
             rows.append([_shortened(each.source), each.node, str(times), each.outcome()])

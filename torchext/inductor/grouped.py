@@ -7,7 +7,17 @@ from torch import fx
 
 from torchext.gemm.op import RAGGED_MATMUL, RAGGED_OUTER
 from torchext.inductor import workloads
-from torchext.inductor.aten_graph import RESHAPES, Replacement, aten, only_user, swap_to, value
+from torchext.inductor.aten_graph import (
+    RESHAPES,
+    Replacement,
+    aten,
+    is_scaled_gemm,
+    named_arguments,
+    only_user,
+    op_name,
+    swap_to,
+    value,
+)
 from torchext.inductor.decisions import (
     Declined,
     declining_what_ops_refuse,
@@ -19,23 +29,9 @@ from torchext.inductor.decisions import (
 from torchext.inductor.dynamo_graph import hint
 from torchext.inductor.settings import Settings
 from torchext.quant.formats import E8M0, MXFP8
-from torchext.runtime import torch_private
 
-_E8M0D = ("_scaled_mm", "_scaled_mm_v2", "_scaled_grouped_mm", "_scaled_grouped_mm_v2")
 # PyTorch's ScalingType.BlockWise1x32 and SwizzleType.SWIZZLE_32_4_4.
 _BLOCKS_OF_32, _SWIZZLED = 3, 1
-
-
-def _arguments(node: fx.Node) -> dict[str, Any]:
-    """Returns them by name. Some scaled ops take their scales in lists, which MX fills with one."""
-    schema = torch_private.schema_of(node.target).arguments
-    found = dict(zip((argument.name for argument in schema), node.args, strict=False)) | node.kwargs
-    return {n: v[0] if isinstance(v, list | tuple) and len(v) == 1 else v for n, v in found.items()}
-
-
-def _has_mx_scales(arguments: dict[str, Any]) -> bool:
-    scales = (value(arguments[name]) for name in ("scale_a", "scale_b"))
-    return all(getattr(scale, "dtype", None) == E8M0 for scale in scales)
 
 
 def _check_options(arguments: dict[str, Any]) -> None:
@@ -64,9 +60,7 @@ def _swap(node: fx.Node, arguments: dict[str, Any]) -> None:
     call, fast = replacement.call, arguments.get("use_fast_accum", False)
     with declining_what_ops_refuse():
         if offs is None and ranks == (2, 2):
-            rows = result.shape[0]
-            rows = rows if isinstance(rows, int) else call(aten.sym_size.int, a, 0)
-            offs = call(aten.full.default, [1], rows, dtype=torch.int32, device=result.device)
+            offs = replacement.one_group()
             b, bias = (
                 call(aten.unsqueeze.default, b, 0),
                 bias and call(aten.reshape.default, bias, [1, -1]),
@@ -109,18 +103,16 @@ def _defer_weight_gradients(graph: fx.Graph) -> None:
 
 def swap_grouped_gemms(graph: fx.Graph, settings: Settings) -> None:
     for node in list(graph.nodes):
-        name = str(node.target).removeprefix("aten.").removesuffix(".default")
-        if node.op != "call_function" or name not in (*_E8M0D, "_grouped_mm"):
+        if op_name(node) != "_grouped_mm" and not is_scaled_gemm(node, E8M0):
             continue
-        arguments = _arguments(node)
+        arguments = named_arguments(node)
         try:
-            if name not in _E8M0D or _has_mx_scales(arguments):
-                _check_options(arguments)
-                gpu = require_gpu(value(node).device, settings)
-                kind = cast(workloads.GemmNode, name.removesuffix("_v2"))
-                if gpu and workloads.has_baseline(kind, gpu.capability):
-                    require_a_win(gpu, settings, _workload(kind, arguments))
-                _swap(node, arguments)
+            _check_options(arguments)
+            gpu = require_gpu(value(node).device, settings)
+            kind = cast(workloads.GemmNode, op_name(node).removesuffix("_v2"))
+            if gpu and workloads.has_baseline(kind, gpu.capability):
+                require_a_win(gpu, settings, _workload(kind, arguments))
+            _swap(node, arguments)
         except Declined as reason:
             report_refusal(node, reason, settings)
     _defer_weight_gradients(graph)

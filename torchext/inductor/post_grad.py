@@ -10,9 +10,11 @@ from torch import fx
 
 import torchext
 from torchext.inductor import tuning
+from torchext.inductor.fp8 import swap_fp8_gemms
 from torchext.inductor.grouped import swap_grouped_gemms
 from torchext.inductor.integer import swap_integer_gemms
 from torchext.inductor.settings import Settings
+from torchext.inductor.weight_only import swap_weight_only_linears
 from torchext.runtime.device import Gpu
 from torchext.runtime.torch_private import custom_graph_pass
 
@@ -39,6 +41,8 @@ class PostGradPass(_ToldOfInference or custom_graph_pass.CustomGraphPass):  # ty
         for each in self.users:
             each(graph, **(context if context and isinstance(each, _ToldOfInference) else {}))
         swap_integer_gemms(graph, self.settings)
+        swap_weight_only_linears(graph, self.settings)
+        swap_fp8_gemms(graph, self.settings)
         swap_grouped_gemms(graph, self.settings)
 
     def uuid(self) -> Any:

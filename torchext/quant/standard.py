@@ -158,9 +158,13 @@ class _Fp8Block(StandardForm):
 
     def operands(self, w: QuantizedWeight) -> GemmOperands:
         scale = _repeated(w.scale.float(), _BLOCK, -2, w.data.shape[-2])
-        largest = scale.abs().amax(-1, keepdim=True)
-        words = (scale / largest).where(largest > 0, 0)
-        return GemmOperands(w.data, "fp8_block", words, largest[..., 0])
+        return GemmOperands(w.data, "fp8_block", *block_scale_words(scale))
+
+
+def block_scale_words(scale: Tensor) -> tuple[Tensor, Tensor]:
+    """Divides each row's scales by their largest, as the GEMMs need. Returns both."""
+    largest = scale.abs().amax(-1, keepdim=True)
+    return (scale / largest).where(largest > 0, 0), largest[..., 0]
 
 
 def pack_nibbles(codes: Tensor) -> Tensor:

@@ -177,3 +177,12 @@ def rename_fallback_call(results: Sequence[Any], name: str) -> None:
     """Has Inductor's code call `name` for the fallback op whose lowering gave these results."""
     (kernel,) = results[0].data.data.inputs
     kernel.python_kernel_name = name
+
+
+def int8_weight_only_operands(node: torch.fx.Node) -> Sequence[Any] | None:
+    """Returns x, the weights and their scales, for PyTorch's op or Inductor's stand-in for it."""
+    if node.target is torch.ops.aten._weight_int8pack_mm.default:
+        return node.args
+    if getattr(node.target, "__name__", "") == "woq_int8":
+        return [node.kwargs[name] for name in ("x", "weight", "scales")]
+    return None

@@ -25,7 +25,7 @@ class RowwiseScales(NamedTuple):
 
     row_factors: TensorMeta
     column_factors: TensorMeta
-    flags: TensorMeta
+    flags: TensorMeta | None = None
 
     @classmethod
     def add_to(cls, plan: Plan, groups: int, rows: int, columns: int) -> "RowwiseScales":

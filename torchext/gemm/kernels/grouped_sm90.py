@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Literal
 
-from torchext.gemm.examples import grouped_examples, training_example
+from torchext.gemm.examples import fp8_operands_example, grouped_examples, training_example
 from torchext.gemm.kernels.grouped import GroupedGemm
 from torchext.runtime.device import HOPPER
 from torchext.runtime.kernel import Config, Example
@@ -34,9 +34,10 @@ class GroupedGemmSm90(GroupedGemm):
 
 class RowwiseGemmSm90(GroupedGemmSm90):
     name = "ext_rowwise_gemm_sm90"
-    summary = "M-grouped and K-grouped FP8 GEMM with row-wise scales, for `fast=True`"
+    summary = "M-grouped and K-grouped FP8 GEMM with row-wise scales"
 
     @staticmethod
     def examples(sms: int) -> Iterator[Example]:
         yield training_example(is_k_grouped=False)
         yield training_example(is_k_grouped=True)
+        yield fp8_operands_example()
