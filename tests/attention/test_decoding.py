@@ -11,6 +11,8 @@ import torchext
 from tests.attention import catalogue
 from tests.attention.accuracy import assert_accurate, poison_free_memory, random_qkv
 from tests.attention.planning import empty_call, planned
+from torchext.attention.paged import padded
+from torchext.runtime import driver
 
 
 def attend(q, k, v, *args, **kwargs):
@@ -152,3 +154,32 @@ def test_pytorchs_paged_attention(device):
 
     mask = paged.convert_logical_block_mask(create_block_mask(recent, 2, None, 1, 384, device))
     assert_accurate(attend(q, *pools, paged.get_score_mod(decay), mask), q, k, v, decay, recent)
+
+
+STEPS_WITH_LENGTHS = {
+    "plain": ({}, True),
+    "a window": ({"causal": "bottom_right", "window": (100, 0)}, True),
+    "a mod of keys": ({"score_mod": lambda s, b, h, q, kv: s + (kv + h) % 3 * b}, True),
+    "a mod of queries": ({"score_mod": lambda s, b, h, q, kv: s + (kv > q + 5)}, False),
+    "the first key alone": ({"causal": "top_left"}, False),
+}
+
+
+@pytest.mark.parametrize("name", STEPS_WITH_LENGTHS)
+def test_a_large_padded_cache_takes_the_paged_schedule(kernel_device, name, monkeypatch):
+    monkeypatch.setattr(padded, "LEAST_CACHE_BYTES", 2**20)
+    options, is_scheduled = STEPS_WITH_LENGTHS[name]
+    given = torch.tensor([2**40, -3, 77, 1], device=kernel_device)
+    lengths, sinks = given.clamp(0, 1500), torch.randn(4).to(kernel_device)
+    q, k, v = random_qkv(kernel_device, 1, 1500, batch=4, heads=4, kv_heads=2)
+    beyond = (torch.arange(1500, device=kernel_device) >= lengths[:, None])[:, None, :, None]
+
+    def visible(b, h, q, kv):
+        first = lengths[b] - 101 if "window" in options else 0
+        return (kv >= first) & (kv < lengths[b]) & ((kv == 0) | (name != "the first key alone"))
+
+    options = options | {"sinks": sinks}
+    with driver.watching() as names:
+        results = attend(q, k.masked_fill(beyond, math.nan), v[:1], kv_lengths=given, **options)
+    assert ("ext_paged_attn_decode" in names) == is_scheduled
+    assert_accurate(results, q, k, v[:1], options.get("score_mod"), visible, sinks=sinks)

@@ -17,6 +17,7 @@ from torchext.attention.kernels.forward_sm80 import ForwardSm80
 from torchext.attention.kernels.forward_sm90 import ForwardSm90
 from torchext.attention.kernels.forward_sm100 import ForwardSm100
 from torchext.attention.kernels.wide_forward import WideForward
+from torchext.attention.paged import padded
 from torchext.runtime.kernel import choose_kernel, first_kernel
 from torchext.runtime.plan import Plan
 from torchext.runtime.runner import Outcome, Runner
@@ -40,6 +41,8 @@ def _plan(plan: Plan, args: AttentionArgs[TensorMeta], wanted: Wanted) -> Outcom
         return lambda args: _conformed(RUNNERS[wanted](copies.apply(args)), args, wanted)
     plan.gpu = limits.gpu_for_heads(plan.gpu, args.q.shape[3], args.v.shape[3])
     problem = ForwardProblem(plan, args, wanted)
+    if padded.gains_from_a_schedule(problem):
+        return functools.partial(_attend_by_schedule, wanted=wanted)
     if is_fp8 and not first_kernel(_KERNELS, plan.gpu, problem):
         return functools.partial(_attend_upcast, wanted=wanted)
     choose_kernel("flex_attn", _KERNELS, plan.gpu, problem).add_to(problem)
@@ -72,6 +75,10 @@ def _conformed(
 
 def _attend_without_values(args: AttentionArgs[Tensor], wanted: Wanted) -> list[Tensor]:
     return _conformed(RUNNERS[wanted](args.replace(v=operands.zero_values(args.v))), args, wanted)
+
+
+def _attend_by_schedule(args: AttentionArgs[Tensor], wanted: Wanted) -> list[Tensor]:
+    return _conformed(padded.attend(args)[: 1 if wanted == "out" else 2], args, wanted)
 
 
 def _attend_padded(args: AttentionArgs[Tensor], wanted: Wanted) -> list[Tensor]:
