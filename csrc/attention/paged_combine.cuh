@@ -26,17 +26,17 @@ struct PagedCombine {
         for (int row = tile.split * kWarps + threadIdx.x / 32; row < tile.rows;
              row += splits * kWarps)
           combine_row(p.results, tile, row);
-        continue;
-      }
-      for (int i = tile.split * kThreads + threadIdx.x; i < tile.rows * kVDim;
-           i += splits * kThreads) {
-        const int row = i / kVDim, column = i % kVDim;
-        const i64 first = tile.first_split(row);
-        const CombinedColumn whole = combine(splits, [&](int split) {
-          return CombinedColumn{p.results.stats[first + split],
-                                p.results.values[(first + split) * kVDim + column]};
-        });
-        p.results.store_whole(0, tile.head(row), tile.token(row), column, whole);
+      } else {
+        for (int i = tile.split * kThreads + threadIdx.x; i < tile.rows * kVDim;
+             i += splits * kThreads) {
+          const int row = i / kVDim, column = i % kVDim;
+          const i64 first = tile.first_split(row);
+          const CombinedColumn whole = combine(splits, [&](int split) {
+            return CombinedColumn{p.results.stats[first + split],
+                                  p.results.values[(first + split) * kVDim + column]};
+          });
+          p.results.store_whole(0, tile.head(row), tile.token(row), column, whole);
+        }
       }
     }
   }
