@@ -17,11 +17,14 @@ struct GroupedSchedule {
   Groups groups;
   int column_tiles, wgrad_rows;
   int most_in_small;  // groups up to this size come last, so that the CTAs end close together
+  u32 splits;         // of K; see split_k.cuh
   u32* counter;       // null for tiles to be dealt out in turn
   GroupFilter filter;
 
   EXT_DEVICE bool is_empty() const { return filter.takes_none(groups); }
 };
+
+constexpr int kOneForEachSplit = 0;  // as the Ctas below
 
 // For a whole warp. A group's rows are shared evenly among its tiles, in multiples of AlignN.
 // So many neighbouring CTAs get the same tiles, which then have to be dealt out in turn.
@@ -49,7 +52,7 @@ class GroupedTileScheduler {
   // Once for each tile. Doing it a little before next() hides its latency.
   EXT_DEVICE void claim() {
     if (!schedule_.counter) {
-      index_ += gridDim.x / Ctas;
+      index_ += gridDim.x / (Ctas == kOneForEachSplit ? schedule_.splits : Ctas);
     } else if (threadIdx.x % 32 == 0) {
       index_ = gridDim.x + atomicAdd(schedule_.counter, 1);
     }
@@ -84,7 +87,7 @@ class GroupedTileScheduler {
  private:
   const GroupedSchedule& schedule_;
   GroupCursor<Count> cursor_;
-  u32 index_ = blockIdx.x / Ctas;
+  u32 index_ = blockIdx.x / (Ctas == kOneForEachSplit ? schedule_.splits : Ctas);
 };
 
 }  // namespace ext

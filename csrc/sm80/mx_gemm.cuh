@@ -6,6 +6,7 @@
 #pragma once
 
 #include "gemm/mx_epilogue.cuh"
+#include "gemm/split_k.cuh"
 #include "sm80/mx_chunk.cuh"
 #include "sm80/tile.cuh"
 
@@ -24,6 +25,7 @@ struct MxGemm {
 
   using Weights = mx::WeightTile<Format, kRows, 1>;
   using Atom = Tile<kTokens, 64>;
+  using Split = SplitK<Config::kSplitK, 128>;
 
   // Strides count bytes.
   struct Params {
@@ -42,10 +44,10 @@ struct MxGemm {
   static_assert(sizeof(Shared) <= Config::kSharedBytes, "the launch has too little shared memory");
 
   static EXT_DEVICE void run(const Params& params) {
-    GroupedTileScheduler<kTokens, 16, kRows> schedule(params.problem.schedule);
+    GroupedTileScheduler<kTokens, 16, kRows, Split::kSharingCtas> schedule(params.problem.schedule);
     for (GroupedTile tile; (tile = schedule.next()).rows; schedule.claim()) {
       if (params.problem.is_tail(tile)) {
-        params.problem.store_zeros(tile, warp_row());
+        params.problem.store_zeros(Split::stored(tile, params.problem.schedule), warp_row());
       } else {
         multiply(params, dynamic_shared<Shared>(), tile);
       }
@@ -58,7 +60,8 @@ struct MxGemm {
   static EXT_DEVICE void load(const Params& params, Shared& shared, const GroupedTile& tile,
                               int chunk, u32 stage) {
     const Problem& problem = params.problem;
-    const int k_left = problem.k_size - 128 * chunk;
+    const int k_left = Split::k_size(problem) - 128 * chunk;
+    chunk += Split::first_step(problem);
     if (k_left > 0) {
       constexpr int kVectors = Weights::kRowBytes / 16, kApart = kThreads / kVectors;
       const int vector = threadIdx.x % kVectors, row = threadIdx.x / kVectors;
@@ -99,13 +102,13 @@ struct MxGemm {
     MxChunk<Format, kRows, 1, kFragments> weights(tile.column, warp_row());
     float acc[kFragments][kTokens / 2] = {};
 #pragma unroll 1
-    for (u32 chunk = 0; 128 * chunk < problem.k_size; ++chunk) {
+    for (u32 chunk = 0; 128 * chunk < Split::k_size(problem); ++chunk) {
       const u32 stage = chunk % kStages, ahead = chunk + kStages - 1;
       await_copies<kStages - 2>();
       __syncthreads();
       load(params, shared, tile, ahead, ahead % kStages);
       weights.convert(shared.weights[stage], shared.scales[stage], 0,
-                      problem.k_size / 32 - 4 * chunk, acc);
+                      Split::k_size(problem) / 32 - 4 * chunk, acc);
       const u32 tokens =
           shared_address(shared.tokens[stage]) + weights.token_offset(sizeof(Atom), true);
 #pragma unroll
@@ -118,7 +121,8 @@ struct MxGemm {
       }
     }
     __syncthreads();  // before the next tile's loads
-    problem.store(tile, warp_row(), acc, [&](int j) { return weights.row_factor(j); });
+    problem.store(Split::stored(tile, problem.schedule), warp_row(), acc,
+                  [&](int j) { return weights.row_factor(j); });
   }
 };
 

@@ -18,6 +18,7 @@
 #pragma once
 
 #include "gemm/grouped_epilogue.cuh"
+#include "gemm/split_k.cuh"
 #include "sm90/block_scales.cuh"
 #include "sm90/grouped_producer.cuh"
 
@@ -30,6 +31,9 @@ struct GroupedGemm {
   static constexpr int kRows = 128, kColumns = 256, kStages = 4, kWarps = 8;
   static constexpr bool kKGrouped = Config::kKGrouped, kFp8 = sizeof(typename Config::Element) == 1;
   static constexpr bool kIsCut = kKGrouped && !kFp8;
+  static constexpr int kStepK = kFp8 ? 128 : 64;
+
+  using Split = SplitK<Config::kSplitK, kStepK>;
 
   // K counts in 16-bit units. A transposed operand lies as swizzle atoms of 64 of K by 64 of the
   // other.
@@ -97,16 +101,17 @@ struct GroupedGemm {
 
   static EXT_DEVICE void load(const Params& params, Shared& shared) {
     produce_tiles</*LoadsDirectly=*/Scales::kActive>(
-        GroupedTileScheduler<kRows, 64, kColumns>(params.problem.schedule), shared.tile_pipeline,
-        shared.stage_pipeline,
+        GroupedTileScheduler<kRows, 64, kColumns, Split::kSharingCtas>(params.problem.schedule),
+        shared.tile_pipeline, shared.stage_pipeline,
         [&](const GroupedTile& tile) { return steps_of(params.problem, tile); },
         [&](const GroupedTile& tile, int step, u32 n) {
-          load_stage(params, shared, tile, step, n);
+          load_stage(params, shared, tile, Split::first_step(params.problem) + step, n);
         });
   }
 
   static EXT_DEVICE int steps_of(const Problem& problem, const GroupedTile& tile) {
-    return ceil_div(problem.k_size_of(tile), kFp8 ? 128 : 64);
+    if (Config::kSplitK && !problem.is_tail(tile)) return ceil_div(Split::k_size(problem), kStepK);
+    return ceil_div(problem.k_size_of(tile), kStepK);
   }
 
   static EXT_DEVICE void load_stage(const Params& params, Shared& shared, const GroupedTile& tile,
@@ -150,7 +155,7 @@ struct GroupedGemm {
           if (!problem.is_tail(tile))
             Scales::finish(params.scales, GroupedTile(tile), problem.columns, acc);
         }
-        problem.store(GroupedTile(tile), 16 * warp, 0, acc);
+        problem.store(Split::stored(tile, problem.schedule), 16 * warp, 0, acc);
       } else {
 #pragma unroll 1
         for (; n != end; ++n) {

@@ -23,6 +23,7 @@
 #pragma once
 
 #include "gemm/mx_epilogue.cuh"
+#include "gemm/split_k.cuh"
 #include "sm80/mx_chunk.cuh"
 #include "sm90/grouped_producer.cuh"
 #include "sm90/mx_rowwise_weights.cuh"
@@ -46,6 +47,7 @@ struct MxGemm {
   using Weights = mx::WeightTile<Format, kRows, kChunks>;
   using Scales = mx::ScalesOf<Format, kRows, kChunks>;
   using Atom = Tile<kTokens, 64>;
+  using Split = SplitK<Config::kSplitK, 128 * kChunks>;
 
   // Every map counts bytes. The tokens have one with boxes of kAlignN rows, and one of 4 x that.
   struct Params {
@@ -84,16 +86,16 @@ struct MxGemm {
   }
 
   static EXT_DEVICE int steps_of(const Problem& problem, const GroupedTile& tile) {
-    return problem.is_tail(tile) ? 0 : ceil_div(problem.k_size, 128 * kChunks);
+    return problem.is_tail(tile) ? 0 : ceil_div(Split::k_size(problem), 128 * kChunks);
   }
 
   static EXT_DEVICE void load(const Params& params, Shared& shared) {
     produce_tiles</*LoadsDirectly=*/true>(
-        GroupedTileScheduler<kTokens, kAlignN, kRows>(params.problem.schedule),
+        GroupedTileScheduler<kTokens, kAlignN, kRows, Split::kSharingCtas>(params.problem.schedule),
         shared.tile_pipeline, shared.stage_pipeline,
         [&](const GroupedTile& tile) { return steps_of(params.problem, tile); },
         [&](const GroupedTile& tile, int step, u32 n) {
-          load_stage(params, shared, tile, step * kChunks, n);
+          load_stage(params, shared, tile, (Split::first_step(params.problem) + step) * kChunks, n);
         });
   }
 
@@ -159,7 +161,8 @@ struct MxGemm {
         for (int i = warp; i / kTokenParts * 8 < rows; i += kPermuteWarps) {
           const Atom& first = shared.tokens[stage * kAtoms * kTokenParts + i % kTokenParts];
           mx::reorder_tokens<Format>(first.address(0, i / kTokenParts * 8),
-                                     kTokenParts * sizeof(Atom), 128 * step + 64 < problem.k_size);
+                                     kTokenParts * sizeof(Atom),
+                                     128 * step + 64 < Split::k_size(problem));
         }
         fence_async_proxy();
         shared.ordered[stage].arrive_as_warp();
@@ -189,6 +192,10 @@ struct MxGemm {
       }
     }
 
+    EXT_DEVICE GroupedTile stored(const GroupedTile& tile) const {
+      return Split::stored(tile, problem.schedule);
+    }
+
     EXT_DEVICE void await_stage() {
       if constexpr (Config::kReorders) {
         shared.ordered[n % kStages].wait(n / kStages & 1);
@@ -198,7 +205,11 @@ struct MxGemm {
     }
 
     EXT_DEVICE void pass_over(const GroupedTile& tile) {
-      problem.store_zeros(tile, warp_row);
+      if constexpr (Config::kSplitK) {
+        problem.store_zeros(stored(tile), warp_row);
+      } else {
+        problem.store_zeros(tile, warp_row);
+      }
 #pragma unroll 1
       for (const u32 end = n + __shfl_sync(kAllLanes, steps_of(problem, tile), 0); n != end; ++n) {
         await_stage();
@@ -230,7 +241,7 @@ struct MxGemm {
       sm80::MxChunk<Format, kRows, kChunks, kFragments> weights(tile.column, warp_row);
       float acc[kFragments][N / 2] = {};
       const u32 offset = weights.token_offset(kTokenParts * sizeof(Atom), false);
-      int blocks_left = problem.k_size / 32;
+      int blocks_left = Split::k_size(problem) / 32;
 #pragma unroll 1
       do {
         const u32 stage = shared.stage_pipeline.stage(n);
@@ -249,7 +260,7 @@ struct MxGemm {
         }
         shared.stage_pipeline.empty(n++).arrive_as_warp();
       } while ((blocks_left -= 4 * kChunks) > 0);
-      problem.store(GroupedTile(tile), warp_row, acc, [&](int j) { return weights.row_factor(j); });
+      problem.store(stored(tile), warp_row, acc, [&](int j) { return weights.row_factor(j); });
     }
 
     // A unit is half a chunk of one fragment. With kLag, each is converted while the one before
@@ -261,7 +272,7 @@ struct MxGemm {
       float acc[kFragments][N / 2] = {};
       u32 operands[1 + kLag][4][4];
       fence_operand(acc);
-      int blocks_left = problem.k_size / 32;
+      int blocks_left = Split::k_size(problem) / 32;
 #pragma unroll 1
       do {
         const u32 stage = shared.stage_pipeline.stage(n);
@@ -292,12 +303,13 @@ struct MxGemm {
         shared.stage_pipeline.empty(n++).arrive_as_warp();
       } while ((blocks_left -= 4) > 0);
       fence_operand(acc);
-      problem.store(GroupedTile(tile), warp_row, acc, [&](int j) { return weights.row_factor(j); });
+      problem.store(stored(tile), warp_row, acc, [&](int j) { return weights.row_factor(j); });
     }
 
     // A unit is a chunk of one fragment. While one warpgroup converts and adds, another multiplies.
     template <int N>
     EXT_DEVICE void multiply_rowwise(const GroupedTile& tile) {
+      static_assert(!Config::kFast || !Config::kSplitK);
       const mx::RowwiseWeights<Format, kRows, kChunks, kFragments> weights(
           tile.column, warp_row, problem.weight_factors + problem.padded_row(tile, 0));
       float acc[kFragments][N / 2] = {}, partial[N / 2];

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from torchext.gemm import block_scaled
 from torchext.gemm.grouped_args import RaggedMatmulArgs, ragged_matmul_results
+from torchext.gemm.kernels import split_k
 from torchext.gemm.kernels.fp8_sm90 import Fp8GemmSm90
 from torchext.gemm.kernels.grouped import Epilogue, GroupedGemm, GroupedProblem, RowwiseScales
 from torchext.gemm.kernels.grouped_sm80 import GroupedGemmSm80
@@ -134,7 +135,13 @@ def _add_mx_weights_gemm(plan: Plan, problem: MxProblem) -> None:
         tokens = _add_dequantize(plan, problem, groups, reorders=tile.needs_reordered_tokens)
     elif tokens.dtype == torch.float16:
         tokens = SplitHiLo.add_to(plan, tokens)
-    plan.launch(kernel(problem, tile, tokens=tokens, epilogue=problem.epilogue, filter=groups))
+    splits = 1
+    if groups is EVERY_GROUP:
+        splits = split_k.choose_splits(
+            problem, tile_tokens=tile.tokens, tile_columns=tile.rows, ctas_per_sm=tile.ctas_per_sm
+        )
+    with split_k.summing(plan, problem, splits) as epilogue:
+        plan.launch(kernel(problem, tile, tokens, epilogue, filter=groups, splits=splits))
 
 
 def _dequantizes_weights_first(problem: MxProblem) -> bool:

@@ -30,7 +30,7 @@ def multiply(device, x, weight, sizes, bias=None, **options):
     options |= {"bias": None if bias is None else bias.to(device), "quantize_x": True}
     with driver.watching() as names:
         out = ops.ragged_matmul(x.to(device), data.mT, offsets(sizes, device), **scales, **options)
-    assert names == ["ext_fp8_quantize_blocks", "ext_fp8_gemm_sm90"]
+    assert names[:2] == ["ext_fp8_quantize_blocks", "ext_fp8_gemm_sm90"]
     return out.cpu()
 
 

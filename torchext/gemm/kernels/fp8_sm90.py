@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from torchext.gemm.examples import fp8_tokens_example
+from torchext.gemm.kernels import split_k
 from torchext.gemm.kernels.grouped import GroupedProblem
 from torchext.gemm.kernels.grouped_sm90 import GroupedGemmSm90
 from torchext.gemm.kernels.mx import MxProblem
@@ -83,9 +84,17 @@ class Fp8GemmSm90(GroupedGemmSm90):
     def add_to(cls, plan: Plan, problem: MxProblem) -> None:
         args = problem.args
         tokens = QuantizeFp8Blocks.add_to(plan, args.x)
-        gemm = GroupedProblem("ragged_matmul", tokens.data, args.w, args.offs, problem.epilogue)
         weight_scales = args.w_scale if problem.weight_format.scale_words else None
-        plan.launch(cls(plan.gpu, gemm, tokens.scales, weight_scales, row_scales=args.row_scale))
+        splits = split_k.choose_splits(
+            problem, tile_tokens=cls.tile_rows, tile_columns=cls.tile_columns, ctas_per_sm=1
+        )
+        with split_k.summing(plan, problem, splits) as epilogue:
+            gemm = GroupedProblem(
+                "ragged_matmul", tokens.data, args.w, args.offs, epilogue, splits=splits
+            )
+            plan.launch(
+                cls(plan.gpu, gemm, tokens.scales, weight_scales, row_scales=args.row_scale)
+            )
 
     def config(self) -> Config:
         present = ", ".join(

@@ -56,6 +56,7 @@ class Schedule:
     is_dynamic: bool  # CTAs claim their tiles from a counter
     filter: GroupFilter = EVERY_GROUP
     wgrad_rows: int | None = None  # of each group's result, if the groups divide K
+    splits: int = 1  # of K, by so many neighbouring CTAs, which need their tiles dealt out in turn
     keeps_order: bool = False  # or else a dynamic schedule leaves the small groups until last
 
     @property
@@ -67,6 +68,9 @@ class Schedule:
             m_tiles = groups * ceil_div(self.wgrad_rows, self.tile_rows)
         return m_tiles * self.column_tiles
 
+    def ctas(self, resident: int) -> int:
+        return minimum(self.max_tiles, resident // self.splits) * self.splits
+
     def params(self) -> Struct:
         check_sizes(
             self.op, {"the number of rows": self.rows, "the number of tiles": self.max_tiles}
@@ -77,6 +81,7 @@ class Schedule:
             "column_tiles": self.column_tiles,
             "wgrad_rows": self.wgrad_rows or 0,
             "most_in_small": self.rows // self.offs.shape[0] if reorders else 0,
+            "splits": self.splits,
             "counter": WORK_COUNTER if self.is_dynamic else None,
             "filter": self.filter.params(),
         }
@@ -124,6 +129,7 @@ class GroupedProblem(NamedTuple):
     epilogue: Epilogue
     filter: GroupFilter = EVERY_GROUP
     unpadded_k: int | None = None  # if the operands pad each group of K
+    splits: int = 1  # of K, on Hopper
 
 
 @dataclass
@@ -151,7 +157,8 @@ class GroupedGemm(Kernel):
             rows=k if self.is_k_grouped else m,
             tile_rows=self.tile_rows,
             column_tiles=ceil_div(b.shape[-1], self.tile_columns),
-            is_dynamic=self.is_dynamic,
+            is_dynamic=self.is_dynamic and problem.splits == 1,
+            splits=problem.splits,
             filter=problem.filter,
             wgrad_rows=m if self.is_k_grouped else None,
         )
@@ -223,4 +230,4 @@ class GroupedGemm(Kernel):
 
     def grid(self) -> Grid:
         resident = self.gpu.sms * (self.gpu.shared_bytes // self.shared_bytes)
-        return Grid(minimum(self.schedule.max_tiles, resident), self.threads, self.shared_bytes)
+        return Grid(self.schedule.ctas(resident), self.threads, self.shared_bytes)

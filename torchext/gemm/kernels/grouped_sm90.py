@@ -22,7 +22,10 @@ class GroupedGemmSm90(GroupedGemm):
         return self.tensor_map(name, operand, box_rows=64)
 
     def config(self) -> Config:
-        return super().config() | {"BlockScales": "sm90::NoBlockScales"}
+        return super().config() | {
+            "BlockScales": "sm90::NoBlockScales",
+            "kSplitK": self.problem.splits > 1,
+        }
 
     def params(self) -> Struct:
         return super().params() | {"scales": {}}

@@ -15,7 +15,7 @@ from torchext.quant.swizzle import TILE_BYTES
 from torchext.runtime.device import Gpu
 from torchext.runtime.kernel import Config, Grid, Kernel
 from torchext.runtime.params import Struct
-from torchext.runtime.sizes import ceil_div, minimum, round_up
+from torchext.runtime.sizes import ceil_div, round_up
 from torchext.runtime.tensor_meta import TensorMeta
 
 # Mean rows of a group. Memory is the limit up to the first, and arithmetic from the second on.
@@ -94,6 +94,7 @@ class MxGemm(Kernel):
     tokens: TensorMeta  # [M, K] or [2, M, K]
     epilogue: Epilogue
     filter: GroupFilter
+    splits: int = 1  # of K
 
     def __post_init__(self) -> None:
         self.tokens = self.tokens.batched()
@@ -111,7 +112,8 @@ class MxGemm(Kernel):
             rows=self.problem.rows,
             tile_rows=self.tile.tokens,
             column_tiles=ceil_div(self.problem.columns, self.tile.rows),
-            is_dynamic=self.is_dynamic,
+            is_dynamic=self.is_dynamic and self.splits == 1,
+            splits=self.splits,
             filter=self.filter,
         )
 
@@ -125,6 +127,7 @@ class MxGemm(Kernel):
             **self.tile.config,
             "Format": self.problem.weight_format.element,
             "kTokens": self.tile.tokens,
+            "kSplitK": self.splits > 1,
             "kTokenParts": self.problem.token_parts,
             "kFast": self.epilogue.rowwise is not None,
             "kRowScale": self.problem.args.row_scale is not None,
@@ -145,5 +148,5 @@ class MxGemm(Kernel):
 
     def grid(self) -> Grid:
         tile = self.tile
-        ctas = minimum(self.schedule.max_tiles, tile.ctas_per_sm * self.problem.gpu.sms)
+        ctas = self.schedule.ctas(resident=tile.ctas_per_sm * self.problem.gpu.sms)
         return Grid(ctas, tile.threads, tile.shared_bytes, ctas_per_sm=tile.ctas_per_sm)

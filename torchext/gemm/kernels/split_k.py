@@ -1,0 +1,80 @@
+"""Splits K where a dense GEMM has too few tiles to fill the GPU, and sums the parts."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+from torchext.gemm.examples import ragged_example
+from torchext.gemm.kernels.grouped import Epilogue
+from torchext.gemm.kernels.mx import MxProblem
+from torchext.runtime.kernel import Config, Example, Grid, Kernel
+from torchext.runtime.params import I64, Struct
+from torchext.runtime.plan import Plan
+from torchext.runtime.sizes import ceil_div, maximum, minimum
+from torchext.runtime.tensor_meta import TensorMeta
+
+_MOST_SPLITS = 16
+# A shorter part would not repay the sum's launch, or the filling of its own pipeline.
+_LEAST_K, _LEAST_WEIGHTS = 512, 2**16
+_THREADS = 256
+
+
+def choose_splits(
+    problem: MxProblem, *, tile_tokens: int, tile_columns: int, ctas_per_sm: int
+) -> int:
+    """Takes the most that run at once. With several groups, the host does not know the tiles."""
+    if problem.experts > 1:
+        return 1
+    tiles = ceil_div(problem.rows, tile_tokens) * ceil_div(problem.columns, tile_columns)
+    most_for_k = problem.args.k_size // max(_LEAST_K, _LEAST_WEIGHTS // tile_columns)
+    most_for_gpu = ctas_per_sm * problem.gpu.sms // tiles
+    return maximum(minimum(_MOST_SPLITS, most_for_k, most_for_gpu), 1)
+
+
+@dataclass
+class SumKSplits(Kernel):
+    name = "ext_sum_k_splits"
+    summary = "Sums the parts of a quantised linear layer that has few tiles"
+    header, struct = "gemm/sum_k_splits.cuh", "SumKSplits"
+
+    problem: MxProblem
+    splits: int
+    parts: TensorMeta
+
+    def config(self) -> Config:
+        return self.problem.epilogue.config()
+
+    def params(self) -> Struct:
+        problem, bias = self.problem, self.problem.epilogue.bias
+        return {
+            "parts": self.parts,
+            "end": problem.args.offs,
+            "bias": bias,
+            "bias_stride": I64(bias.broadcast_strides[1] if bias else 0),
+            "out": problem.epilogue.out,
+            "swiglu": problem.epilogue.params()["swiglu"],
+            "rows": problem.rows,
+            "columns": problem.columns,
+            "splits": self.splits,
+        }
+
+    def grid(self) -> Grid:
+        rows, width = self.problem.epilogue.out.shape
+        return Grid(ctas=ceil_div(rows * width, _THREADS), threads=_THREADS)
+
+    @staticmethod
+    def examples(sms: int) -> Iterator[Example]:
+        yield ragged_example("one tile", sizes=[3], w="mxfp4", columns=60, k_size=2400)
+
+
+@contextlib.contextmanager
+def summing(plan: Plan, problem: MxProblem, splits: int) -> Iterator[Epilogue]:
+    """Gives the epilogue for a GEMM of so many splits, and then adds their sum to the plan."""
+    if splits == 1:
+        yield problem.epilogue
+        return
+    parts = plan.workspace((splits * problem.rows, problem.columns), torch.float32)
+    yield Epilogue(parts)
+    plan.launch(SumKSplits(problem, splits, parts))
