@@ -20,6 +20,10 @@ from tests.attention.accuracy import (
     trainable,
 )
 from tests.inductor.swapping import Swapped
+from tests.sim import simulate
+from torchext.inductor import decisions
+from torchext.inductor.attention import swap_attention
+from torchext.inductor.settings import Settings
 from torchext.runtime.device import BLACKWELL
 
 sdpa = F.scaled_dot_product_attention
@@ -290,3 +294,26 @@ def test_without_force(device, sizes, reason):
     attend = torch.compile(lambda *t: sdpa(*t), backend="ext", options={"ext.strict": True})
     with pytest.raises(Exception, match=reason):
         attend(*random_qkv(device, 1, **sizes))
+
+
+@pytest.mark.parametrize(
+    ("shape", "trains", "is_swapped"),
+    [
+        ((16, 2, 202, 256), True, False),
+        ((16, 2, 202, 256), False, True),
+        ((16, 2, 202, 192), True, True),
+        ((61, 32, 116, 256), True, True),
+        ((3, 6, 711, 256), True, True),
+    ],
+    ids=str,
+)
+@pytest.mark.one_in(2)
+def test_a_brief_backward_of_three_passes_is_declined(shape, trains, is_swapped):
+    def backend(module, example_inputs):
+        swap_attention(module, Settings(strict=True))
+        return lambda *inputs: (None,)
+
+    q = torch.empty(shape, dtype=torch.bfloat16, requires_grad=trains)
+    with simulate("sm90", sms=132), decisions.listening() as made:
+        torch.compile(lambda q: sdpa(q, q, q, is_causal=True), backend=backend, dynamic=False)(q)
+    assert [isinstance(each.outcome, decisions.Swap) for each in made] == [is_swapped]
