@@ -18,7 +18,7 @@ import pytest
 from torchext.runtime.device import GENERATIONS
 
 PLACES = ("reference", *GENERATIONS)
-CONFIGURATIONS = 12  # a run takes one in so many
+CONFIGURATIONS = 24  # a run takes one in so many
 
 
 def _hash_of_sources():

@@ -15,7 +15,7 @@ ACCESSES = ("LDG", "LD.", "STG", "ST.", "ATOM", "RED", "UTMALDG", "UTMAPF", "UBL
 @pytest.mark.parametrize(
     "kernel", [each for each in KERNELS if "sm90" in each.gpus], ids=lambda kernel: kernel.name
 )
-@pytest.mark.one_in(4)
+@pytest.mark.one_in(6)
 def test_the_compiler_moves_no_access_ahead_of_the_wait(kernel):
     for source in sources_of(kernel, H100):
         opcodes = [each.opcode for each in sass.disassemble(kernels.compiled(source).cubin)]

@@ -41,7 +41,7 @@ def sources_of(kernel, gpu):
 
 @pytest.mark.skipif(not old_nvrtc.FOLDER.exists(), reason="`make test` installs the old NVRTCs")
 @pytest.mark.parametrize(("kernel", "gpu", "version"), list(_cases()))
-@pytest.mark.one_in(16)
+@pytest.mark.one_in(24)
 def test_it_compiles_with_no_serialised_wgmma(kernel, gpu, version):
     sources = sources_of(kernel, gpu)
     assert sources

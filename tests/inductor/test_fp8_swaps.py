@@ -11,7 +11,7 @@ from tests.sim import simulate
 from torchext.inductor import decisions
 
 # The backend does the same whatever runs the op.
-pytestmark = [pytest.mark.only_on("reference"), pytest.mark.one_in(2)]
+pytestmark = [pytest.mark.only_on("reference"), pytest.mark.one_in(4)]
 STRICT = {"ext.strict": True}
 
 

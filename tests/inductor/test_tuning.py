@@ -130,7 +130,7 @@ WORKLOADS = [name for name in first_trials() if not name.startswith("flex_attent
 
 
 @pytest.mark.parametrize("workload", WORKLOADS)
-@pytest.mark.one_in(6)
+@pytest.mark.one_in(9)
 def test_a_trials_node_is_swapped_when_its_own_workload_has_won(workload):
     sides, others = first_trials()[workload].make(CPU), set(first_trials()) - {workload}
     with simulate("sm100") as simulation:

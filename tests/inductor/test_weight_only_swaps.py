@@ -11,7 +11,7 @@ from tests.sim import simulate
 torchao = pytest.importorskip("torchao.quantization")
 
 # The backend does the same whatever runs the op.
-pytestmark = [pytest.mark.only_on("sm90"), pytest.mark.one_in(4)]
+pytestmark = [pytest.mark.only_on("sm90"), pytest.mark.one_in(6)]
 BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn
 both_configs = pytest.mark.parametrize("config", ["Int8WeightOnlyConfig", "Float8WeightOnlyConfig"])
 

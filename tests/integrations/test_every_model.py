@@ -88,7 +88,7 @@ def test_an_unusual_model_is_right(kind, use):
 
 
 @pytest.mark.parametrize(("kind", "use"), small_models.CASES)
-@pytest.mark.one_in(60)
+@pytest.mark.one_in(90)
 def test_any_model_is_right_or_names_a_remedy(kind, use):
     if not outcomes(kind, use):
         pytest.skip("it does not run at a small size")

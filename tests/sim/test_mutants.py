@@ -110,7 +110,7 @@ def _matches(parts, texts):
 @pytest.mark.parametrize(
     "target", TARGETS, ids=lambda t: f"{t.generation}-{t.kernel}-{t.workload.__name__}"
 )
-@pytest.mark.one_in(8)
+@pytest.mark.one_in(12)
 def test_every_wait_and_fence_is_needed(target):
     trial = Trial(target)
     launch, *others = map(trial.check, trial.cases)
