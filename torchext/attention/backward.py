@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from torchext.attention import limits, operands, reference_backward
+from torchext.attention import batch_slices, limits, operands, reference_backward
 from torchext.attention.args import BackwardArgs, backward_results
 from torchext.attention.checks import check_backward
 from torchext.attention.kernels.backward import BackwardKernel, BackwardProblem
@@ -112,7 +112,11 @@ def _differentiate_and_finish(args: BackwardArgs[Tensor], deterministic: bool) -
     if args.v.shape[3] == 0:
         v, out = map(operands.zero_values, (args.v, args.out))
         launched = args.replace(v=v, out=out, d_out=out)
-    gradients = list(LAUNCH_RUNNERS[deterministic](launched))
+    run, shared = LAUNCH_RUNNERS[deterministic], [len(t) < len(args.q) for t in (args.k, args.v)]
+    keeps_each_entry = any(shared) and (deterministic or not all(shared))
+    gradients = list(
+        batch_slices.differentiate(launched, run) if keeps_each_entry else run(launched)
+    )
     if args.sinks is not None:
         gradients[-1] = reference_backward.sink_gradient(args.sinks, args.lse, gradients[-1])
     return operands.conformed(gradients, backward_results(args.described()))

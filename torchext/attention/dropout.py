@@ -13,6 +13,7 @@ from torchext.runtime.args import OpArgs
 from torchext.runtime.op import define_composite
 
 _WORD = 2**32 - 1
+_FIRST_FACTOR, _SECOND_FACTOR = 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
 
 
 @contextlib.contextmanager
@@ -60,12 +61,30 @@ def keep_scale(probability: float) -> float:
     return 0.0 if probability == 1 else 1 / (1 - probability)
 
 
-def _mix(x: Tensor) -> Tensor:
-    def fold(x: Tensor, bits: int) -> Tensor:
-        return x ^ (x >> bits) & (2 ** (64 - bits) - 1)
+def _fold(x: Tensor, bits: int) -> Tensor:
+    return x ^ (x >> bits) & (2 ** (64 - bits) - 1)
 
-    x = fold(x, 30) * (0xBF58476D1CE4E5B9 - 2**64)
-    return fold(fold(x, 27) * (0x94D049BB133111EB - 2**64), 31)
+
+def _times(x: Tensor, factor: int) -> Tensor:
+    """Multiplies modulo 2**64."""
+    return x * (factor - 2**64 if factor >= 2**63 else factor)
+
+
+def _mix(x: Tensor) -> Tensor:
+    return _fold(_times(_fold(_times(_fold(x, 30), _FIRST_FACTOR), 27), _SECOND_FACTOR), 31)
+
+
+def _unmix(x: Tensor) -> Tensor:
+    def unfold(x: Tensor, bits: int) -> Tensor:
+        return _fold(_fold(x, bits), 2 * bits)
+
+    x = unfold(_times(unfold(x, 31), pow(_SECOND_FACTOR, -1, 2**64)), 27)
+    return unfold(_times(x, pow(_FIRST_FACTOR, -1, 2**64)), 30)
+
+
+def seed_of_later_heads(seed: Tensor, heads: int) -> Tensor:
+    """Returns the seed whose masks are those of `seed` after so many of a batch's heads."""
+    return _unmix(_mix(seed) + heads)
 
 
 def factors(seed: Tensor, probability: float, heads: int, at: dict[str, Tensor]) -> Tensor:
