@@ -4,6 +4,8 @@ Calls are replayed as CUDA graphs, and our times include making the schedule.
 """
 
 import functools
+import math
+import random
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +19,7 @@ from harness import (
     random_qkv,
     replayed,
     report,
+    summarise,
 )
 
 import torchext
@@ -35,6 +38,8 @@ class Batch(NamedTuple):
     page_size: int = 16
     cache_type: torch.dtype = torch.bfloat16
     heads: int = 32
+    kv_heads: int = 8
+    dim: int = 128
     is_mla: bool = False
 
 
@@ -47,7 +52,7 @@ def operands(batch: Batch) -> PagedArgs[Any]:
     counts = -(-lengths // batch.page_size)
     pages = torch.randperm(int(counts.sum())).split(counts.tolist())
     table = torch.nn.utils.rnn.pad_sequence(list(pages), batch_first=True)
-    kv_heads, dim = (1, 576) if batch.is_mla else (8, 128)
+    kv_heads, dim = (1, 576) if batch.is_mla else (batch.kv_heads, batch.dim)
     shape = int(counts.sum()), batch.page_size, kv_heads, dim
     k, v = (torch.randn(shape, device="cuda").to(batch.cache_type) for _ in "kv")
     offsets = F.pad(q_lengths.cumsum(0), (1, 0)).int().cuda()
@@ -61,8 +66,8 @@ def operands(batch: Batch) -> PagedArgs[Any]:
     )
 
 
-def measure(label: str, batch: Batch) -> None:
-    """Prints calls a second, and our shares of the floor's speed."""
+def measure(label: str, batch: Batch, is_brief: bool = False) -> list[float]:
+    """Prints calls a second. Returns our shares of the floor's speed."""
     args = operands(batch)
     ours = functools.partial(torchext.paged_attention, *list(args)[:6])
     calls = {"ours": ours, "invariant": functools.partial(ours, batch_invariant=True)}
@@ -70,15 +75,20 @@ def measure(label: str, batch: Batch) -> None:
     for name, call in calls.items():
         check(f"{label}: {name}", call(), expected)
     floor = only_reading(args.k if batch.is_mla else torch.cat([args.k, args.v]))
-    report(label, 1000, {name: replayed(c) for name, c in {"floor": floor, **calls}.items()})
+    graphs = {name: replayed(call) for name, call in {"floor": floor, **calls}.items()}
+    return report(label, 1000, graphs, is_brief)
 
 
 def decoding() -> None:
-    measure("1 x 32768", Batch(1, 32768))
-    measure("64 x 4096", Batch(64, 4096))
-    measure("256 x 512", Batch(256, 512))
-    measure("64 x 4096, pages of 1", Batch(64, 4096, page_size=1))
-    measure("64 x 4096, 4 queries", Batch(64, 4096, queries=4))
+    rows = [
+        measure("1 x 32768", Batch(1, 32768)),
+        measure("64 x 4096", Batch(64, 4096)),
+        measure("256 x 512", Batch(256, 512)),
+        measure("64 x 4096, pages of 1", Batch(64, 4096, page_size=1)),
+        measure("64 x 4096, 4 queries", Batch(64, 4096, queries=4)),
+    ]
+    summarise("bf16 decoding", [ours for ours, _ in rows])
+    summarise("invariant over the default", [invariant / ours for ours, invariant in rows])
     measure("64 x 4096, FP8", Batch(64, 4096, cache_type=FP8))
 
 
@@ -105,6 +115,28 @@ def top_k() -> None:
     report(f"{PREFILL} tokens, 128 heads", gigaflops, {"ours": replayed(ours)})
 
 
+def sweep() -> None:
+    """Seeded random batches of decoding steps, with 32 MiB to 2 GiB of keys and values."""
+    draw, shares = random.Random(0), list[float]()
+    while len(shares) < 24:
+        kv_heads = draw.choice([1, 2, 4, 8, 8, 32])
+        batch = Batch(
+            sequences=round(math.exp(draw.uniform(0, math.log(2000)))),
+            mean_length=round(math.exp(draw.uniform(math.log(64), math.log(100_000)))),
+            queries=draw.choice([1, 1, 1, 2]),
+            page_size=draw.choice([1, 16, 16, 64, 256]),
+            heads=kv_heads * draw.choice([1, 4, 7, 8]),
+            kv_heads=kv_heads,
+            dim=draw.choice([64, 128, 128, 256]),
+        )
+        if 2**25 <= 4 * batch.sequences * batch.mean_length * kv_heads * batch.dim <= 2**31:
+            sizes = (
+                f"{batch.sequences} x {batch.mean_length}, {batch.heads}/{kv_heads}, {batch.dim}"
+            )
+            shares.append(measure(sizes, batch, is_brief=True)[0])
+    summarise("random batches", shares)
+
+
 def host_time() -> None:
     """Microseconds. Lengths lie on the device, so new ones cost the host nothing."""
     args, qkv = operands(Batch(2, 64)), random_qkv(2, 32, 8, length=16, dim=128)
@@ -116,4 +148,4 @@ def host_time() -> None:
 
 
 if __name__ == "__main__":
-    main([decoding, prefill, mla, top_k, host_time])
+    main([decoding, prefill, mla, top_k, sweep, host_time])

@@ -54,12 +54,13 @@ class Engine:
     def forward(self) -> Tensor:
         """Returns the logits of each sequence's last token."""
         step = self.inputs
-        return self.model(
-            step["tokens"][None],
-            position_ids=step["positions"][None],
-            logits_to_keep=(step["offsets"][1:] - 1).clamp(min=0),
-            use_cache=False,
-        ).logits[0]
+        with torchext.shared_schedule():
+            return self.model(
+                step["tokens"][None],
+                position_ids=step["positions"][None],
+                logits_to_keep=(step["offsets"][1:] - 1).clamp(min=0),
+                use_cache=False,
+            ).logits[0]
 
     def run_step(self) -> Tensor:
         if self.model.device.type != "cuda":

@@ -7,6 +7,7 @@ from torchext.attention.api import flex_attention
 from torchext.attention.block_mask import create_block_mask
 from torchext.attention.merge import merge_attention
 from torchext.attention.paged.api import append_kv, paged_attention
+from torchext.attention.paged.sharing import shared_schedule
 from torchext.attention.varlen import varlen_attention
 from torchext.gemm.api import mx_grouped_mm
 from torchext.gemm.quantized_linear import QuantizedLinear
@@ -41,6 +42,7 @@ __all__ = [
     "paged_attention",
     "patch_inductor",
     "quantize",
+    "shared_schedule",
     "varlen_attention",
 ]
 

@@ -11,7 +11,7 @@ template <class Config>
 struct PagedSplitParams {
   RowInput q, k, v;
   SplitResults<Config> results;
-  TileTable table;
+  SplitTable table;
   u32* counter;
   typename Config::Pages pages;
   const typename Config::Index* indices;  // with kTopK: [tokens, top_k]
@@ -28,6 +28,7 @@ struct KeyList {
 
   Sequence<Config> sequence;
   int batch, token, begin, end, last_position;
+  int first_place, end_place;  // of the tile's split, which may be empty
 
   EXT_DEVICE KeyList(const Params& p, const SplitTile<Config>& tile)
       : sequence(p.results.extras.sequence(p.results.sizes, 0)),
@@ -36,14 +37,14 @@ struct KeyList {
         last_position(tile.position(Config::kTileRows - 1)) {
     sequence.length = tile.entry.keys.length;
     begin = sequence.begin_for(tile.position(0)), end = sequence.end_for(last_position);
-  }
-
-  template <int Keys>
-  EXT_DEVICE int first_block() const {
-    return Config::kTopK ? 0 : u32(begin) / Keys;
-  }
-  EXT_DEVICE int places(const Params& p) const {
-    return Config::kTopK && end > 0 ? p.top_k : max(end, 0);
+    const u32 places = Config::kTopK && end > 0 ? p.top_k : max(end, 0);
+    const auto place_of = [&](u32 block) {
+      const u32 first = Config::kTopK ? 0 : u32(begin) / Config::kBlockKeys;
+      return int(min(u64(first + block) * Config::kBlockKeys, u64(places)));
+    };
+    const SplitEntry& entry = tile.entry;
+    first_place = place_of(entry.first_block);
+    end_place = entry.split + 1 < entry.splits ? place_of(entry.end_block) : places;
   }
 
   // Negative for none.
@@ -61,15 +62,15 @@ struct KeyList {
 
   // Applies the mods, and masks what a row does not see. key_of(place) is as `key_at`.
   template <int Keys, class KeyOf>
-  EXT_DEVICE void modify(const Params& p, const sm80::DecodeRow<Config> (&rows)[2], int first_place,
+  EXT_DEVICE void modify(const Params& p, const sm80::DecodeRow<Config> (&rows)[2], int place,
                          KeyOf key_of, Fragment<Keys>& scores) const {
     using Scores = Fragment<Keys>;
-    const bool is_cut = Config::kTopK || first_place + Keys > sequence.end_for(rows[0].q) ||
-                        first_place < sequence.begin_for(last_position);
+    const bool is_cut = Config::kTopK || place + Keys > sequence.end_for(rows[0].q) ||
+                        place < sequence.begin_for(last_position);
     if (!Config::ScoreMod::kActive && !Config::MaskMod::kActive && !is_cut) return;
     scores.for_each([&](float& score, int r, int i) {
       const int q = rows[r].q;
-      const int key = key_of(first_place + Scores::first_column() + Scores::column_offset(i));
+      const int key = key_of(place + Scores::first_column() + Scores::column_offset(i));
       const int kv = max(key, 0);
       score = rows[r].score_mod.apply(p.mod_args, score, q, kv);
       score = rows[r].mask_mod.apply(p.mod_args, score, q, kv);

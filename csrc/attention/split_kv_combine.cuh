@@ -37,28 +37,29 @@ struct SplitResults {
   float* values;      // [batch, heads, q_len, splits, dim]
   int splits;
 
-  EXT_DEVICE void store_whole(int batch, int head, int q, int column,
-                              CombinedColumn combined) const {
-    float largest = combined.stats.largest, factor = 1.f;
-    float lse =
-        largest == infinity() ? largest : fmaf(fast_log2(combined.stats.sum), kLn2, largest);
+  // Returns the factor for the row's normalised values.
+  EXT_DEVICE float finish_row(int batch, int head, int q, SplitStats whole, bool stores) const {
+    float largest = whole.largest, factor = 1.f;
+    float lse = largest == infinity() ? largest : fmaf(fast_log2(whole.sum), kLn2, largest);
     extras.finish_row(sizes, batch, head, factor, lse, largest);
-    output.out.row(batch, head, q)[column] = Config::Element::pack(combined.value * factor, 0.f);
     const i64 row = (i64(batch) * sizes.heads + head) * sizes.q_len + q;
-    if (column == 0 && output.lse) output.lse[row] = lse;
-    if (column == 0 && output.max_scores) output.max_scores[row] = largest;
+    if (stores && output.lse) output.lse[row] = lse;
+    if (stores && output.max_scores) output.max_scores[row] = largest;
+    return factor;
   }
 
-  EXT_DEVICE void store_split(i64 at, int column, CombinedColumn combined) const {
-    values[at * Config::kVDim + column] = combined.value;
-    if (column == 0) stats[at] = combined.stats;
+  EXT_DEVICE void store_whole(int batch, int head, int q, int column,
+                              CombinedColumn combined) const {
+    const float factor = finish_row(batch, head, q, combined.stats, column == 0);
+    output.out.row(batch, head, q)[column] = Config::Element::pack(combined.value * factor, 0.f);
   }
 
   EXT_DEVICE void store(int batch, int head, int q, int column, int split,
                         CombinedColumn combined) const {
     if (splits == 1) return store_whole(batch, head, q, column, combined);
     const i64 at = ((i64(batch) * sizes.heads + head) * sizes.q_len + q) * splits + split;
-    store_split(at, column, combined);
+    values[at * Config::kVDim + column] = combined.value;
+    if (column == 0) stats[at] = combined.stats;
   }
 };
 

@@ -10,6 +10,14 @@
 
 namespace ext {
 
+// Blocks have Config::kBlockKeys keys, and count from the first that the tile sees. A window may
+// straddle one more than were counted, so the last split goes on to the end.
+struct SplitEntry : TileEntry {
+  int split, splits, first_block, end_block;
+};
+
+using SplitTable = EntryTable<SplitEntry>;
+
 template <class Config>
 EXT_DEVICE int count_row_tiles(int tokens, int group) {
   constexpr int kRows = Config::kTileRows;
@@ -21,17 +29,15 @@ template <class Config>
 struct SplitTile {
   static constexpr int kRows = Config::kTileRows;
 
-  TileEntry entry;
-  int group, kv_head, split, first_row, rows;
+  SplitEntry entry;
+  int group, kv_head, first_row, rows;
 
   // The tiles that read the same keys, and then the same pages, follow each other.
-  EXT_DEVICE SplitTile(const TileTable& table, const AttentionSizes& sizes, u32 index)
+  EXT_DEVICE SplitTile(const SplitTable& table, const AttentionSizes& sizes, u32 index)
       : group(sizes.heads_per_kv_head) {
     const u32 kv_heads = u32(sizes.heads) / group;
     entry = table.at(index / kv_heads), kv_head = index % kv_heads;
-    const u32 tiles = count_row_tiles<Config>(entry.queries.length, group);
-    const u32 tile = entry.ordinal % tiles;
-    split = entry.ordinal / tiles;
+    const u32 tile = entry.ordinal;
     if constexpr (Config::kTopK) {
       const u32 per_token = count_row_tiles<Config>(1, group), within = tile % per_token * kRows;
       first_row = tile / per_token * group + within, rows = min(group - within, kRows);
@@ -54,10 +60,11 @@ struct SplitTile {
     const i64 in_sequence = i64(kv_head) * entry.queries.length * group + packed_row(row);
     return entry.first_in_workspace + in_sequence * entry.splits;
   }
+  EXT_DEVICE i64 own_split(int row) const { return first_split(row) + entry.split; }
 };
 
 // Each entry of the table stands for every KV head.
-EXT_DEVICE u32 count_split_tiles(const TileTable& table, const AttentionSizes& sizes) {
+EXT_DEVICE u32 count_split_tiles(const SplitTable& table, const AttentionSizes& sizes) {
   return table.size() * (u32(sizes.heads) / sizes.heads_per_kv_head);
 }
 

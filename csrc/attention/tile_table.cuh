@@ -17,21 +17,27 @@ struct alignas(16) TileEntry {
   TokenSpan queries, keys;
   int sequence;
   int first_in_workspace;  // among the backward's padded queries, or the rows of decoding's splits
-  int splits;              // of its keys, in decoding
-  int ordinal;             // of the entry, within its sequence
+  int ordinal;             // of the tile, within its sequence
 };
 
-struct TileTable {
-  TileEntry* entries;
+template <class Entry>
+struct EntryTable {
+  Entry* entries;
   u32* count;
 
   EXT_DEVICE u32 size() const { return __ldg(count); }
 
-  EXT_DEVICE TileEntry at(u32 index) const {
-    const int4* words = reinterpret_cast<const int4*>(entries + index);
-    const int4 low = __ldg(words), high = __ldg(words + 1);
-    return {{low.x, low.y}, {low.z, low.w}, high.x, high.y, high.z, high.w};
+  EXT_DEVICE Entry at(u32 index) const {
+    int4 words[sizeof(Entry) / 16];
+#pragma unroll
+    for (int i = 0; i < sizeof(Entry) / 16; ++i)
+      words[i] = __ldg(reinterpret_cast<const int4*>(entries + index) + i);
+    Entry entry;
+    memcpy(&entry, words, sizeof(entry));
+    return entry;
   }
 };
+
+using TileTable = EntryTable<TileEntry>;
 
 }  // namespace ext

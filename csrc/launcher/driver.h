@@ -22,6 +22,7 @@ namespace ext {
   X(cuLibraryLoadData)          \
   X(cuMemAlloc)                 \
   X(cuMemsetD32Async)           \
+  X(cuStreamGetCaptureInfo_v3)  \
   X(cuStreamGetId)              \
   X(cuStreamIsCapturing)        \
   X(cuTensorMapEncodeTiled)     \

@@ -7,6 +7,7 @@
 #include <array>
 #include <cstdint>
 #include <cstring>
+#include <optional>
 #include <stdexcept>
 #include <string>
 #include <vector>
@@ -234,6 +235,18 @@ py::object stream_identity(PyObject*, PyObject* const* device_and_stream) {
   return py::int_(identity);
 }
 
+// A number that no other capture ever has, or none unless the stream is being captured.
+std::optional<uint64_t> capture_identity(int device, uintptr_t stream) {
+  if (!stream) return {};
+  ContextScope scope(open_device(device));
+  CUstreamCaptureStatus status;
+  cuuint64_t identity;
+  check(driver().cuStreamGetCaptureInfo_v3(reinterpret_cast<CUstream>(stream), &status, &identity,
+                                           nullptr, nullptr, nullptr, nullptr),
+        "query a stream");
+  return status == CU_STREAM_CAPTURE_STATUS_NONE ? std::nullopt : std::optional<uint64_t>(identity);
+}
+
 }  // namespace
 }  // namespace ext
 
@@ -283,6 +296,7 @@ PYBIND11_MODULE(_launcher, module) {
       .def_property_readonly("run",
                              [](py::handle self) { return fast_call<run_launch, 4>("run", self); });
   module.def("allocate_counters", &allocate_counters);
+  module.def("capture_identity", &capture_identity);
   module.def("driver_version", &driver_version);
   module.attr("stream_identity") = fast_call<stream_identity, 2>("stream_identity");
   module.def("signature_function", [](const py::capsule& exchange) {

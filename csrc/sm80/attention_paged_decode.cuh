@@ -2,12 +2,13 @@
 // serves every GPU. It also takes the longer sequences of top-k keys, and of the wide heads that
 // sm90/attention_wide_forward.cuh does not.
 //
-// A CTA is persistent, and takes SplitTiles from a table. A tile's chunks of keys are dealt out in
-// turn to every team of its splits. A team has a pipeline of stages to itself, and meets the others
-// only to combine their results. It is one warp, or for wide values two: both find the scores, and
-// each sums half of the columns.
+// A CTA is persistent, and takes SplitTiles from a table. Where they fit, two share an SM, so that
+// one loads while the other changes its tile. Each team takes one chunk of every block of keys. It
+// has a pipeline of stages to itself, and meets the others only to combine their results. It is one
+// warp, or for wide values two: both find the scores, and each sums half of the columns.
 #pragma once
 
+#include "attention/merged_row.cuh"
 #include "attention/paged_keys.cuh"
 #include "sm80/fp8_products.cuh"
 #include "sm80/paged_tile.cuh"
@@ -21,6 +22,8 @@ struct AttentionPagedDecode {
   static constexpr int kTeams = Config::kTeams, kTeamWarps = Config::kTeamWarps;
   static constexpr int kThreads = 32 * kTeams * kTeamWarps;
   static constexpr int kKeys = Config::kKeys, kStages = Config::kStages;
+  static constexpr int kBlockKeys = Config::kBlockKeys;
+  static_assert(kBlockKeys == kTeams * kKeys);
   static constexpr int kQkDim = Config::kQkDim, kVDim = Config::kVDim;
   static constexpr bool kOwnValues = !Config::kValuesInKeys;  // in MLA they are K's first columns
   static constexpr bool kFp8 = Config::kFp8Cache;
@@ -112,26 +115,24 @@ struct AttentionPagedDecode {
 
     // Round n loads chunk n, then uses chunk n + 1 - kStages. All teams take as many rounds.
     Team& own = shared.teams[team()];
-    const int stride = tile.entry.splits * kTeams * kKeys;
-    const int first_of_split = (keys.template first_block<kKeys>() + tile.split * kTeams) * kKeys;
-    const int chunks = max(keys.places(p) - first_of_split - 1, 0) / stride + 1;
-    int place = first_of_split + team() * kKeys;
+    const int chunks = max(keys.end_place - keys.first_place - 1, 0) / kBlockKeys + 1;
+    int place = keys.first_place + team() * kKeys;
     auto entry = keys.look_up(p, place + Gather::row_to_look_up());
 #pragma unroll 1
-    for (int n = 0; n < chunks + kStages - 1; ++n, place += stride) {
+    for (int n = 0; n < chunks + kStages - 1; ++n, place += kBlockKeys) {
       sync_team();
-      if (place < keys.places(p)) {
+      if (place < keys.end_place) {
         const CacheSlot slot = p.pages.checked(entry);
         Gather::load(own.stages[n % kStages].k, p.k, tile.kv_head, slot);
         if constexpr (kOwnValues) Gather::load(own.stages[n % kStages].v, p.v, tile.kv_head, slot);
       }
       commit_copies();
-      entry =
-          keys.look_up(p, place + stride + Gather::row_to_look_up());  // a round ahead of its use
+      entry = keys.look_up(
+          p, place + kBlockKeys + Gather::row_to_look_up());  // a round ahead of its use
       if (n < kStages - 1) continue;
       await_copies<kStages - 1>();
-      const int arrived = place - (kStages - 1) * stride;
-      const bool has_keys = arrived < keys.places(p);
+      const int arrived = place - (kStages - 1) * kBlockKeys;
+      const bool has_keys = arrived < keys.end_place;
       Stage& chunk = own.stages[(n + 1) % kStages];
       if (kFp8 && n == kStages - 1) {
         for (int row = threadIdx.x / 8; row < 16; row += kThreads / 8) {
@@ -184,15 +185,16 @@ struct AttentionPagedDecode {
 
   static EXT_DEVICE void combine_teams(const Params& p, Shared& shared,
                                        const SplitTile<Config>& tile) {
-    for (int i = threadIdx.x; i < tile.rows * kVDim; i += kThreads) {
-      const int row = i / kVDim, column = i % kVDim;
-      const CombinedColumn merged = combine(kTeams, [&](int team) {
-        return CombinedColumn{shared.stats[team][row], shared.teams[team].values[row][column]};
+    using Merged = MergedRow<Config>;
+#pragma unroll 1
+    for (int row = threadIdx.x / 32; row < tile.rows; row += kThreads / 32) {
+      const Merged merged = Merged::template of<kTeams>(kTeams, [&](int team) {
+        return typename Merged::Part{&shared.stats[team][row], shared.teams[team].values[row]};
       });
       if (tile.entry.splits == 1) {
-        p.results.store_whole(0, tile.head(row), tile.token(row), column, merged);
+        merged.store_whole(p.results, tile.head(row), tile.token(row));
       } else {
-        p.results.store_split(tile.first_split(row) + tile.split, column, merged);
+        merged.store_split(p.results, tile.own_split(row));
       }
     }
   }

@@ -6,6 +6,7 @@
 // Roles
 //   scheduler  warp 0              claims tiles, reads the block mask, computes the mods' columns
 //   producer   warp 1              one thread, which issues every TMA load
+//              warp 2              with kPaged, takes over V: one thread cannot issue so many boxes
 //   consumers  warpgroups 1 and 2  64 query rows each: attention_16_bits.cuh or attention_fp8.cuh
 // The consumers ping-pong to issue their MMAs, on named barriers 1 and 2.
 //
@@ -95,6 +96,8 @@ struct AttentionForward {
       setmaxnreg_dec<Config::kProducerRegisters>();
       if (warp == 0) schedule(params, shared);
       if (warp == 1 && elect_one()) load(params, shared);
+      if constexpr (Config::kPaged)
+        if (warp == 2 && elect_one()) load_paged_values(params, shared);
     } else {
       setmaxnreg_inc<Config::kConsumerRegisters>();
       if constexpr (kFp8Values) {
@@ -158,7 +161,7 @@ struct AttentionForward {
                     first_column(keys.head));
         }
       }
-      if (n > 0) {
+      if (n > 0 && !Config::kPaged) {
         shared.v_pipeline.wait_empty(n - 1);
         VTile& tile = shared.v[(n - 1) % kStages];
         Barrier& full = shared.v_pipeline.full(n - 1);
@@ -166,9 +169,6 @@ struct AttentionForward {
           full.arrive_expecting(kValueRows * 128);
           tma_load(tile.address(0, kConstantRows), params.v, full, values.start / 2, 0, values.head,
                    values.batch);
-        } else if constexpr (Config::kPaged) {
-          shared.pages[(n - 1) % kSteps].load_finite(tile, params.v, full, values.head,
-                                                     shared.zero_fill);
         } else if (is_outside(values.start)) {
           tile.load_zeros(full);
         } else if constexpr (Config::kShiftsOddHeads) {
@@ -183,6 +183,19 @@ struct AttentionForward {
       // A single Q buffer comes free later than those of K and V, which should not wait for it.
       if (first && Config::kQStages == 1) load_q(params, shared, step, tiles++);
       if (end) return;
+    }
+  }
+
+  static EXT_DEVICE void load_paged_values(const Params& params, Shared& shared) {
+    for (u32 n = 0, head = 0;; ++n) {
+      shared.step_pipeline.wait_full(n);
+      const ForwardStep<Config>& step = shared.steps[shared.step_pipeline.stage(n)];
+      if (step.flags & Step::kEnd) return;
+      if (step.flags & Step::kFirst) head = u32(step.tile.head) / params.sizes.heads_per_kv_head;
+      shared.v_pipeline.wait_empty(n);
+      shared.pages[n % kSteps].load_finite(shared.v[n % kStages], params.v,
+                                           shared.v_pipeline.full(n), head, shared.zero_fill);
+      if (n >= kStages) shared.step_pipeline.empty(n - kStages).arrive();
     }
   }
 

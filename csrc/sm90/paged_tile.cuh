@@ -33,9 +33,11 @@ struct PagedBlock {
   EXT_DEVICE void load(Tile<Keys, Columns>& tile, const TensorMap& map, Barrier& done,
                        int head) const {
     done.arrive_expecting(sizeof(tile));
+    CacheSlot next = slots[0];
 #pragma unroll 1
     for (int box = 0; box < kBoxes; ++box) {
-      const auto [page, row] = slots[box];
+      const auto [page, row] = next;
+      if (box + 1 < kBoxes) next = slots[box + 1];  // its latency would otherwise add to each box's
 #pragma unroll
       for (int atom = 0; atom < tile.kAtoms; ++atom)
         tma_load(tile.address(atom, box * BoxRows), map, done, 64 * atom, row, head, page);

@@ -1,5 +1,4 @@
-// The work of attention_wide_forward.cuh over a paged cache: SplitTiles from a table. A tile's
-// blocks of keys are dealt out in turn to its splits.
+// The work of attention_wide_forward.cuh over a paged cache: SplitTiles from a table.
 #pragma once
 
 #include "attention/paged_keys.cuh"
@@ -12,8 +11,8 @@ template <class Config>
 struct PagedWork {
   using Params = PagedSplitParams<Config>;
 
-  static constexpr int kKeys = 64;
-  static_assert(Config::kTileRows == kRows);
+  static constexpr int kKeys = Config::kBlockKeys;
+  static_assert(Config::kTileRows == kRows && kKeys == 64);
 
   struct Content {
     SplitTile<Config> tile;
@@ -37,16 +36,16 @@ struct PagedWork {
     for (u32 index = blockIdx.x; index < count; index = claim_tile(p.counter, count)) {
       const SplitTile<Config> tile(p.table, p.results.sizes, index);
       const KeyList<Config> list(p, tile);
-      const int stride = tile.entry.splits * kKeys, position = tile.position(0);
-      int place = (list.template first_block<kKeys>() + tile.split) * kKeys;
-      for (u32 flags = Step::kFirst; !(flags & Step::kLast); place += stride) {
+      const int position = tile.position(0);
+      int place = list.first_place;
+      for (u32 flags = Step::kFirst; !(flags & Step::kLast); place += kKeys) {
         const int own = 2 * (threadIdx.x % 32);
         const int keys[2] = {list.key_at(p, place + own), list.key_at(p, place + own + 1)};
         const bool is_cut =
             Config::kTopK
                 ? __any_sync(kAllLanes, min(keys[0], keys[1]) < max(list.begin, 0))
                 : list.sequence.cuts(position, list.last_position + 1 - position, place, kKeys);
-        if (list.places(p) - place <= stride) flags |= Step::kLast;
+        if (list.end_place - place <= kKeys) flags |= Step::kLast;
         steps.publish(n++, flags | (is_cut ? Step::kBoundary : 0), [&](Content& step) {
           if (elect_one()) step.tile = tile, step.list = list, step.first_place = place;
           if constexpr (Config::kTopK) step.keys[own] = keys[0], step.keys[own + 1] = keys[1];
@@ -120,10 +119,9 @@ struct PagedWork {
         results.extras.finish_row(results.sizes, 0, tile.head(row), totals.inverse_sum.of[r],
                                   totals.lse.of[r], totals.row_max.of[r]);
         const i64 at = i64(tile.head(row)) * results.sizes.q_len + tile.token(row);
-        if (stores) results.output.lse[at] = totals.lse.of[r];
+        if (stores && results.output.lse) results.output.lse[at] = totals.lse.of[r];
       } else if (stores) {
-        results.stats[tile.first_split(row) + tile.split] = {totals.row_max.of[r],
-                                                             totals.sum.of[r]};
+        results.stats[tile.own_split(row)] = {totals.row_max.of[r], totals.sum.of[r]};
       }
     }
     return totals.inverse_sum;
@@ -138,8 +136,8 @@ struct PagedWork {
     if (tile.entry.splits > 1) {
       float* values = p.results.values + tile.first_split(0) * kVDim;
       const RowOutput splits = {reinterpret_cast<u16*>(values), 0, 0, tile.entry.splits * kVDim};
-      store_split_rows</*Adds=*/false, Range::kDim, kVDim>(splits, {0, tile.rows, tile.split}, 0,
-                                                           row, acc, factors, Range::kFirst);
+      store_split_rows</*Adds=*/false, Range::kDim, kVDim>(splits, {0, tile.rows, tile.entry.split},
+                                                           0, row, acc, factors, Range::kFirst);
       return;
     }
     // A tile's rows have no one stride, but the thread's two do.

@@ -161,22 +161,24 @@ STEPS_WITH_LENGTHS = {
     "a window": ({"causal": "bottom_right", "window": (100, 0)}, True),
     "a mod of keys": ({"score_mod": lambda s, b, h, q, kv: s + (kv + h) % 3 * b}, True),
     "a mod of queries": ({"score_mod": lambda s, b, h, q, kv: s + (kv > q + 5)}, False),
-    "the first key alone": ({"causal": "top_left"}, False),
+    "the first keys alone": ({"causal": "top_left"}, False),
 }
 
 
+@pytest.mark.parametrize("queries", [1, 5])
 @pytest.mark.parametrize("name", STEPS_WITH_LENGTHS)
-def test_a_large_padded_cache_takes_the_paged_schedule(kernel_device, name, monkeypatch):
+def test_a_large_padded_cache_takes_the_paged_schedule(kernel_device, name, queries, monkeypatch):
     monkeypatch.setattr(padded, "LEAST_CACHE_BYTES", 2**20)
     options, is_scheduled = STEPS_WITH_LENGTHS[name]
     given = torch.tensor([2**40, -3, 77, 1], device=kernel_device)
     lengths, sinks = given.clamp(0, 1500), torch.randn(4).to(kernel_device)
-    q, k, v = random_qkv(kernel_device, 1, 1500, batch=4, heads=4, kv_heads=2)
+    q, k, v = random_qkv(kernel_device, queries, 1500, batch=4, heads=4, kv_heads=2)
     beyond = (torch.arange(1500, device=kernel_device) >= lengths[:, None])[:, None, :, None]
 
     def visible(b, h, q, kv):
-        first = lengths[b] - 101 if "window" in options else 0
-        return (kv >= first) & (kv < lengths[b]) & ((kv == 0) | (name != "the first key alone"))
+        behind = q + lengths[b] - queries - kv
+        is_in_window = (behind >= 0) & (behind <= 100) if "window" in options else True
+        return is_in_window & (kv < lengths[b]) & ((kv <= q) | (name != "the first keys alone"))
 
     options = options | {"sinks": sinks}
     with driver.watching() as names:

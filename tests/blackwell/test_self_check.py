@@ -11,8 +11,7 @@ import pytest
 import torch
 
 from tests import kernels
-from tests.attention.accuracy import assert_accurate, random_qkv, trainable
-from tests.attention.paged.pool import Paged
+from tests.attention.accuracy import assert_accurate, random_qkv
 from tests.attention.test_fp8 import FP8, assert_close
 from tests.gemm.grouped import accuracy as mx
 from tests.gemm.integer.accuracy import random_layer
@@ -39,10 +38,10 @@ def own_results(monkeypatch):
 
 
 @contextlib.contextmanager
-def new_process(*command, generation="sm100"):
+def new_process(*command):
     """Gives the simulation, and a spy on the children that it starts."""
     with (
-        simulate(generation) as simulation,
+        simulate("sm100") as simulation,
         mock.patch.multiple(self_check, failures={}, COMMAND=[sys.executable, *command]),
         mock.patch.object(self_check, "_run_check", wraps=self_check._run_check) as children,
     ):
@@ -153,12 +152,10 @@ def test_each_family_has_its_own_result():
 
 @pytest.mark.parametrize("family", child_program.FAMILIES)
 def test_the_check_runs_a_familys_kernels_and_notices_a_wrong_mma(family):
-    suffix = {"wide_attention": "wide", "fp8": "sm90"}.get(family, "sm100")
-    generation = "sm100" if suffix == "sm100" else "sm90"
-    with simulate(generation) as simulation:
+    with simulate("sm100") as simulation:
         assert child_program.check(family, CPU) == 0
     suffixes = {launch.name.rpartition("_")[2] for launch in simulation.launches}
-    assert suffixes & {"sm80", "sm90", "sm100", "wide"} == {suffix}
+    assert suffixes & {"sm80", "sm90", "sm100", "wide"} == {"sm100"}
     sources = "".join(launch.source.code for launch in simulation.launches)
     wanted = {
         "attention": ["kDropout = true", "kLengths = true", "ext_classify_blocks", "kHalves = 1"],
@@ -166,34 +163,17 @@ def test_the_check_runs_a_familys_kernels_and_notices_a_wrong_mma(family):
         "grouped": ["kKGrouped = true", "kBIsTransposed = false", "kGated = true"],
         "mx": ["kKGrouped = true", "kPadsGroups = true", "Right = mx::E2M1"],
         "integer": ["kColumns = 256", "kColumns = 128", "kColumns = 16"],
-        "fp8": ["Fp8BlockScales<true", "Fp8BlockScales<false"],
-        "wide_attention": ["DenseWork", "kValuesInKeys = true", "kTopK = true", "kRows = 64"],
     }
     assert [each for each in wanted.get(family, []) if each not in sources] == []
 
     def never_accumulating(name, ptx):
-        mma = "wgmma.mma_async" if generation == "sm90" else "tcgen05.mma"
-        return ptx.replace(mma, f"setp.ne.b32 p, 0, 0; {mma}")
+        return ptx.replace("tcgen05.mma", "setp.ne.b32 p, 0, 0; tcgen05.mma")
 
-    with simulate(generation, edit=never_accumulating):
+    with simulate("sm100", edit=never_accumulating):
         assert child_program.check(family, CPU) == self_check.WRONG
 
 
-def test_wide_heads_take_the_sm80_kernels_after_a_failure():
-    tensors = trainable(random_qkv("cpu", 40, 70, 512, batch=1, heads=1))
-    paged = Paged("cpu", [1], [70], dim=576, v_dim=512, kv_heads=1, mla=True)
-    with (
-        new_process("-c", "raise SystemExit(1)", generation="sm90") as (simulation, _),
-        pytest.warns(match="slower sm80 kernels for wide_attention"),
-    ):
-        assert_accurate(ops.flex_attn(*tensors), *tensors, gradients=True)
-        paged.assert_accurate(ops.paged_attn(*paged), causal=True)
-        assert attend(simulation) == "ext_flex_attn_sm90"
-    assert not any("_wide" in launch.name for launch in simulation.launches)
-
-
 def test_the_command_exists():
-    assert (
-        "attention,attention_backward,fp8,grouped,integer,mx,wide_attention"
-        in subprocess.check_output([*self_check.COMMAND, "--help"], text=True)
+    assert "attention,attention_backward,grouped,integer,mx" in subprocess.check_output(
+        [*self_check.COMMAND, "--help"], text=True
     )

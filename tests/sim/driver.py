@@ -123,6 +123,9 @@ class Simulation:
     def current_stream(self, device):
         return 0
 
+    def launch_order(self, device):
+        return 0, None
+
     def prepare(self, launch, tape, device):
         return _Ready(self, launch, tape)
 
@@ -156,7 +159,7 @@ def simulate(
     shared_bytes = shared_bytes or (99 if architecture == "sm80" else 227) * 1024
     gpu = devices.Gpu(f"a simulated {architecture}", CAPABILITIES[architecture], sms, shared_bytes)
     simulation = Simulation(gpu, seed, completion, starved, edit or (lambda name, ptx: ptx))
-    names = ("signature", "empty", "work_counter", "current_stream", "prepare")
+    names = ("signature", "empty", "work_counter", "current_stream", "launch_order", "prepare")
     with (
         mock.patch.multiple(
             driver,

@@ -18,7 +18,7 @@ from torchext.attention.args import (
 from torchext.attention.checks import check_backward, check_forward
 from torchext.attention.mods.derivative import learnable_slots
 from torchext.attention.paged.args import PagedArgs
-from torchext.attention.paged.op import PAGED_ATTN
+from torchext.attention.paged.op import PAGED_ATTN, attend_eagerly
 from torchext.runtime import device as devices
 from torchext.runtime import driver
 from torchext.runtime.op import Autograd, Backward, Op
@@ -119,7 +119,7 @@ def attend(args: Any, wanted: Wanted) -> Sequence[Tensor]:
             return op(args)
     if not args.q.is_cuda or is_intercepted():
         return op(args)
-    return op.on_gpu(args) if op is PAGED_ATTN else forward.RUNNERS[wanted](args)
+    return attend_eagerly(args, wanted) if op is PAGED_ATTN else forward.RUNNERS[wanted](args)
 
 
 def _from_compiled_code(*values: Any, **keywords: Any) -> Sequence[Tensor]:

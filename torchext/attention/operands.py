@@ -41,12 +41,19 @@ def zero_values(like: Tensor) -> Tensor:
     return like.new_zeros(*like.shape[:3], 16)
 
 
+def _differs_only_in_unused_strides(found: TensorMeta, wanted: TensorMeta) -> bool:
+    is_alike = (found.shape, found.dtype) == (wanted.shape, wanted.dtype)
+    return is_alike and found != wanted and found.broadcast_strides == wanted.broadcast_strides
+
+
 def conformed(found: Sequence[Tensor], promised: Sequence[TensorMeta]) -> list[Tensor]:
     """Sums over a broadcast batch, drops stand-in values, and sets the type and the strides."""
     results = []
     for tensor, wanted in zip(found, promised, strict=True):
         if not math.prod(wanted.shape):
             tensor = allocate(wanted)
+        elif _differs_only_in_unused_strides(meta_of(tensor), wanted):
+            tensor = tensor.as_strided(wanted.shape, wanted.strides)
         elif meta_of(tensor) != wanted:
             tensor = allocate(wanted).copy_(tensor.sum_to_size(wanted.shape))
         results.append(tensor)

@@ -1,15 +1,19 @@
 """A call as attention's kernels see it, and the configs and parameters that they share."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
+
+import torch
 
 from torchext.attention import dropout, limits
 from torchext.attention.args import UNBOUNDED, AttentionArgs
 from torchext.attention.kernels.tile_table import (
     SPARE_SEQUENCES,
+    TILE_ENTRY_WORDS,
     MakeTileTable,
     SequenceSource,
-    new_table,
+    entry_table,
     token_counts,
 )
 from torchext.attention.mods import functor
@@ -19,7 +23,7 @@ from torchext.attention.mods.lowering import NARROW_LIMIT, Indices
 from torchext.attention.mods.program import Program
 from torchext.attention.splitting import Work
 from torchext.runtime.checks import HALVES
-from torchext.runtime.kernel import CPP_TYPES, Config
+from torchext.runtime.kernel import CPP_TYPES, Config, Kernel
 from torchext.runtime.params import (
     I64,
     U32,
@@ -307,13 +311,23 @@ class Problem:
         tokens = self.kv_len if by_keys else self.q_len
         return tokens // rows + minimum(self.args.sequences + SPARE_SEQUENCES, tokens)
 
+    def schedule(
+        self, capacity: int, entry_words: int, maker: Callable[[Struct], Kernel]
+    ) -> Struct:
+        """Fills an EntryTable, and adds the launch that makes it."""
+        table = entry_table(self.plan.workspace((capacity + 1, entry_words), torch.int32))
+        self.plan.launch(maker(table))
+        return table
+
     def tile_table(self, rows: int, by_keys: bool = False) -> Struct:
         """Fills a TileTable. The first use of one adds the launch that makes it."""
         if (rows, by_keys) not in self._tile_tables:
-            table = new_table(self.plan, self.most_tiles(rows, by_keys))
             source, least_rows = self.sequence_source(), self.least_tiled_queries
-            self.plan.launch(MakeTileTable(source, table, rows, by_keys, least_rows))
-            self._tile_tables[rows, by_keys] = table
+            self._tile_tables[rows, by_keys] = self.schedule(
+                capacity=self.most_tiles(rows, by_keys),
+                entry_words=TILE_ENTRY_WORDS,
+                maker=lambda table: MakeTileTable(source, table, rows, by_keys, least_rows),
+            )
         return self._tile_tables[rows, by_keys]
 
     def _tiles_per_head(self, tile: TileShape) -> int:

@@ -74,6 +74,12 @@ def current_stream(device: int) -> int:
     return stream
 
 
+def launch_order(device: int) -> tuple[int, int | None]:
+    """Names the current stream and its capture. Launches with equal names always run in order."""
+    stream = current_stream(device)
+    return stream, _launcher.capture_identity(device, stream)
+
+
 def empty(
     shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, device: int
 ) -> torch.Tensor:

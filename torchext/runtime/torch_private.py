@@ -129,6 +129,11 @@ def is_erased(node: Any) -> bool:
     return node._erased
 
 
+def count_writes(tensor: torch.Tensor) -> int | None:
+    """Returns None for a tensor of inference mode, whose writes PyTorch does not count."""
+    return None if tensor.is_inference() else tensor._version
+
+
 def storage_identity(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
 

@@ -272,7 +272,7 @@ def planned(gpu, dims=(128, 128), cache_type=torch.bfloat16, pages=99, width=50,
     lengths, offsets = meta(torch.int32, 8), meta(torch.int32, 9)
     q, table = meta(torch.bfloat16, 300, 8, dims[0]), meta(torch.int32, 8, width)
     args = PagedArgs(q, k, v, table, lengths, offsets, **options)
-    return plan_with(op.RUNNERS[dims[0] == 576], args, gpu)
+    return plan_with(op.RUNNERS[PagedArgs, dims[0] == 576, "lse"], args, gpu)
 
 
 @pytest.mark.parametrize("batch_invariant", [False, True])

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from torchext.attention.args import FP8
-from torchext.attention.kernels.paged_splits import PagedSplitKernel, PagedSplits
+from torchext.attention.kernels.paged_splits import PagedSplitKernel, PagedSplits, SplitShape
 from torchext.attention.paged.examples import paged_example, top_k_example
 from torchext.attention.paged.problem import PagedProblem
 from torchext.attention.problem import column_slices, row_bytes
@@ -15,10 +15,12 @@ from torchext.runtime.kernel import Config, Example, Grid
 from torchext.runtime.sizes import round_up
 
 _TILE_ROWS = 16
-_CHUNKS_PER_TEAM = 4  # fewer would not repay a split's start and its combining
+_RESERVED_BYTES = 1024  # of an SM's shared memory, for each CTA
+_CTAS_AND_WARPS = (2, 4), (1, 8), (1, 4), (1, 2), (1, 1)  # of an SM and of a CTA, best first
 
 
 class _Tiling(NamedTuple):
+    ctas_per_sm: int
     teams: int
     team_warps: int
     keys: int
@@ -34,12 +36,13 @@ def _choose_tiling(problem: PagedProblem) -> _Tiling:
     team_warps = column_slices(v_dim)
     keys = 32 if stage_bytes <= 256 and v_dim <= 128 else 16
     results = round_up(_TILE_ROWS * 4 * (round_up(v_dim, 32) + 8), 128)  # in place of the stages
-    for teams in (n for n in (8, 4, 2, 1) if n * team_warps <= 8):
+    for ctas, warps in _CTAS_AND_WARPS:
+        teams = max(warps // team_warps, 1)
         for stages in (3, 2):
             of_a_team = max(stages * keys * stage_bytes, results) + 128
             size = _TILE_ROWS * row_bytes(qk_dim) + teams * of_a_team + 128
-            if size <= problem.gpu.shared_bytes:
-                return _Tiling(teams, team_warps, keys, stages, size)
+            if ctas * (size + _RESERVED_BYTES) <= problem.gpu.shared_bytes + _RESERVED_BYTES:
+                return _Tiling(ctas, teams, team_warps, keys, stages, size)
     raise NotImplementedError(f"ext::paged_attn: {problem.gpu.name} has too little shared memory")
 
 
@@ -53,9 +56,13 @@ class PagedDecode(PagedSplitKernel):
 
     @classmethod
     def add_to(cls, problem: PagedProblem, takes_prefills: bool) -> None:
-        tiling, splits = _choose_tiling(problem), PagedSplits(problem, takes_prefills, _TILE_ROWS)
-        least_keys = tiling.teams * tiling.keys * _CHUNKS_PER_TEAM
-        cls(problem, splits, tiling).launch(least_split_keys=least_keys)
+        tiling = _choose_tiling(problem)
+        shape = SplitShape(
+            tile_rows=_TILE_ROWS,
+            block_keys=tiling.teams * tiling.keys,
+            ctas=tiling.ctas_per_sm * problem.gpu.sms,
+        )
+        cls(problem, PagedSplits(problem, takes_prefills, shape), tiling).launch()
 
     def config(self) -> Config:
         tiling = self.tiling
@@ -71,6 +78,7 @@ class PagedDecode(PagedSplitKernel):
             ctas=self.ctas(),
             threads=32 * self.tiling.teams * self.tiling.team_warps,
             shared_bytes=self.tiling.shared_bytes,
+            ctas_per_sm=self.tiling.ctas_per_sm,
         )
 
     @staticmethod

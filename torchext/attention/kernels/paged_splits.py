@@ -2,36 +2,47 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
 from torchext.attention.args import UNBOUNDED
 from torchext.attention.kernels.decode import MAX_QUERIES
-from torchext.attention.kernels.tile_table import SPARE_SEQUENCES, SortKernel, new_table
+from torchext.attention.kernels.tile_table import SPARE_SEQUENCES, SortKernel
 from torchext.attention.limits import MAX_LENGTH
 from torchext.attention.paged.examples import paged_example
 from torchext.attention.paged.problem import PagedProblem
 from torchext.attention.problem import MOD_TYPES, row_tensor
 from torchext.runtime.kernel import CPP_TYPES, Config, Example, Grid, Kernel
 from torchext.runtime.params import I64, WORK_COUNTER, Struct
-from torchext.runtime.sizes import ceil_div, minimum
+from torchext.runtime.sizes import ceil_div, minimum, round_up
 
-_FURTHER_SPLITS_PER_SM = 4  # at most; see make_split_table.cuh
+_SPLIT_ENTRY_WORDS = 12
+_FURTHER_SPLITS_PER_CTA = 4  # at most; see make_split_table.cuh
 # With `batch_invariant`. The workspace has to hold every split of such sequences.
 _INVARIANT_SPLITS, _INVARIANT_QUERIES, _INVARIANT_SPLIT_KEYS = 16, 4, 1024
+
+
+class SplitShape(NamedTuple):
+    """How a kernel takes its work."""
+
+    tile_rows: int
+    block_keys: int  # a split has whole blocks
+    ctas: int  # that run at once
 
 
 class PagedSplits:
     """The table and the workspace that the three kernels share. Their sizes are bounds."""
 
-    def __init__(self, problem: PagedProblem, takes_prefills: bool, tile_rows: int) -> None:
-        self.problem, self.takes_prefills, self.tile_rows = problem, takes_prefills, tile_rows
+    def __init__(self, problem: PagedProblem, takes_prefills: bool, shape: SplitShape) -> None:
+        self.problem, self.takes_prefills, self.shape = problem, takes_prefills, shape
+        self.tile_rows = shape.tile_rows
         tiles = self._most_tiles(problem.q_len if takes_prefills else MAX_QUERIES)
         if problem.paged.batch_invariant:
             further = (_INVARIANT_SPLITS - 1) * self._most_tiles(_INVARIANT_QUERIES)
             rows = _INVARIANT_SPLITS * self._most_tokens(_INVARIANT_QUERIES) * problem.heads
         else:
-            on_all_heads = _FURTHER_SPLITS_PER_SM * problem.gpu.sms
+            on_all_heads = _FURTHER_SPLITS_PER_CTA * shape.ctas
             further = on_all_heads // problem.kv_heads
             rows = 2 * on_all_heads * self._most_rows_in_a_tile()
         self.count = (tiles + further) * problem.kv_heads
@@ -39,10 +50,15 @@ class PagedSplits:
             raise ValueError(
                 f"ext::paged_attn: q of shape {problem.paged.q.shape} has too many rows"
             )
-        self.table = new_table(problem.plan, tiles + further)
-        self.stats, self.values = (
-            problem.plan.workspace((rows, width), torch.float32) for width in (2, problem.v_dim)
+        self.table = problem.schedule(
+            capacity=tiles + further,
+            entry_words=_SPLIT_ENTRY_WORDS,
+            maker=lambda table: MakeSplitTable(problem.sequence_source(), table, self),
         )
+        # One allocation holds both, since each costs the host a microsecond or two.
+        columns = round_up(problem.v_dim, 4)
+        self.values = problem.plan.workspace((rows * (columns + 2),), torch.float32)
+        self.stats = self.values._replace(offset=4 * rows * columns)
 
     def _most_rows_in_a_tile(self) -> int:
         problem = self.problem
@@ -62,7 +78,8 @@ class PagedSplits:
         return tokens * problem.gqa_group // self.tile_rows + partial
 
     def tiling(self) -> Config:
-        return {"kTileRows": self.tile_rows, "kTopK": self.problem.paged.indices is not None}
+        sizes: Config = {"kTileRows": self.tile_rows, "kBlockKeys": self.shape.block_keys}
+        return sizes | {"kTopK": self.problem.paged.indices is not None}
 
     def config(self) -> Config:
         return self.problem.config() | self.tiling()
@@ -85,7 +102,6 @@ class MakeSplitTable(SortKernel):
     header, struct = "attention/make_split_table.cuh", "MakeSplitTable"
 
     splits: PagedSplits
-    least_split_keys: int
 
     def config(self) -> Config:
         return super().config() | self.splits.tiling()
@@ -96,13 +112,13 @@ class MakeSplitTable(SortKernel):
         return super().params() | {
             "group": problem.gqa_group,
             "kv_heads": problem.kv_heads,
-            "sms": problem.gpu.sms,
+            "ctas": self.splits.shape.ctas,
             "most_queries": problem.q_len if self.splits.takes_prefills else MAX_QUERIES,
             "window": MAX_LENGTH if window == UNBOUNDED else min(window, MAX_LENGTH),
             "top_k": paged.indices.shape[1] if paged.indices else 0,
-            "least_split_keys": _INVARIANT_SPLIT_KEYS if is_invariant else self.least_split_keys,
             "invariant_splits": _INVARIANT_SPLITS if is_invariant else 0,
             "invariant_queries": _INVARIANT_QUERIES,
+            "invariant_least_keys": _INVARIANT_SPLIT_KEYS,
         }
 
     @staticmethod
@@ -140,11 +156,9 @@ class PagedSplitKernel(Kernel):
     problem: PagedProblem
     splits: PagedSplits
 
-    def launch(self, least_split_keys: int) -> None:
-        problem, splits = self.problem, self.splits
-        schedule = MakeSplitTable(problem.sequence_source(), splits.table, splits, least_split_keys)
-        for kernel in (schedule, self, PagedCombine(splits)):
-            problem.plan.launch(kernel)
+    def launch(self) -> None:
+        self.problem.plan.launch(self)
+        self.problem.plan.launch(PagedCombine(self.splits))
 
     def definitions(self) -> str:
         return self.problem.mod_definitions(*self.problem.forward_mods())
@@ -176,4 +190,4 @@ class PagedSplitKernel(Kernel):
         }
 
     def ctas(self) -> int:
-        return minimum(self.splits.count, self.problem.gpu.sms)
+        return minimum(self.splits.count, self.splits.shape.ctas)

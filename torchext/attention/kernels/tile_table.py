@@ -9,12 +9,11 @@ import torch
 from torchext.attention.examples import packed_example
 from torchext.runtime.kernel import CPP_TYPES, Config, Example, Grid, Kernel
 from torchext.runtime.params import I64, Struct
-from torchext.runtime.plan import Plan
 from torchext.runtime.tensor_meta import TensorMeta
 
 SPARE_SEQUENCES = 2  # before the first offset, and after the last
 QUERY_PADDING = 16  # kQueryPadding in the kernels
-_ENTRY_WORDS = 8
+TILE_ENTRY_WORDS = 8
 
 
 class TokenCounts(NamedTuple):
@@ -37,10 +36,10 @@ class SequenceSource(NamedTuple):
     is_paged: bool = False  # the keys' counts are lengths, and not offsets
 
 
-def new_table(plan: Plan, capacity: int) -> Struct:
-    """Fills a TileTable."""
-    entries = plan.workspace((capacity + 1, _ENTRY_WORDS), torch.int32)
-    return {"entries": entries, "count": entries._replace(offset=4 * _ENTRY_WORDS * capacity)}
+def entry_table(words: TensorMeta) -> Struct:
+    """Fills an EntryTable from int32 [capacity + 1, words of an entry]. The count comes last."""
+    rows, entry_words = words.shape
+    return {"entries": words, "count": words._replace(offset=4 * entry_words * (rows - 1))}
 
 
 @dataclass
@@ -72,6 +71,9 @@ class MakeTileTable(SortKernel):
     rows: int
     by_keys: bool
     least_rows: int
+
+    def is_independent(self) -> bool:
+        return self.source.is_paged  # it then follows the kernels of decoding
 
     def params(self) -> Struct:
         own = {"tile_rows": self.rows, "by_keys": self.by_keys, "least_rows": self.least_rows}

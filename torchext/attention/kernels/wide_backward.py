@@ -26,7 +26,6 @@ class WideBackward(BackwardKernel):
     summary = "Attention's backward for head dims above 256, in three passes"
     header, struct = "sm90/attention_wide_backward.cuh", "sm90::AttentionWideBackward"
     gpus = HOPPER
-    self_check = wide_heads.SELF_CHECK
     is_persistent = True
     divisions = (ALL_SEPARATE,)
 

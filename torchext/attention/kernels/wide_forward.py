@@ -27,7 +27,6 @@ class WideForward(TiledForward):
     summary = "Attention's forward for head dims above 256"
     header, struct = "sm90/attention_wide_forward.cuh", "sm90::AttentionWideForward"
     gpus = HOPPER
-    self_check = wide_heads.SELF_CHECK
 
     @classmethod
     def limitation(cls, problem: ForwardProblem) -> str | None:

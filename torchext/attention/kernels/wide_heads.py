@@ -8,7 +8,6 @@ from torchext.attention.problem import Problem
 from torchext.runtime.sizes import round_up
 
 ROWS, KEYS, THREADS = 64, 64, 512
-SELF_CHECK = "wide_attention"
 _STEP_SLOTS = 4  # kSteps in StepQueue
 _BOOKKEEPING_BYTES = 3072  # the steps, the barriers, and what goes with a step's weights
 

@@ -4,15 +4,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from torchext.attention.kernels import wide_heads
-from torchext.attention.kernels.paged_splits import PagedSplitKernel, PagedSplits
+from torchext.attention.kernels.paged_splits import PagedSplitKernel, PagedSplits, SplitShape
 from torchext.attention.kernels.wide_heads import KEYS, ROWS
 from torchext.attention.paged.examples import paged_example, top_k_example
 from torchext.attention.paged.problem import PagedProblem
 from torchext.attention.problem import row_bytes
 from torchext.runtime.device import HOPPER
 from torchext.runtime.kernel import Config, Example, Grid
-
-_LEAST_SPLIT_KEYS = 4 * KEYS  # fewer would not repay a split's queries and its fp32 results
 
 
 @dataclass
@@ -21,12 +19,11 @@ class WidePaged(PagedSplitKernel):
     summary = "Paged attention for MLA and other head dims above 256, also of top-k keys"
     header, struct = "sm90/attention_wide_forward.cuh", "sm90::AttentionWideForward"
     gpus = HOPPER
-    self_check = wide_heads.SELF_CHECK
 
     @classmethod
     def add_to(cls, problem: PagedProblem) -> None:
-        splits = PagedSplits(problem, takes_prefills=True, tile_rows=ROWS)
-        cls(problem, splits).launch(least_split_keys=_LEAST_SPLIT_KEYS)
+        shape = SplitShape(tile_rows=ROWS, block_keys=KEYS, ctas=problem.gpu.sms)
+        cls(problem, PagedSplits(problem, takes_prefills=True, shape=shape)).launch()
 
     def config(self) -> Config:
         return super().config() | {"Work": "sm90::wide::PagedWork<Config>"}

@@ -101,7 +101,7 @@ def paged_attention(
                 f"out must be {q.dtype} of shape {shape} on {q.device}, but is {out.dtype} of "
                 f"shape {list(out.shape)} on {out.device}"
             )
-    results = calls.run_op(given, score_mod, mask_mod, wanted="lse")
+    results = calls.run_op(given, score_mod, mask_mod, wanted="lse" if return_lse else "out")
     if isinstance(results, str):
         raise NotImplementedError(f"torchext.paged_attention: {results}")
     out = results[0] if out is None else out.copy_(results[0])

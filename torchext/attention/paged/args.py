@@ -41,9 +41,16 @@ class PagedArgs(OpArgs[T]):
 
     def as_attention(self, q: T, k: T, v: T, **changes: Any) -> AttentionArgs[T]:
         """Returns a call of `ext::flex_attn` on those operands, with this one's options."""
-        own = ("q", "k", "v", "page_table", "kv_lengths", "indices", "batch_invariant")
+        own = ("q", "k", "v", "page_table", "kv_lengths", "indices", "batch_invariant", "tables")
         options = {name: value for name, value in vars(self).items() if name not in own}
         return AttentionArgs(q=q, k=k, v=v, **options | changes)
+
+
+@dataclass(eq=False)
+class SharingArgs(PagedArgs[T]):
+    """A call within `shared_schedule`. Without tables it makes them, and returns them after lse."""
+
+    tables: Annotated[Sequence[T] | None, TensorArg("")] = None
 
 
 @dataclass(eq=False)

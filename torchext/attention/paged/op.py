@@ -1,13 +1,15 @@
 """Registers and plans `torch.ops.ext.paged_attn` and `torch.ops.ext.append_kv`."""
 
 import functools
+import typing
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchext.attention import limits
-from torchext.attention.args import FP8
+from torchext.attention.args import FP8, Wanted
 from torchext.attention.kernels.append_kv import AppendKv
 from torchext.attention.kernels.forward import ForwardKernel
 from torchext.attention.kernels.forward_sm80 import PagedForwardSm80
@@ -15,9 +17,15 @@ from torchext.attention.kernels.forward_sm90 import ForwardSm90
 from torchext.attention.kernels.forward_sm100 import ForwardSm100
 from torchext.attention.kernels.paged_decode import PagedDecode
 from torchext.attention.kernels.wide_paged import WidePaged
-from torchext.attention.paged import reference
-from torchext.attention.paged.args import AppendArgs, PagedArgs, check_append, paged_results
-from torchext.attention.paged.problem import PagedProblem
+from torchext.attention.paged import reference, sharing
+from torchext.attention.paged.args import (
+    AppendArgs,
+    PagedArgs,
+    SharingArgs,
+    check_append,
+    paged_results,
+)
+from torchext.attention.paged.problem import PagedProblem, SharingProblem
 from torchext.runtime.copies import Copies, unless_aligned_rows
 from torchext.runtime.kernel import choose_kernel
 from torchext.runtime.op import Autograd, Backward, Op
@@ -42,7 +50,7 @@ def _limitation(args: PagedArgs[TensorMeta]) -> str | None:
     return None
 
 
-def _plan(plan: Plan, args: PagedArgs[TensorMeta], is_view: bool) -> Outcome:
+def _plan(plan: Plan, args: PagedArgs[TensorMeta], is_view: bool, wanted: Wanted) -> Outcome:
     paged_results(args)
     if reason := _limitation(args):
         raise NotImplementedError(f"ext::paged_attn: {reason}")
@@ -50,8 +58,9 @@ def _plan(plan: Plan, args: PagedArgs[TensorMeta], is_view: bool) -> Outcome:
     if any(size == 0 for size in (*sizes, *(args.indices.shape if args.indices else ()))):
         return reference.attend_to_nothing
     if copies := Copies(**{name: unless_aligned_rows(getattr(args, name)) for name in "qkv"}):
-        return lambda args: _attend(copies.apply(args))
-    problem = PagedProblem(plan, args, is_view)
+        return lambda args: _attend(copies.apply(args), wanted)
+    kind = SharingProblem if isinstance(args, SharingArgs) else PagedProblem
+    problem = kind(plan, args, is_view, wanted)
     has_wide_kernel = limits.has_wide_kernels(plan.gpu, problem.qk_dim, problem.v_dim)
     if has_wide_kernel and not problem.has_fp8_cache and problem.v_dim % 8 == 0:
         WidePaged.add_to(problem)
@@ -63,16 +72,26 @@ def _plan(plan: Plan, args: PagedArgs[TensorMeta], is_view: bool) -> Outcome:
     return problem.paged_results
 
 
-RUNNERS = {
-    flag: Runner("paged_attn", PagedArgs, functools.partial(_plan, is_view=flag))
+RUNNERS: dict[tuple[type, bool, Wanted], Runner[Any]] = {
+    (record, flag, last): Runner(
+        "paged_attn", record, functools.partial(_plan, is_view=flag, wanted=last)
+    )
+    for record in (PagedArgs, SharingArgs)
     for flag in (False, True)
+    for last in typing.get_args(Wanted)
 }
 
 
-def _attend(args: PagedArgs[Tensor]) -> Sequence[Tensor]:
+def _attend(args: PagedArgs[Tensor], wanted: Wanted = "lse") -> Sequence[Tensor]:
     k, v = args.k, args.v
     is_view = k.data_ptr() == v.data_ptr() and k.stride() == v.stride()
-    return RUNNERS[is_view](args)
+    return RUNNERS[type(args), is_view, wanted](args)
+
+
+def attend_eagerly(args: PagedArgs[Tensor], wanted: Wanted) -> Sequence[Tensor]:
+    """For plain tensors on a GPU. Compiled code shares no schedule, since it reuses its buffers."""
+    schedules = sharing.SCHEDULES.get()
+    return _attend(args, wanted) if schedules is None else schedules.attend(args, _attend)
 
 
 def _refuse_gradients(args: PagedArgs[Tensor], given: Backward) -> dict[str, Tensor]:

@@ -1,4 +1,4 @@
-"""Runs a decoding step over a padded cache as a paged one, whose pages are the batch's entries.
+"""Runs a few queries over a padded cache as a paged call, whose pages are the batch's entries.
 
 The dense kernel splits every sequence alike, so that long ones end last. The paged schedule evens
 that out, for about ten microseconds.
@@ -18,9 +18,9 @@ _MOST_WAVES = 8  # more tiles even each other out
 
 
 def _has_paged_form(problem: ForwardProblem) -> bool:
-    """A paged call's query is at its last key's position, and a dense one's at zero."""
+    """A paged call's queries end at its last key's position, and a dense one's start at zero."""
     args = problem.args
-    if problem.q_len != 1 or problem.lists or args.dropout_p > 0 or problem.wants_max_scores:
+    if problem.lists or args.dropout_p > 0 or problem.wants_max_scores:
         return False
     has_diagonals = args.window_left != UNBOUNDED or args.keys_ahead != UNBOUNDED
     reads_position = any(mod and mod.reads("q") for mod in (args.score, args.mask))
@@ -38,12 +38,19 @@ def gains_from_a_schedule(problem: ForwardProblem) -> bool:
 
 def attend(args: AttentionArgs[Tensor]) -> list[Tensor]:
     """Returns out and lse, in the dense shapes."""
-    batch = len(args.q)
+    batch, _, queries, _ = args.q.shape
     k, v = (each.expand(batch, -1, -1, -1).transpose(1, 2) for each in (args.k, args.v))
     assert args.kv_lengths is not None
-    table = torch.arange(batch, dtype=torch.int32, device=args.q.device)[:, None]
+    counting = torch.arange(batch + 1, dtype=torch.int32, device=args.q.device)
     mods = "score_program", "mask_program", "captures", "ints", "floats"
     shared = "scale", "causal", "window_left", "window_right", "sinks", *mods
-    options = {name: getattr(args, name) for name in shared}
-    paged = PagedArgs(args.q[:, :, 0], k, v, table, args.kv_lengths, **options)
-    return [each.unsqueeze(2) for each in PAGED_ATTN.run(paged)]
+    paged = PagedArgs(
+        q=args.q.transpose(1, 2).flatten(0, 1),
+        k=k,
+        v=v,
+        page_table=counting[:-1, None],
+        kv_lengths=args.kv_lengths,
+        cu_seqlens_q=counting * queries if queries > 1 else None,
+        **{name: getattr(args, name) for name in shared},
+    )
+    return [each.unflatten(0, (batch, queries)).transpose(1, 2) for each in PAGED_ATTN.run(paged)]

@@ -1,14 +1,22 @@
 """A paged call as attention's kernels see it: a packed one whose keys lie in pages."""
 
 import math
+from collections.abc import Callable
 
-from torchext.attention.args import FP8
+import torch
+
+from torchext.attention.args import FP8, Wanted
 from torchext.attention.kernels.decode import MAX_QUERIES
 from torchext.attention.kernels.forward import ForwardProblem
-from torchext.attention.kernels.tile_table import SPARE_SEQUENCES, SequenceSource, token_counts
-from torchext.attention.paged.args import PagedArgs, as_packed, by_head, paged_results
+from torchext.attention.kernels.tile_table import (
+    SPARE_SEQUENCES,
+    SequenceSource,
+    entry_table,
+    token_counts,
+)
+from torchext.attention.paged.args import PagedArgs, SharingArgs, as_packed, by_head, paged_results
 from torchext.attention.problem import row_tensor
-from torchext.runtime.kernel import CPP_TYPES, Config
+from torchext.runtime.kernel import CPP_TYPES, Config, Kernel
 from torchext.runtime.params import I64, Struct, TensorMap
 from torchext.runtime.plan import Plan
 from torchext.runtime.sizes import minimum
@@ -20,10 +28,12 @@ class PagedProblem(ForwardProblem):
 
     least_tiled_queries = MAX_QUERIES + 1
 
-    def __init__(self, plan: Plan, paged: PagedArgs[TensorMeta], is_view: bool) -> None:
+    def __init__(
+        self, plan: Plan, paged: PagedArgs[TensorMeta], is_view: bool, wanted: Wanted
+    ) -> None:
         self.paged = paged
         self.pages, self.page_size, *_ = paged.k.shape
-        super().__init__(plan, as_packed(paged), wanted="lse")
+        super().__init__(plan, as_packed(paged), wanted)
         # Whether V is read from the tiles of K, of which it is the first swizzle atoms.
         self.values_in_keys = is_view and self.v_dim % 64 == 0 and self.v_dim <= self.qk_dim
         self.has_fp8_cache = paged.k.dtype == FP8
@@ -34,8 +44,9 @@ class PagedProblem(ForwardProblem):
         return self.paged.page_table.shape[1] * self.page_size
 
     def allocate_results(self) -> list[TensorMeta]:
-        self.paged_results = out, lse = list(map(self.plan.buffer, paged_results(self.paged)))
-        return [by_head(out), lse]
+        wanted = paged_results(self.paged)[: 1 if self.wanted == "out" else 2]
+        self.paged_results = out, *lse = list(map(self.plan.buffer, wanted))
+        return [by_head(out), *lse]
 
     def config(self) -> Config:
         entry = CPP_TYPES[self.paged.page_table.dtype]
@@ -76,3 +87,21 @@ class PagedProblem(ForwardProblem):
             self.args.sequences + SPARE_SEQUENCES, self.q_len // self.least_tiled_queries
         )
         return self.q_len // rows + tiled
+
+
+class SharingProblem(PagedProblem):
+    paged: SharingArgs[TensorMeta]
+    _tables_used = 0
+
+    def schedule(
+        self, capacity: int, entry_words: int, maker: Callable[[Struct], Kernel]
+    ) -> Struct:
+        shape = capacity + 1, entry_words
+        if self.paged.tables:
+            self._tables_used += 1
+            return entry_table(
+                self.paged.tables[self._tables_used - 1].view(shape, (entry_words, 1))
+            )
+        self.paged_results.append(words := self.plan.workspace(shape, torch.int32))
+        self.plan.launch(maker(entry_table(words)))
+        return entry_table(words)

@@ -68,7 +68,6 @@ class QuantizeFp8Blocks(Kernel):
 class Fp8GemmSm90(GroupedGemmSm90):
     name = "ext_fp8_gemm_sm90"
     summary = "M-grouped FP8 GEMM with scales for each 128 of K"
-    self_check = "fp8"
     shared_bytes = 199 * 1024
 
     token_scales: TensorMeta
