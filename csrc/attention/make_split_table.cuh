@@ -3,7 +3,8 @@
 // The sequences' work is laid end to end, and cut wherever a share ends (McNaughton's rule). All
 // tiles of a sequence are cut alike, so a share goes to as many CTAs as a sequence has tiles. The
 // CTAs then claim the splits, longest first, which fits the two sides of each cut together again.
-// Where the tiles would divide the CTAs badly, each CTA gets several shorter splits instead.
+// Each CTA gets several shorter splits instead where the tiles would divide the CTAs badly, or where
+// memory bounds a long share: some SMs then get two fifths more bandwidth than others.
 //
 // The splits beyond each tile's first are at most four for each CTA, which bounds the table and the
 // workspace.
@@ -22,11 +23,15 @@ struct MakeSplitTable {
   static constexpr int kStartBlocks = Config::kTileRows > 16 ? 2 : 1;  // what a split's start costs
   static constexpr int kLeastBlocks = 4;  // fewer would not repay that, and the combining
 
+  // Memory bounds the kernel of low tiles. A share gets a wave for each so many of its blocks.
+  static constexpr int kWaveBlocks = Config::kTileRows > 16 ? 1 << 30 : 16;
+
   struct Params {
     typename Sort::Params sort;
     int group, kv_heads, ctas;
-    int most_queries;   // longer sequences are left to another kernel
-    int window, top_k;  // a tile sees no more keys than one of these, beyond its own
+    int most_queries;        // longer sequences are left to another kernel
+    int window, top_k;       // a tile sees no more keys than one of these, beyond its own
+    int evict_first_blocks;  // up to which a batch's keys are the first to leave L2
     // If not zero, a sequence's splits depend on it alone, and only one of so few queries has any.
     int invariant_splits, invariant_queries, invariant_least_keys;
   };
@@ -39,12 +44,13 @@ struct MakeSplitTable {
   struct Share {
     TileEntry sequence;
     Cuts cuts;
-    int tiles, splits;
+    int tiles, splits, evict_first;
     EntryRun runs[3];  // of the first split, the middle ones and the last
 
     EXT_DEVICE SplitEntry entry(int i) const {
       const int split = u32(i) / tiles, end = cuts.first + split * cuts.later;
-      SplitEntry entry = {sequence, split, splits, split ? end - cuts.later : 0, end};
+      SplitEntry entry = {sequence, u16(split), u16(splits), split ? end - cuts.later : 0,
+                          end,      evict_first};
       entry.ordinal = i - split * tiles;
       return entry;
     }
@@ -64,6 +70,8 @@ struct MakeSplitTable {
   // Divides the work of the whole batch, which is counted in blocks of one tile.
   class Division {
    public:
+    bool is_small;
+
     EXT_DEVICE Division(const Params& p, Sort& sort) {
       float work = 0;
       int most_tiles = 1;
@@ -74,7 +82,9 @@ struct MakeSplitTable {
             sort.warps.exclusive_scan(own, work, [](float a, float b) { return a + b; });
         sort.warps.exclusive_scan(tiles, most_tiles, [](int a, int b) { return max(a, b); });
       });
-      const auto [waves, splits] = choose_waves(p.ctas, most_tiles);
+      const int least_waves = fminf(fmaxf(work / p.ctas / kWaveBlocks, 1), kMostWaves);
+      const auto [waves, splits] = choose_waves(p.ctas, most_tiles, least_waves);
+      is_small = work <= p.evict_first_blocks;
       const float share = fminf(work / splits, 1 << 26);
       split_blocks_ = max(int(ceilf(share)), kLeastBlocks);
       if (waves == 1 && share > kLeastBlocks && sort.has_one_round()) period_ = share * most_tiles;
@@ -101,10 +111,10 @@ struct MakeSplitTable {
     };
 
     // Takes the fewest that whole sequences' tiles fill well. Many tiles even each other out.
-    static EXT_DEVICE Waves choose_waves(u32 ctas, u32 tiles) {
+    static EXT_DEVICE Waves choose_waves(u32 ctas, u32 tiles, int least) {
       Waves best = {2, 0};
 #pragma unroll 1
-      for (int waves = 1; waves <= kMostWaves && 10 * best.splits < 9 * best.count * ctas;
+      for (int waves = least; waves <= kMostWaves && 10 * best.splits < 9 * best.count * ctas;
            ++waves) {
         const int splits = waves * ctas / tiles * tiles;
         if (splits * best.count > best.splits * waves) best = {waves, splits};
@@ -145,6 +155,7 @@ struct MakeSplitTable {
           cuts,
           tiles,
           1 + middle + has_last,
+          division.is_small && tiles == 1,
           {run(1, first), run(middle, cuts.later), run(has_last, rest - middle * cuts.later)}};
     };
     sort.fill_table(share_of, [&](Share& share) {

@@ -13,7 +13,9 @@ namespace ext {
 // Blocks have Config::kBlockKeys keys, and count from the first that the tile sees. A window may
 // straddle one more than were counted, so the last split goes on to the end.
 struct SplitEntry : TileEntry {
-  int split, splits, first_block, end_block;
+  u16 split, splits;
+  int first_block, end_block;
+  int evict_first;  // whether its keys should be the first to leave L2
 };
 
 using SplitTable = EntryTable<SplitEntry>;

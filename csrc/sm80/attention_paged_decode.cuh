@@ -121,11 +121,13 @@ struct AttentionPagedDecode {
 #pragma unroll 1
     for (int n = 0; n < chunks + kStages - 1; ++n, place += kBlockKeys) {
       sync_team();
-      if (place < keys.end_place) {
+      const auto load = [&](auto... policy) {
         const CacheSlot slot = p.pages.checked(entry);
-        Gather::load(own.stages[n % kStages].k, p.k, tile.kv_head, slot);
-        if constexpr (kOwnValues) Gather::load(own.stages[n % kStages].v, p.v, tile.kv_head, slot);
-      }
+        Stage& stage = own.stages[n % kStages];
+        Gather::load(stage.k, p.k, tile.kv_head, slot, policy...);
+        if constexpr (kOwnValues) Gather::load(stage.v, p.v, tile.kv_head, slot, policy...);
+      };
+      if (place < keys.end_place) tile.entry.evict_first ? load(CachePolicy(true)) : load();
       commit_copies();
       entry = keys.look_up(
           p, place + kBlockKeys + Gather::row_to_look_up());  // a round ahead of its use

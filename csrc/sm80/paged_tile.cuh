@@ -21,15 +21,16 @@ struct RowGather {
     return lane / 4 % kPasses * kRowsInPass + threadIdx.x % Threads / 32 * 4 + lane % 4;
   }
 
-  template <int Units>
+  template <int Units, class... Policy>
   static EXT_DEVICE void load(Tile<Rows, Units>& tile, const RowInput& cache, int head,
-                              CacheSlot looked_up) {
+                              CacheSlot looked_up, Policy... policy) {
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       const int lane = 4 * pass + threadIdx.x % 32 / 8;
       const int page = __shfl_sync(kAllLanes, looked_up.page, lane);
       const int row = __shfl_sync(kAllLanes, looked_up.row, lane);
-      tile.load_row(row_of(pass), threadIdx.x % 8, cache.row(max(page, 0), head, row), page >= 0);
+      tile.load_row(row_of(pass), threadIdx.x % 8, cache.row(max(page, 0), head, row), page >= 0,
+                    policy...);
     }
   }
 

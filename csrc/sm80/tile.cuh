@@ -22,9 +22,10 @@ struct alignas(128) Tile {
   }
 
   // Starts to copy one row, or zeros. Eight threads take a vector of each swizzle atom each.
-  EXT_DEVICE void load_row(int row, int vector, const u16* source, bool exists) {
+  template <class... Policy>
+  EXT_DEVICE void load_row(int row, int vector, const u16* source, bool exists, Policy... policy) {
     const u32 target = shared_address(bytes) + row * 128 + (vector ^ row % 8) * 16;
-    load_vectors(target, vector, source + 8 * vector, exists);
+    load_vectors(target, vector, source + 8 * vector, exists, policy...);
   }
 
   // Starts to copy the rows from `first` on. Those from `rows.end` on become zeros.

@@ -4,8 +4,6 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-import torch
-
 from torchext.attention import dropout, limits
 from torchext.attention.args import UNBOUNDED, AttentionArgs
 from torchext.attention.kernels.tile_table import (
@@ -14,6 +12,7 @@ from torchext.attention.kernels.tile_table import (
     MakeTileTable,
     SequenceSource,
     entry_table,
+    table_words,
     token_counts,
 )
 from torchext.attention.mods import functor
@@ -311,11 +310,9 @@ class Problem:
         tokens = self.kv_len if by_keys else self.q_len
         return tokens // rows + minimum(self.args.sequences + SPARE_SEQUENCES, tokens)
 
-    def schedule(
-        self, capacity: int, entry_words: int, maker: Callable[[Struct], Kernel]
-    ) -> Struct:
-        """Fills an EntryTable, and adds the launch that makes it."""
-        table = entry_table(self.plan.workspace((capacity + 1, entry_words), torch.int32))
+    def schedule(self, words: TensorMeta, maker: Callable[[Struct], Kernel]) -> Struct:
+        """Fills an EntryTable, and adds the launch that makes it. `words` may be placed already."""
+        table = entry_table(self.plan.buffer(words) if words.slot is None else words)
         self.plan.launch(maker(table))
         return table
 
@@ -324,8 +321,9 @@ class Problem:
         if (rows, by_keys) not in self._tile_tables:
             source, least_rows = self.sequence_source(), self.least_tiled_queries
             self._tile_tables[rows, by_keys] = self.schedule(
-                capacity=self.most_tiles(rows, by_keys),
-                entry_words=TILE_ENTRY_WORDS,
+                words=table_words(
+                    self.most_tiles(rows, by_keys), TILE_ENTRY_WORDS, self.plan.device
+                ),
                 maker=lambda table: MakeTileTable(source, table, rows, by_keys, least_rows),
             )
         return self._tile_tables[rows, by_keys]

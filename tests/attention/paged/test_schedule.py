@@ -36,7 +36,7 @@ def entries_of(device, q_lengths, kv_lengths, kv_heads):
     args = SharingArgs(q, cache, cache, lengths[:, None], lengths, offsets)
     *rows, (count, *_) = Runner("paged_attn", SharingArgs, planner)(args)[-1].tolist()
     assert count <= len(rows)
-    return [Entry(row[4], row[6], *row[8:]) for row in rows[:count]]
+    return [Entry(row[4], row[6], row[8] % 2**16, row[8] >> 16, *row[9:11]) for row in rows[:count]]
 
 
 def efficiency(entries, kv_lengths, kv_heads):

@@ -1,5 +1,6 @@
 """What the split-KV kernels of a paged cache share, with those that schedule and combine them."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -8,12 +9,12 @@ import torch
 
 from torchext.attention.args import UNBOUNDED
 from torchext.attention.kernels.decode import MAX_QUERIES
-from torchext.attention.kernels.tile_table import SPARE_SEQUENCES, SortKernel
+from torchext.attention.kernels.tile_table import SPARE_SEQUENCES, SortKernel, table_words
 from torchext.attention.limits import MAX_LENGTH
 from torchext.attention.paged.examples import paged_example
 from torchext.attention.paged.problem import PagedProblem
 from torchext.attention.problem import MOD_TYPES, row_tensor
-from torchext.runtime.kernel import CPP_TYPES, Config, Example, Grid, Kernel
+from torchext.runtime.kernel import CPP_TYPES, MAX_EVICT_FIRST_BYTES, Config, Example, Grid, Kernel
 from torchext.runtime.params import I64, WORK_COUNTER, Struct
 from torchext.runtime.sizes import ceil_div, minimum, round_up
 
@@ -50,15 +51,16 @@ class PagedSplits:
             raise ValueError(
                 f"ext::paged_attn: q of shape {problem.paged.q.shape} has too many rows"
             )
+        # One allocation holds all three, since each costs the host a microsecond or two.
+        columns, stats_words = round_up(problem.v_dim, 4), round_up(2 * rows, 4)
+        table = table_words(tiles + further, _SPLIT_ENTRY_WORDS, problem.plan.device)
+        size = rows * columns + stats_words + math.prod(table.shape)
+        self.values = problem.plan.workspace((size,), torch.float32)
+        self.stats = self.values._replace(offset=4 * rows * columns)
         self.table = problem.schedule(
-            capacity=tiles + further,
-            entry_words=_SPLIT_ENTRY_WORDS,
+            words=table._replace(slot=self.values.slot, offset=self.stats.offset + 4 * stats_words),
             maker=lambda table: MakeSplitTable(problem.sequence_source(), table, self),
         )
-        # One allocation holds both, since each costs the host a microsecond or two.
-        columns = round_up(problem.v_dim, 4)
-        self.values = problem.plan.workspace((rows * (columns + 2),), torch.float32)
-        self.stats = self.values._replace(offset=4 * rows * columns)
 
     def _most_rows_in_a_tile(self) -> int:
         problem = self.problem
@@ -109,6 +111,7 @@ class MakeSplitTable(SortKernel):
     def params(self) -> Struct:
         problem, paged = self.splits.problem, self.splits.problem.paged
         window, is_invariant = paged.window_left, paged.batch_invariant
+        block_bytes = self.splits.shape.block_keys * problem.key_bytes
         return super().params() | {
             "group": problem.gqa_group,
             "kv_heads": problem.kv_heads,
@@ -116,6 +119,7 @@ class MakeSplitTable(SortKernel):
             "most_queries": problem.q_len if self.splits.takes_prefills else MAX_QUERIES,
             "window": MAX_LENGTH if window == UNBOUNDED else min(window, MAX_LENGTH),
             "top_k": paged.indices.shape[1] if paged.indices else 0,
+            "evict_first_blocks": MAX_EVICT_FIRST_BYTES // block_bytes,
             "invariant_splits": _INVARIANT_SPLITS if is_invariant else 0,
             "invariant_queries": _INVARIANT_QUERIES,
             "invariant_least_keys": _INVARIANT_SPLIT_KEYS,

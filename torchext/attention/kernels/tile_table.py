@@ -9,7 +9,7 @@ import torch
 from torchext.attention.examples import packed_example
 from torchext.runtime.kernel import CPP_TYPES, Config, Example, Grid, Kernel
 from torchext.runtime.params import I64, Struct
-from torchext.runtime.tensor_meta import TensorMeta
+from torchext.runtime.tensor_meta import TensorMeta, contiguous
 
 SPARE_SEQUENCES = 2  # before the first offset, and after the last
 QUERY_PADDING = 16  # kQueryPadding in the kernels
@@ -36,10 +36,17 @@ class SequenceSource(NamedTuple):
     is_paged: bool = False  # the keys' counts are lengths, and not offsets
 
 
+def table_words(capacity: int, entry_words: int, device: torch.device) -> TensorMeta:
+    """Describes the memory of an EntryTable, whose count comes after its entries."""
+    return contiguous((capacity + 1, entry_words), torch.int32, device)
+
+
 def entry_table(words: TensorMeta) -> Struct:
-    """Fills an EntryTable from int32 [capacity + 1, words of an entry]. The count comes last."""
     rows, entry_words = words.shape
-    return {"entries": words, "count": words._replace(offset=4 * entry_words * (rows - 1))}
+    return {
+        "entries": words,
+        "count": words._replace(offset=words.offset + 4 * entry_words * (rows - 1)),
+    }
 
 
 @dataclass

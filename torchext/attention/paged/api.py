@@ -74,25 +74,30 @@ def paged_attention(
     given = _require_tensors(
         q=q, k=k_cache, v=v_cache, page_table=page_table, kv_lengths=kv_lengths
     )
-    if isinstance(causal, Tensor) or causal not in (False, True):
-        raise ValueError(f"causal must be a bool, but is {causal!r}")
+    # Only what is given is examined, since a decoding step's time may be that of the host.
+    if causal is not True:
+        if isinstance(causal, Tensor) or causal not in (False, True):
+            raise ValueError(f"causal must be a bool, but is {causal!r}")
+        given["causal"] = bool(causal)
     if score_mod is not None:
         check_mod("score_mod", score_mod)
     if mask_mod is not None:
         check_mod("mask_mod", mask_mod)
-    given |= {
-        "scale": None if scale is None else calls.number("scale", scale),
-        "causal": bool(causal),
-        "batch_invariant": bool(batch_invariant),
-        **calls.window_arguments(window),
-        **calls.tensor_arguments(
-            cu_seqlens_q=cu_seqlens_q,
+    if scale is not None:
+        given["scale"] = calls.number("scale", scale)
+    if batch_invariant:
+        given["batch_invariant"] = True
+    if window is not None:
+        given |= calls.window_arguments(window)
+    if cu_seqlens_q is not None:
+        given |= _require_tensors(cu_seqlens_q=cu_seqlens_q)
+    if sinks is not None or k_scale is not None or v_scale is not None or indices is not None:
+        given |= calls.tensor_arguments(
             sinks=sinks,
             k_scale=_scale("k_scale", k_scale, q),
             v_scale=_scale("v_scale", v_scale, q),
             indices=indices,
-        ),
-    }
+        )
     if out is not None:
         _require_tensors(out=out)
         shape = [*q.shape[:2], v_cache.shape[-1]]

@@ -3,8 +3,6 @@
 import math
 from collections.abc import Callable
 
-import torch
-
 from torchext.attention.args import FP8, Wanted
 from torchext.attention.kernels.decode import MAX_QUERIES
 from torchext.attention.kernels.forward import ForwardProblem
@@ -37,6 +35,8 @@ class PagedProblem(ForwardProblem):
         # Whether V is read from the tiles of K, of which it is the first swizzle atoms.
         self.values_in_keys = is_view and self.v_dim % 64 == 0 and self.v_dim <= self.qk_dim
         self.has_fp8_cache = paged.k.dtype == FP8
+        dims = self.qk_dim if self.values_in_keys else self.qk_dim + self.v_dim
+        self.key_bytes = dims * paged.k.dtype.itemsize  # with its values
         # TMA's boxes lie within pages, and so need to know only this much of their size.
         self.page_alignment = next(n for n in (128, 64, 32, 16, 8, 1) if self.page_size % n == 0)
 
@@ -93,15 +93,9 @@ class SharingProblem(PagedProblem):
     paged: SharingArgs[TensorMeta]
     _tables_used = 0
 
-    def schedule(
-        self, capacity: int, entry_words: int, maker: Callable[[Struct], Kernel]
-    ) -> Struct:
-        shape = capacity + 1, entry_words
+    def schedule(self, words: TensorMeta, maker: Callable[[Struct], Kernel]) -> Struct:
         if self.paged.tables:
             self._tables_used += 1
-            return entry_table(
-                self.paged.tables[self._tables_used - 1].view(shape, (entry_words, 1))
-            )
-        self.paged_results.append(words := self.plan.workspace(shape, torch.int32))
-        self.plan.launch(maker(entry_table(words)))
-        return entry_table(words)
+            return entry_table(self.paged.tables[self._tables_used - 1])
+        self.paged_results.append(own := self.plan.buffer(words._replace(offset=0)))
+        return super().schedule(own, maker)
