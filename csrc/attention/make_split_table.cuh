@@ -19,12 +19,10 @@ template <class Config>
 struct MakeSplitTable {
   using Sort = SequenceSort<Config, SplitEntry>;
 
-  static constexpr int kMostWaves = Config::kTileRows > 16 ? 3 : 4;    // a tall split costs more
-  static constexpr int kStartBlocks = Config::kTileRows > 16 ? 2 : 1;  // what a split's start costs
+  static constexpr bool kIsMemoryBound = Config::kTileRows <= 16;
+  static constexpr int kMostWaves = kIsMemoryBound ? 4 : 3;    // a tall split costs more
+  static constexpr int kStartBlocks = kIsMemoryBound ? 1 : 2;  // what a split's start costs
   static constexpr int kLeastBlocks = 4;  // fewer would not repay that, and the combining
-
-  // Memory bounds the kernel of low tiles. A share gets a wave for each so many of its blocks.
-  static constexpr int kWaveBlocks = Config::kTileRows > 16 ? 1 << 30 : 16;
 
   struct Params {
     typename Sort::Params sort;
@@ -82,7 +80,9 @@ struct MakeSplitTable {
             sort.warps.exclusive_scan(own, work, [](float a, float b) { return a + b; });
         sort.warps.exclusive_scan(tiles, most_tiles, [](int a, int b) { return max(a, b); });
       });
-      const int least_waves = fminf(fmaxf(work / p.ctas / kWaveBlocks, 1), kMostWaves);
+      // Each wave costs a start and shortens the uneven end, so the best count grows as a root.
+      const float for_an_even_end = kIsMemoryBound ? sqrtf(work / p.ctas / 8) : 1;
+      const int least_waves = fminf(fmaxf(for_an_even_end, 1), kMostWaves);
       const auto [waves, splits] = choose_waves(p.ctas, most_tiles, least_waves);
       is_small = work <= p.evict_first_blocks;
       const float share = fminf(work / splits, 1 << 26);

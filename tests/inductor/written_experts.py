@@ -53,7 +53,7 @@ def _clamped_halves(inputs):
 def _by_inverse(rows, order, weights, x):
     rows = rows * weights.flatten()[order].unsqueeze(-1)
     inverse = torch.empty_like(order)
-    inverse[order] = torch.arange(order.size(0))
+    inverse[order] = torch.arange(order.size(0), device=order.device)
     return rows[inverse].view(*weights.shape, -1).sum(dim=1)
 
 

@@ -126,7 +126,7 @@ def _key_entry(argument: Argument) -> str:
     if not argument.is_list:
         return value
     if argument.tensor or argument.at_run_time:
-        return f"len({value} or ())"
+        return f"len({value}) if {value} else 0"
     return f"None if {value} is None else tuple({value})"
 
 
@@ -150,8 +150,11 @@ class Signature:
         float_lists = [each.name for each in lists if each.at_run_time and "float" in each.type]
 
         def joined(lists: Sequence[str], singles: Sequence[str] = ()) -> str:
-            items = [f"args.{n}" for n in singles] + [f"*(args.{n} or ())" for n in lists]
-            return f"[{', '.join(items)}]"
+            """Leaves out the lists where all are empty, as they usually are."""
+            few = [f"args.{name}" for name in singles]
+            every = few + [f"*(args.{name} or ())" for name in lists]
+            has_items = " or ".join(f"args.{name}" for name in lists) or "False"
+            return f"([{', '.join(every)}] if {has_items} else [{', '.join(few)}])"
 
         tensors = joined(self._tensor_lists, self._single_tensors)
         numbers = f"{joined(self._int_lists)}, {joined(float_lists)}"

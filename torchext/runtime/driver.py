@@ -94,7 +94,7 @@ signature = _launcher.signature_function(torch_private.dlpack_exchange_api)
 
 _COUNTERS_OF_A_STREAM = 4096
 _spare_counters: dict[int, list[int]] = collections.defaultdict(list)  # by device
-_stream_counters: dict[tuple[int, int], int] = {}  # by device and the stream's identity
+_stream_counters: dict[tuple[int, int], tuple[int, None]] = {}  # by device and stream identity
 
 
 def _new_counter(device: int, stream: int) -> int:
@@ -111,9 +111,9 @@ def work_counter(device: int, stream: int) -> tuple[int, torch.Tensor | None]:
     or else one that the graph has to clear on each replay.
     """
     if (identity := _launcher.stream_identity(device, stream)) is not None:
-        if (device, identity) not in _stream_counters:
-            _stream_counters[device, identity] = _new_counter(device, stream)
-        return _stream_counters[device, identity], None
+        if not (known := _stream_counters.get((device, identity))):
+            known = _stream_counters[device, identity] = _new_counter(device, stream), None
+        return known
     try:
         return _spare_counters[device].pop(), None
     except IndexError:
