@@ -82,7 +82,7 @@ def quantize(
         ignore: More modules to leave, with what they contain: "down_proj", "layers.0" or
             "layers.*.self_attn".
         quantize_activations: Whether many rows of activations may be quantised too, which
-            Blackwell does. By default only "fp8_block" and "fp8_row" allow it.
+            Hopper and Blackwell do. By default only "fp8_block" and "fp8_row" allow it.
         progress: Whether to show a progress bar.
     """
     multiple = k_multiple(format, group_size)

@@ -11,7 +11,6 @@ from torchext.gemm.grouped_args import RaggedMatmulArgs
 from torchext.gemm.kernels.grouped import Epilogue, GroupedProblem, RowwiseScales
 from torchext.gemm.kernels.grouped_sm90 import RowwiseGemmSm90
 from torchext.gemm.kernels.mx import MANY_TOKENS
-from torchext.quant.scaled import CHUNK
 from torchext.quant.standard import block_scale_words, reinterpreted
 from torchext.quant.swizzle import padded_rows
 from torchext.runtime.checks import check_sizes
@@ -68,7 +67,7 @@ def _multiply_widened(args: Fp8GemmArgs[Tensor]) -> Sequence[Tensor]:
         swizzled = torch.ops.ext.swizzle_scales(reinterpreted(words, torch.uint8))
         gemm = gemm.replace(format="fp8_block", w_scale=swizzled, row_scale=largest)
     if args.a_scale.shape[1] > 1:
-        scales = args.a_scale.repeat_interleave(CHUNK, 1)[:, : args.a.shape[1]]
+        scales = reference.for_each_element(args.a_scale, dim=1, size=args.a.shape[1])
         return OPS["ragged_matmul"].run(gemm.replace(x=gemm.x.mul_(scales), out_dtype=dtype))
     (sums,) = OPS["ragged_matmul"].run(gemm)
     is_in_a_group = torch.arange(len(sums), device=sums.device)[:, None] < args.offs.max()

@@ -16,6 +16,8 @@ from torchext.runtime.args import OpArgs, T, TensorArg
 from torchext.runtime.checks import FLOATS, HALVES, check_choice, check_devices, check_rank
 from torchext.runtime.tensor_meta import TensorMeta, contiguous, meta_of
 
+ALL_ROWS = 2**31 - 1  # as an offset, since one counts as at most the number of rows
+
 
 def _operand_format(
     op: str, name: str, operand: Tensor | TensorMeta, scale: Tensor | TensorMeta | None

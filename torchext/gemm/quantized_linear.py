@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from torchext.gemm.grouped_args import ALL_ROWS
 from torchext.gemm.op import RAGGED_MATMUL
 from torchext.quant.formats import MXFP8
 from torchext.quant.standard import QuantizedWeight, check_weight, quantize_weight, reinterpreted
@@ -194,7 +195,7 @@ class QuantizedLinear(WeightHolder, nn.Linear):
     def _derive_buffers(self) -> None:
         super()._derive_buffers()
         device = self.quantized_weight().data.device
-        every_row = torch.full((1,), 2**31 - 1, dtype=torch.int32, device=device)  # is clamped
+        every_row = torch.full((1,), ALL_ROWS, dtype=torch.int32, device=device)
         self.register_buffer("every_row", every_row, persistent=False)
         if hasattr(self, "type_marker"):
             self.type_marker = self.type_marker.new_zeros((), device=device)

@@ -59,7 +59,7 @@ def ragged_matmul(args: RaggedMatmulArgs[Tensor]) -> list[Tensor]:
     return [out.to(args.out_dtype or args.compute_dtype)]
 
 
-def _for_each_element(scale: Tensor, dim: int, size: int) -> Tensor:
+def for_each_element(scale: Tensor, dim: int, size: int) -> Tensor:
     """Repeats the scales of blocks of 128. One that covers everything is left to broadcast."""
     if scale.shape[dim] in (1, size):
         return scale
@@ -69,13 +69,13 @@ def _for_each_element(scale: Tensor, dim: int, size: int) -> Tensor:
 def column_scales(args: Fp8GemmArgs[Tensor]) -> Tensor:
     """Returns b's, as [E, 1 or K / 128, N]."""
     experts, _, columns = args.b.shape
-    return _for_each_element(args.b_scale, 2, columns).expand(experts, -1, columns)
+    return for_each_element(args.b_scale, 2, columns).expand(experts, -1, columns)
 
 
 def fp8_grouped_mm(args: Fp8GemmArgs[Tensor]) -> list[Tensor]:
     k_size = args.a.shape[1]
-    x = args.a.double() * _for_each_element(args.a_scale, 1, k_size)
-    w = args.b.double() * _for_each_element(column_scales(args), 1, k_size)
+    x = args.a.double() * for_each_element(args.a_scale, 1, k_size)
+    w = args.b.double() * for_each_element(column_scales(args), 1, k_size)
     dtype = args.out_dtype or torch.bfloat16
     out = x.new_zeros(len(x), w.shape[2], dtype=dtype)
     for expert, rows in enumerate(group_slices(args.offs, len(x))):

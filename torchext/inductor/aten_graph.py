@@ -1,20 +1,23 @@
 """Reads and edits the graphs of ATen nodes that Inductor has after autograd."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import fx
 
-from torchext.inductor.decisions import Swap
+from torchext.gemm.grouped_args import ALL_ROWS
+from torchext.inductor.decisions import Declined, FasterAsItIs, Swap, report_refusal
 from torchext.inductor.dynamo_graph import check_replacement
 from torchext.inductor.rewrite import inherited_meta
+from torchext.inductor.settings import Settings
 from torchext.runtime import torch_private
 from torchext.runtime.torch_private import enable_python_dispatcher
 
 aten = torch.ops.aten
 CONVERT = torch.ops.prims.convert_element_type.default
 RESHAPES = (aten.reshape.default, aten.view.default, aten._unsafe_view.default)
-_ALL_ROWS = 2**31 - 1  # an offset counts as at most the number of rows
 _SCALED_GEMMS = ("_scaled_mm", "_scaled_mm_v2", "_scaled_grouped_mm", "_scaled_grouped_mm_v2")
 
 
@@ -82,7 +85,7 @@ class Replacement:
         for node in self.graph.find_nodes(op="call_function", target=aten.full.default):
             if node.meta.get("ext_one_group") == device:
                 return node
-        offs = self.call(aten.full.default, [1], _ALL_ROWS, dtype=torch.int32, device=device)
+        offs = self.call(aten.full.default, [1], ALL_ROWS, dtype=torch.int32, device=device)
         offs.meta["ext_one_group"] = device
         first = next(node for node in self.graph.nodes if node.op != "placeholder")
         if first is not offs:
@@ -108,3 +111,14 @@ class Replacement:
             ):
                 unused += node.all_input_nodes
                 self.graph.erase_node(node)
+
+
+@contextlib.contextmanager
+def optional_replacement(node: fx.Node, settings: Settings) -> Iterator[Replacement]:
+    """Is for a node that PyTorch runs well enough, so that `ext.strict` accepts a decline."""
+    replacement = Replacement(node)
+    try:
+        yield replacement
+    except Declined as reason:
+        replacement.abandon()
+        report_refusal(node, FasterAsItIs(str(reason), reason.remedy), settings)

@@ -137,12 +137,6 @@ def report_refusal(node: fx.Node, reason: Declined, settings: Settings) -> None:
     log.info("%s", message)
 
 
-def report_harmless_refusal(node: fx.Node, reason: Declined, settings: Settings) -> None:
-    """Is for a node that PyTorch runs well enough, and that `ext.strict` has no quarrel with."""
-    reason.is_harmless = True
-    report_refusal(node, reason, settings)
-
-
 def report_fault(node: fx.Node, error: Exception, settings: Settings) -> None:
     """Reports an error of our own, after which the node is as it was."""
     if settings.strict:

@@ -14,6 +14,7 @@ from torchext.inductor.aten_graph import (
     aten,
     is_scaled_gemm,
     named_arguments,
+    optional_replacement,
     swap_to,
     value,
 )
@@ -21,7 +22,6 @@ from torchext.inductor.decisions import (
     Declined,
     FasterAsItIs,
     declining_what_ops_refuse,
-    report_harmless_refusal,
     report_swap,
     require_gpu,
 )
@@ -91,9 +91,5 @@ def _swap(node: fx.Node, replacement: Replacement, settings: Settings) -> None:
 
 def swap_fp8_gemms(graph: fx.Graph, settings: Settings) -> None:
     for node in [each for each in graph.nodes if is_scaled_gemm(each, torch.float32)]:
-        replacement = Replacement(node)
-        try:
+        with optional_replacement(node, settings) as replacement:
             _swap(node, replacement, settings)
-        except Declined as reason:
-            replacement.abandon()
-            report_harmless_refusal(node, reason, settings)

@@ -6,12 +6,18 @@ import torch
 from torch import Tensor, fx
 
 from torchext.gemm.op import RAGGED_MATMUL
-from torchext.inductor.aten_graph import CONVERT, Replacement, aten, only_user, swap_to, value
+from torchext.inductor.aten_graph import (
+    CONVERT,
+    Replacement,
+    aten,
+    only_user,
+    optional_replacement,
+    swap_to,
+    value,
+)
 from torchext.inductor.decisions import (
-    Declined,
     FasterAsItIs,
     declining_what_ops_refuse,
-    report_harmless_refusal,
     report_swap,
     require_gpu,
 )
@@ -124,10 +130,6 @@ def _swap(node: fx.Node, linear: _Linear, replacement: Replacement) -> None:
 def swap_weight_only_linears(graph: fx.Graph, settings: Settings) -> None:
     for node in list(graph.nodes):
         if node.op == "call_function" and (linear := _recognise(node)):
-            replacement = Replacement(node)
-            try:
+            with optional_replacement(node, settings) as replacement:
                 _require_a_gain(linear, settings)
                 _swap(node, linear, replacement)
-            except Declined as reason:
-                replacement.abandon()
-                report_harmless_refusal(node, reason, settings)

@@ -53,11 +53,15 @@ class Schedule:
     rows: int  # that `offs` divides
     tile_rows: int
     column_tiles: int
-    is_dynamic: bool  # CTAs claim their tiles from a counter
+    is_dynamic: bool  # CTAs claim their tiles from a counter, unless K is split
     filter: GroupFilter = EVERY_GROUP
     wgrad_rows: int | None = None  # of each group's result, if the groups divide K
     splits: int = 1  # of K, by so many neighbouring CTAs, which need their tiles dealt out in turn
     keeps_order: bool = False  # or else a dynamic schedule leaves the small groups until last
+
+    @property
+    def claims_tiles(self) -> bool:
+        return self.is_dynamic and self.splits == 1
 
     @property
     def max_tiles(self) -> int:
@@ -75,14 +79,14 @@ class Schedule:
         check_sizes(
             self.op, {"the number of rows": self.rows, "the number of tiles": self.max_tiles}
         )
-        reorders = self.is_dynamic and not self.keeps_order
+        reorders = self.claims_tiles and not self.keeps_order
         return {
             "groups": groups_params(self.offs, self.rows),
             "column_tiles": self.column_tiles,
             "wgrad_rows": self.wgrad_rows or 0,
             "most_in_small": self.rows // self.offs.shape[0] if reorders else 0,
             "splits": self.splits,
-            "counter": WORK_COUNTER if self.is_dynamic else None,
+            "counter": WORK_COUNTER if self.claims_tiles else None,
             "filter": self.filter.params(),
         }
 
@@ -157,7 +161,7 @@ class GroupedGemm(Kernel):
             rows=k if self.is_k_grouped else m,
             tile_rows=self.tile_rows,
             column_tiles=ceil_div(b.shape[-1], self.tile_columns),
-            is_dynamic=self.is_dynamic and problem.splits == 1,
+            is_dynamic=self.is_dynamic,
             splits=problem.splits,
             filter=problem.filter,
             wgrad_rows=m if self.is_k_grouped else None,

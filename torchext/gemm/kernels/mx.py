@@ -112,7 +112,7 @@ class MxGemm(Kernel):
             rows=self.problem.rows,
             tile_rows=self.tile.tokens,
             column_tiles=ceil_div(self.problem.columns, self.tile.rows),
-            is_dynamic=self.is_dynamic and self.splits == 1,
+            is_dynamic=self.is_dynamic,
             splits=self.splits,
             filter=self.filter,
         )
