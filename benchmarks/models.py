@@ -44,16 +44,16 @@ def generations(family: Family, cache: str) -> Calls:
     inputs = padded_tokens(PROMPTS, min(PROMPT_LENGTH, family.length - NEW_TOKENS), "left")
     inputs |= {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS, "do_sample": False}
 
-    def generation(backend: str) -> Callable[[], Any]:
-        model, options = build(family, generates=True), {}
+    def generation(backend: str | None) -> Callable[[], Any]:
+        model, options = build(family, generates=True), dict[str, Any]()
         if cache == "static":
-            config = transformers.CompileConfig(backend=backend)
-            options = {"cache_implementation": cache, "compile_config": config}
-        else:
+            options = {"cache_implementation": cache, "disable_compile": backend is None}
+            options["compile_config"] = backend and transformers.CompileConfig(backend=backend)
+        elif backend:
             model.forward = torch.compile(model.forward, backend=backend)
         return lambda: model.generate(**inputs, **options)
 
-    return {backend: generation(backend) for backend in BACKENDS}
+    return {"eager": generation(None)} | {backend: generation(backend) for backend in BACKENDS}
 
 
 def _measure(call: Callable[[], Any]) -> tuple[float, float]:

@@ -117,6 +117,8 @@ def compile_kernel(source: KernelSource) -> Compiled:
 
     try:
         options = _options(source)
+        if compiler_version() >= (12, 9):  # a hit in the driver's cache would lose ptxas's report
+            options.append(b"--no-cache")
         try:
             _nvrtc("nvrtcCompileProgram", program, len(options), options)
         except RuntimeError as error:
