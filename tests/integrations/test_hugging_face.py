@@ -5,6 +5,7 @@ import functools
 import subprocess
 import sys
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from transformers.integrations import finegrained_fp8
 from tests.inductor import families
 from tests.inductor.families import FAMILIES, GENERATORS, build, errors, inputs_for, layers_of, step
 from tests.sim import simulate
+from torchext import flex_attention
 from torchext.integrations import hugging_face
 from torchext.integrations.hugging_face import attention_layers
 
@@ -61,6 +63,22 @@ def test_generate(name, cache, route):
     models = (build(name, each, generates=True) for each in ("ext", "eager"))
     found, expected = (families.generated(model, inputs, cache) for model in models)
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "side", "needs_mask"),
+    [("llama", "none", False), ("llama", "left", True), ("mistral", "none", True)],
+)
+def test_a_decoding_step_has_a_mod_only_if_it_may_hide_keys(name, side, needs_mask, monkeypatch):
+    monkeypatch.setattr(attention_layers, "has_kernel", lambda *call: True)
+    inputs = families.padded(side)
+    models = (build(name, each, generates=True) for each in ("ext", "eager"))
+    with mock.patch.object(attention_layers, "flex_attention", wraps=flex_attention) as attend:
+        found, expected = (families.generated(model, inputs, "dynamic") for model in models)
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+    last_call = attend.call_args
+    assert last_call.args[0].shape[2] == 1 and last_call.kwargs["score_mod"] is None
+    assert ("mask_mod" in last_call.kwargs) == needs_mask
 
 
 @pytest.mark.parametrize("kind", [torch.bool, torch.float32])

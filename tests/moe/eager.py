@@ -61,7 +61,8 @@ def outcome(function, operands, **options):
     """The result, and each gradient that is wanted."""
     out = function(**operands, **options)
     learned = [each for each in operands.values() if each.requires_grad and out.requires_grad]
-    d_out = torch.randn(out.shape, generator=torch.Generator().manual_seed(1)).bfloat16().to(out)
+    generator = torch.Generator().manual_seed(1)
+    d_out = torch.randn(out.shape, generator=generator, device="cpu").bfloat16().to(out)
     return [out.detach(), *(torch.autograd.grad(out, learned, d_out) if learned else ())]
 
 

@@ -234,8 +234,9 @@ def attention(
             position_bias=position_bias,
         )
 
-    if isinstance(mask, LazyMask) and q_len == 1:  # reading one row is quicker than tracing
-        mask = mask.dense()
+    # One row is quicker to read than its function is to trace, and is None if it hides nothing.
+    if isinstance(mask, LazyMask) and q_len == 1:
+        mask, _ = mask.sdpa_arguments()
     options = _flex_options(mask, is_causal, softcap, position_bias)
     options |= {**shared, "enable_gqa": True}
     if documents:

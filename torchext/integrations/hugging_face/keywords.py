@@ -1,5 +1,6 @@
 """The keywords that reach an attention function, beyond those that ours implements."""
 
+import functools
 import inspect
 import sys
 import warnings
@@ -54,6 +55,11 @@ def _refusal(python_module: str, name: str) -> str | None:
 @assume_constant_result
 def is_causal_reliable(python_module: str) -> bool:
     """Whether a layer's `is_causal` means anything. Eager attention never reads it."""
+    return _supports_fused_attention(python_module)
+
+
+@functools.cache
+def _supports_fused_attention(python_module: str) -> bool:
     names = vars(sys.modules[python_module]) if python_module in sys.modules else {}
     models: list[Any] = [
         each
