@@ -31,7 +31,7 @@ struct FirstWarps {
     if (lane == 31) by_warp[warp] = x;
     sync();
     const T of_warps = warp_inclusive_scan(lane < count ? by_warp[lane] : T(), operation);
-    sync();
+    sync();  // before this scan's next use
     const T before_warp = __shfl_sync(kAllLanes, of_warps, (warp + 31) % 32);
     const T before_lane = __shfl_up_sync(kAllLanes, x, 1);
     const T before =

@@ -101,11 +101,11 @@ def forward_in_odd_blocks():
 
 
 def packed_forward():
-    """The schedule's threads take these sequences in two rounds."""
+    """The schedule's threads take these sequences in two rounds, and the first 201 in one."""
     lengths = torch.zeros(1100, dtype=torch.int64)
     lengths[[1, 40, 200, 900, 1030, 1060, 1090]] = torch.tensor([3, 140, 9, 30, 1, 70, 20])
-    tokens = int(lengths.sum())
-    return _forward(_call(tokens, tokens, cu_seqlens_q=lengths.cumsum(0)))
+    offsets = lengths.cumsum(0), lengths[:201].cumsum(0)
+    return _forward(*(_call(int(each[-1]), int(each[-1]), cu_seqlens_q=each) for each in offsets))
 
 
 def _paged(q_lengths, kv_lengths, **sizes):
@@ -119,6 +119,12 @@ def paged_decoding():
     lengths[0] = lengths[40] = lengths[1030] = lengths[1060] = 1
     mixed = _paged(lengths, [2100, *(90 * n for n in lengths[1:])], dim=64)
     return mixed + _paged([1] * 40, [600] + [9] * 39, dim=64)
+
+
+def paged_decoding_in_many_splits():
+    """It has more rows than splits, so a CTA combines two rows."""
+    call = Paged("cpu", [1], [8300], heads=16, kv_heads=1, dim=64)
+    return [lambda: ops.paged_attn(*call, batch_invariant=True)[:1]]
 
 
 def paged_decoding_in_pairs():
@@ -406,6 +412,9 @@ _PAIRS = {("__syncthreads();  // before",): "a pair's first round starts with on
 _ONE_QK_BUFFER = {
     ("wait_empty(n);", "handoff.send("): "a step's qk comes only once the partner has used the last"
 }
+_OTHER_SCANS = {
+    ("before this scan's next use", "Division division"): "two other scans' barriers come first"
+}
 _IN_STEP = {("tmem.free();",): "each block ends with a __syncthreads"}
 
 TARGETS = [
@@ -426,7 +435,8 @@ TARGETS = [
     Target("sm80", "ext_flex_attn_dqdkdv_sm80", backward),
     Target("sm80", "ext_flex_attn_dqdkdv_sm80", backward_in_pairs),
     Target("sm80", "ext_flex_attn_decode", decoding),
-    Target("sm80", "ext_make_split_table", paged_decoding),
+    Target("sm80", "ext_make_split_table", paged_decoding, _OTHER_SCANS),
+    Target("sm80", "ext_paged_combine", paged_decoding_in_many_splits),
     Target("sm80", "ext_paged_attn_decode", paged_decoding, sms=2),
     Target("sm100", "ext_paged_attn_decode", paged_decoding_in_pairs, _PAIRS, sms=1),
     Target("sm90", "ext_paged_attn_wide", wide_paged, sms=1),
