@@ -43,7 +43,10 @@ def differentiate(args: BackwardArgs[Tensor], run: Differentiate) -> Sequence[Te
     if count >= batch:
         return run(args)
     inputs = args.differentiated()
-    is_own = [name == "sinks" or (name in "qkv" and len(t) == batch) for name, t in inputs.items()]
+    is_own = [
+        name == "sinks" or (name in ("q", "k", "v") and len(t) == batch)
+        for name, t in inputs.items()
+    ]
     totals: list[Tensor] = []
     for first in range(0, batch, count):
         parts = run(_slice(args, first, count))

@@ -48,6 +48,10 @@ class Gpu:
     def has_dependent_launch(self) -> bool:
         return self.capability >= (9, 0)
 
+    def shared_bytes_for_each(self, ctas_per_sm: int) -> int:
+        """Returns what each of so many CTAs may have. The system takes 1 KB of each one's share."""
+        return (self.shared_bytes + 1024) // ctas_per_sm - 1024
+
     @functools.cached_property
     def limitation(self) -> str | None:
         """Why it can run none of the kernels, or None."""

@@ -15,7 +15,6 @@ from torchext.runtime.kernel import Config, Example, Grid
 from torchext.runtime.sizes import round_up
 
 _TILE_ROWS = 16
-_RESERVED_BYTES = 1024  # of an SM's shared memory, for each CTA
 _CTAS_AND_WARPS = (2, 4), (1, 8), (1, 4), (1, 2), (1, 1)  # of an SM and of a CTA, best first
 
 
@@ -41,7 +40,7 @@ def _choose_tiling(problem: PagedProblem) -> _Tiling:
         for stages in (3, 2):
             of_a_team = max(stages * keys * stage_bytes, results) + 128
             size = _TILE_ROWS * row_bytes(qk_dim) + teams * of_a_team + 128
-            if ctas * (size + _RESERVED_BYTES) <= problem.gpu.shared_bytes + _RESERVED_BYTES:
+            if size <= problem.gpu.shared_bytes_for_each(ctas):
                 return _Tiling(ctas, teams, team_warps, keys, stages, size)
     raise NotImplementedError(f"ext::paged_attn: {problem.gpu.name} has too little shared memory")
 

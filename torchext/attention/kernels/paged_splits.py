@@ -37,7 +37,6 @@ class PagedSplits:
 
     def __init__(self, problem: PagedProblem, takes_prefills: bool, shape: SplitShape) -> None:
         self.problem, self.takes_prefills, self.shape = problem, takes_prefills, shape
-        self.tile_rows = shape.tile_rows
         tiles = self._most_tiles(problem.q_len if takes_prefills else MAX_QUERIES)
         if problem.paged.batch_invariant:
             further = (_INVARIANT_SPLITS - 1) * self._most_tiles(_INVARIANT_QUERIES)
@@ -65,7 +64,8 @@ class PagedSplits:
     def _most_rows_in_a_tile(self) -> int:
         problem = self.problem
         has_one_token = problem.paged.indices or not problem.paged.cu_seqlens_q
-        return minimum(problem.gqa_group, self.tile_rows) if has_one_token else self.tile_rows
+        rows = self.shape.tile_rows
+        return minimum(problem.gqa_group, rows) if has_one_token else rows
 
     def _most_tokens(self, most_queries: int) -> int:
         """Bounds the tokens in sequences of so many queries."""
@@ -75,12 +75,12 @@ class PagedSplits:
     def _most_tiles(self, most_queries: int) -> int:
         problem, tokens = self.problem, self._most_tokens(most_queries)
         if problem.paged.indices or not problem.paged.cu_seqlens_q:
-            return tokens * ceil_div(problem.gqa_group, self.tile_rows)
+            return tokens * ceil_div(problem.gqa_group, self.shape.tile_rows)
         partial = minimum(problem.args.sequences + SPARE_SEQUENCES, tokens)
-        return tokens * problem.gqa_group // self.tile_rows + partial
+        return tokens * problem.gqa_group // self.shape.tile_rows + partial
 
     def tiling(self) -> Config:
-        sizes: Config = {"kTileRows": self.tile_rows, "kBlockKeys": self.shape.block_keys}
+        sizes: Config = {"kTileRows": self.shape.tile_rows, "kBlockKeys": self.shape.block_keys}
         return sizes | {"kTopK": self.problem.paged.indices is not None}
 
     def config(self) -> Config:

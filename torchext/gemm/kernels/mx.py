@@ -79,8 +79,8 @@ class Tile(NamedTuple):
 
 
 def pipeline_stages(gpu: Gpu, stage_bytes: int, ctas_per_sm: int) -> tuple[int, int]:
-    """Returns the stages that fit, and their shared memory. The system takes 1 KB of each CTA's."""
-    room = (gpu.shared_bytes + 1024) // ctas_per_sm // 1024 * 1024 - 1024
+    """Returns the stages that fit, and their shared memory."""
+    room = gpu.shared_bytes_for_each(ctas_per_sm) // 1024 * 1024
     stages = min((room - _BARRIER_BYTES) // stage_bytes, 8)
     return stages, round_up(stages * stage_bytes + _BARRIER_BYTES, 1024)
 
