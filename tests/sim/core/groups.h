@@ -1,6 +1,8 @@
 // A warp's asynchronous operations of one kind, committed in groups and awaited in order.
 #pragma once
 
+#include <utility>
+
 #include "core/machine.h"
 
 namespace sim {
@@ -23,6 +25,18 @@ class Groups : public FamilyState {
   void commit(Lanes lanes) {
     check_lanes(lanes);
     ++committed_;
+  }
+
+  // Commits a group. Returns a task that finishes it and all before it, and then calls `then` with
+  // the knowledge of that.
+  std::shared_ptr<Task> when_finished(Warp& warp, Lanes lanes, std::function<void(Clock)> then) {
+    Clock known;
+    known.see(join(warp, lanes));
+    commit(lanes);
+    return warp.machine().defer(warp, [known, then, tasks = std::exchange(tasks_, {})] {
+      for (const auto& entry : tasks) entry.second->finish();
+      then(known);
+    });
   }
 
   void wait(Warp& warp, Lanes lanes, u32 left_running, bool for_late_tasks = true) {

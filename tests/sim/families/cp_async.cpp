@@ -1,6 +1,7 @@
 // Ampere's asynchronous copies from global to shared memory.
 #include "core/decoder.h"
 #include "core/groups.h"
+#include "families/mbarrier.h"
 
 namespace sim {
 namespace {
@@ -15,6 +16,8 @@ Action copy(Decoder& d) {
   const Address target = d.address(), source = d.address();
   const u32 size = d.constant();
   d.check(size == 16 || (!only_16 && (size == 4 || size == 8)), "that size cannot be copied");
+  // Registers have no types here, so only a negated predicate is known to ask for zeros.
+  const Reg exists = d.next_kind() == 'n' ? d.in_predicate().first : kNoRegister;
   const Reg source_size = has_policy || d.has_operand() ? d.in() : kNoRegister;
   if (has_policy) d.in();
   return [=](Warp& warp, Lanes lanes) {
@@ -22,7 +25,8 @@ Action copy(Decoder& d) {
     const Event end = groups.join(warp, lanes);
     std::vector<std::tuple<const u8*, u32, u8*>> copies;
     for_lanes(lanes, [&](int lane) {
-      const u32 bytes = source_size == kNoRegister ? size : warp[source_size][lane];
+      u32 bytes = source_size == kNoRegister ? size : warp[source_size][lane];
+      if (exists != kNoRegister && !(warp[exists][lane] & 1)) bytes = 0;
       if (bytes > size) fail("out of bounds", "the source's size, ", bytes, ", is too large");
       const u8* from =
           bytes ? warp.global(source.of(warp, lane), bytes, size, Use::kRead) : nullptr;
@@ -52,16 +56,27 @@ Action wait(Decoder& d) {
   };
 }
 
+Action arrive(Decoder& d) {
+  d.require({"noinc", "b64"}), d.take_one({"shared", "shared::cta"});
+  return [address = d.address()](Warp& warp, Lanes lanes) {
+    Mbarrier& barrier = Mbarrier::at(warp, uniform(warp, lanes, address.base) + address.offset);
+    CopyGroups& groups = warp.states.get<CopyGroups>();
+    const auto task = groups.when_finished(warp, lanes, [&barrier, lanes](const Clock& known) {
+      barrier.arrive(known, std::popcount(lanes));
+    });
+    groups.add(task);
+    warp.block.states.get<IncomingCopies>().add(task, warp.line);
+  };
+}
+
 Action create_policy(Decoder& d) {
   d.require({"fractional", "b64"}), d.take_one({"L2::evict_first", "L2::evict_normal"}), d.out();
   return do_nothing();
 }
 
-const Family kCpAsync = {{"createpolicy", create_policy},
-                         {"cp.async", copy},
-                         {"cp.async.commit_group", commit},
-                         {"cp.async.wait_group", wait<false>},
-                         {"cp.async.wait_all", wait<true>}};
+const Family kCpAsync = {{"createpolicy", create_policy},      {"cp.async", copy},
+                         {"cp.async.commit_group", commit},    {"cp.async.mbarrier.arrive", arrive},
+                         {"cp.async.wait_group", wait<false>}, {"cp.async.wait_all", wait<true>}};
 
 }  // namespace
 }  // namespace sim

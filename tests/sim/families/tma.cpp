@@ -204,7 +204,9 @@ Action reduce(Decoder& d) {
 Action prefetch(Decoder& d) {
   const int rank = take_rank(d);
   d.require({"L2", "global"});
+  const bool has_policy = d.take("L2::cache_hint");
   const GlobalSide source = {d.address(rank), rank ? kNoRegister : d.in()};
+  if (has_policy) d.in();
   return [=](Warp& warp, Lanes lanes) {
     for_lanes(lanes, [&](int lane) { source.transfer(warp, lane, Use::kRead); });
   };

@@ -43,7 +43,7 @@ def launch(source, params, inputs, out_shape, ctas=1, threads=128, shared_bytes=
 def run(name, words, option=0, files=("features.cu",)):
     shape = {"sizes": (40, 12, 1, 1), "byte_strides": (160, 0, 0), "box": (32, 16, 1, 1)}
     maps = [TensorMap(base=Pointer(slot), element_bytes=4, **shape) for slot in (0, 1)]
-    ctas, threads = (2, 32) if name == "multicast" else (1, 128)
+    ctas, threads = (2, 32) if name in ("multicast", "st_async") else (1, 128)
     source = KernelSource(name, code(*files), "sm_90a")
     params = [*maps, Pointer(0), Pointer(1), option]
     return launch(source, params, words, (2048,), ctas, threads, 4 * WORDS + 8)
@@ -72,6 +72,14 @@ def bulk_copy_and_reduce(words):
 
 def multicast(words):
     return torch.stack([tma_swizzle_and_zero_fill(words) + theirs for theirs in (1000, 0)])
+
+
+def cp_async_arrives(words):
+    return words[:512].view(128, 4) * (torch.arange(128)[:, None] % 3 > 0)
+
+
+def st_async(words):
+    return words[:256].view(2, 128).flip(0)
 
 
 def cp_async_zero_fill(words):
@@ -119,6 +127,7 @@ EXPECTED = {
     function.__name__: function
     for function in (
         *(tma_swizzle_and_zero_fill, tma_store_clips, bulk_copy_and_reduce, multicast),
+        *(cp_async_arrives, st_async),
         *(cp_async_zero_fill, matrix_moves, divergence_and_shuffles, atomics, mma_sync),
     )
 }

@@ -1,5 +1,6 @@
 // Small kernels, each of which shows one hardware feature. probes/__init__.py has their results.
-#include "sm90/ptx.cuh"
+#include "sm80/ptx.cuh"
+#include "sm90/cluster.cuh"
 
 using namespace ext;
 using namespace ext::sm90;
@@ -97,6 +98,26 @@ extern "C" __global__ void __cluster_dims__(2) multicast(const __grid_constant__
     p.out[512 * blockIdx.x + i] = shared[i] + theirs;
   }
   cluster_sync();
+}
+
+PROBE(cp_async_arrives) {
+  const int i = threadIdx.x;
+  if (i == 0) barrier().init(blockDim.x);
+  __syncthreads();
+  sm80::copy_16_bytes_or_zeros(shared_address(shared + 4 * i), p.in + 4 * i, i % 3);
+  barrier().arrive_after_copies();
+  barrier().wait(0);
+  copy(p.out, shared, 512);
+}
+
+extern "C" __global__ void __cluster_dims__(2) st_async(const __grid_constant__ Params p) {
+  if (threadIdx.x == 0) barrier().init(1), barrier().arrive_expecting(512), fence_barrier_init();
+  cluster_sync();
+  const u32 other = 1 - blockIdx.x, *own = p.in + 128 * blockIdx.x + 4 * threadIdx.x;
+  send_16_bytes(in_cta(other, shared_address(shared + 4 * threadIdx.x)),
+                {own[0], own[1], own[2], own[3]}, in_cta(other, barrier().address()));
+  barrier().wait(0);
+  copy(p.out + 128 * blockIdx.x, shared, 128);
 }
 
 PROBE(cp_async_zero_fill) {
