@@ -128,6 +128,31 @@ def op_runs():
 
 
 @pytest.fixture
+def set_sms(monkeypatch):
+    """Has calls planned for a GPU of so many SMs, which decides their tiles and clusters."""
+    capable_gpu = devices.capable_gpu
+
+    def set_to(sms):
+        monkeypatch.setattr(
+            devices, "capable_gpu", lambda *a: dataclasses.replace(capable_gpu(*a), sms=sms)
+        )
+
+    return set_to
+
+
+@pytest.fixture
+def planned_launches(monkeypatch):
+    """Gains the launches of each new plan."""
+    launches, make_ready = [], driver.make_ready
+    monkeypatch.setattr(
+        driver,
+        "make_ready",
+        lambda plan, tape: launches.extend(plan.launches) or make_ready(plan, tape),
+    )
+    return launches
+
+
+@pytest.fixture
 def guard_bands(monkeypatch):
     """On a GPU, poisons every buffer and checks the bytes around it, as the simulator does."""
     band, blocks = 4096, []

@@ -20,8 +20,10 @@ def test_the_compiler_moves_no_access_ahead_of_the_wait(kernel):
     for source in sources_of(kernel, H100):
         opcodes = [each.opcode for each in sass.disassemble(kernels.compiled(source).cubin)]
         ahead = opcodes[: opcodes.index("ACQBULK")]
-        has_early_access = any(each.startswith(ACCESSES) for each in ahead)
-        assert has_early_access == ("run_beside_previous" in source.code)
+        early = {kind for kind in ACCESSES for each in ahead if each.startswith(kind)}
+        if kernel.runs_ahead:
+            early.discard("UTMAPF")  # a prefetch into L2, which stays coherent
+        assert bool(early) == ("run_beside_previous" in source.code)
 
 
 def test_only_a_pass_that_follows_another_runs_beside_it():

@@ -88,11 +88,15 @@ class GroupCursor {
     return {base_ + lane, of_lane(start_, lane), of_lane(end_, lane), of_lane(first_unit_, lane)};
   }
 
+  EXT_DEVICE int offset(int index) const {
+    return index < groups_.count ? groups_.offsets[index * groups_.stride] : groups_.rows;
+  }
+
   EXT_DEVICE void advance() {
     const int lane = threadIdx.x % 32, index = (base_ += 32) + lane;
     const int last_end = of_lane(end_, 31);
     const u32 last_unit = of_lane(end_unit_, 31);
-    end_ = index < groups_.count ? groups_.offsets[index * groups_.stride] : groups_.rows;
+    end_ = base_ ? next_offset_ : offset(index), next_offset_ = offset(index + 32);
     end_ = min(max(end_, last_end), groups_.rows);
 #pragma unroll
     for (int step = 1; step < 32; step *= 2)
@@ -117,6 +121,7 @@ class GroupCursor {
   const Groups& groups_;
   Units units_;
   int base_ = -32, start_ = 0, end_ = 0;
+  int next_offset_;  // of this lane's next group, whose load overlaps the scans
   u32 first_unit_ = 0, end_unit_ = 0;
 };
 

@@ -20,6 +20,11 @@ EXT_DEVICE void release_next_kernel() {
 #endif
 }
 
+EXT_DEVICE void follow_previous_kernel() {
+  await_previous_kernel();
+  release_next_kernel();
+}
+
 // TMA would otherwise fetch one after the other, each on its first use.
 template <int... Offsets>
 EXT_DEVICE void prefetch_tensor_maps(const void* params) {
@@ -33,8 +38,14 @@ EXT_DEVICE void prefetch_tensor_maps(const void* params) {
 template <class Kernel, int... TensorMapOffsets>
 EXT_DEVICE void run_after_previous(const typename Kernel::Params& params) {
   prefetch_tensor_maps<TensorMapOffsets...>(&params);
-  await_previous_kernel();
-  release_next_kernel();
+  follow_previous_kernel();
+  Kernel::run(params);
+}
+
+// For a kernel that has something to do first, and then calls follow_previous_kernel itself.
+template <class Kernel, int... TensorMapOffsets>
+EXT_DEVICE void run_ahead_of_previous(const typename Kernel::Params& params) {
+  prefetch_tensor_maps<TensorMapOffsets...>(&params);
   Kernel::run(params);
 }
 

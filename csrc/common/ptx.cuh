@@ -56,6 +56,13 @@ EXT_DEVICE float fast_reciprocal(float x) {
   return y;
 }
 
+// One instruction and not five, since subnormals count as zero, both in x and in the result.
+EXT_DEVICE float flushed_reciprocal(float x) {
+  float y;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
 EXT_DEVICE float max_or_nan(float a, float b) {
   float largest;
   asm("max.NaN.f32 %0, %1, %2;" : "=f"(largest) : "f"(a), "f"(b));
@@ -281,6 +288,12 @@ EXT_DEVICE void load_shared(u32 (&words)[4], u32 address) {
   asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
                : "r"(address));
+}
+
+EXT_DEVICE void load_shared_if(bool condition, u32 (&words)[4], u32 address) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %5, 0; @p ld.shared.v4.b32 {%0, %1, %2, %3}, [%4]; }"
+               : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])
+               : "r"(address), "r"(u32(condition)));
 }
 
 EXT_DEVICE u32 load_shared_byte(u32 address) {

@@ -24,8 +24,14 @@ struct VectorRows {
 template <class Element, int Count>
 EXT_DEVICE Vector<Element, Count> rounded_vector(const float (&values)[Count]) {
   Vector<Element, Count> vector;
+  if constexpr (Count % 2 == 0 && sizeof(Element) == 2) {
+    auto* pairs = reinterpret_cast<u32*>(&vector);
 #pragma unroll
-  for (int i = 0; i < Count; ++i) vector.of[i].bits = rounded_bits<Element>(values[i]);
+    for (int i = 0; i < Count; i += 2) pairs[i / 2] = Element::pack(values[i], values[i + 1]);
+  } else {
+#pragma unroll
+    for (int i = 0; i < Count; ++i) vector.of[i].bits = rounded_bits<Element>(values[i]);
+  }
   return vector;
 }
 

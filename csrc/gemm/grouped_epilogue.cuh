@@ -10,8 +10,8 @@
 
 #include "common/fragment.cuh"
 #include "common/predicated.cuh"
+#include "gemm/activation.cuh"
 #include "gemm/grouped_scheduler.cuh"
-#include "gemm/swiglu.cuh"
 
 namespace ext {
 

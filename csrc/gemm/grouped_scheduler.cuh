@@ -9,6 +9,7 @@ namespace ext {
 struct GroupedTile {
   Group group;
   int row, rows, column;
+  bool is_stacked;  // on or under the other tile of its pair, with the same columns
 };
 
 // The result's rows are the groups' rows, unless `wgrad_rows` is set: then each group has a
@@ -18,7 +19,9 @@ struct GroupedSchedule {
   int column_tiles, wgrad_rows;
   int most_in_small;  // groups up to this size come last, so that the CTAs end close together
   u32 splits;         // of K; see split_k.cuh
-  u32* counter;       // null for tiles to be dealt out in turn
+  u32 max_tiles;
+  int is_settled;  // the previous kernel writes nothing that finding a tile reads
+  u32* counter;    // null for tiles to be dealt out in turn
   GroupFilter filter;
 
   EXT_DEVICE bool is_empty() const { return filter.takes_none(groups); }
@@ -28,7 +31,10 @@ constexpr int kOneForEachSplit = 0;  // as the Ctas below
 
 // For a whole warp. A group's rows are shared evenly among its tiles, in multiples of AlignN.
 // So many neighbouring CTAs get the same tiles, which then have to be dealt out in turn.
-template <int Rows, int AlignN, int Columns, int Ctas = 1>
+//
+// With InPairs, tiles 2i and 2i + 1 are of one group, and stacked if they can be. An odd row of
+// tiles pairs side by side, and its last may lie beyond the columns.
+template <int Rows, int AlignN, int Columns, int Ctas = 1, bool InPairs = false>
 class GroupedTileScheduler {
   // Rasterisation: so many tiles run along M before the order moves along N.
   static constexpr u32 kSwizzleGroup = 2048 / Rows;
@@ -41,7 +47,8 @@ class GroupedTileScheduler {
       if (!schedule->filter.takes(group)) return 0;
       if (takes_small != (size <= schedule->most_in_small)) return 0;
       if (schedule->wgrad_rows) size = group < schedule->groups.count ? schedule->wgrad_rows : 0;
-      return ceil_div(size, Rows) * schedule->column_tiles;
+      const u32 tiles = ceil_div(size, Rows) * schedule->column_tiles;
+      return tiles + InPairs * (tiles % 2);
     }
   };
 
@@ -54,15 +61,17 @@ class GroupedTileScheduler {
     if (!schedule_.counter) {
       index_ += gridDim.x / (Ctas == kOneForEachSplit ? schedule_.splits : Ctas);
     } else if (threadIdx.x % 32 == 0) {
-      index_ = gridDim.x + atomicAdd(schedule_.counter, 1);
+      index_ = gridDim.x + atomicAdd(schedule_.counter, 1 + InPairs);
     }
   }
 
   // It has no rows when none is left.
   EXT_DEVICE GroupedTile next() {
     const u32 index = __shfl_sync(kAllLanes, index_, 0);
+    if (!schedule_.counter && index >= schedule_.max_tiles) return {};
     Group group = cursor_.with_unit(index);
-    if (group.index > schedule_.groups.count && !cursor_.units().takes_small) {
+    const bool has_small = schedule_.most_in_small || schedule_.wgrad_rows;
+    if (group.index > schedule_.groups.count && !cursor_.units().takes_small && has_small) {
       cursor_.start_again({&schedule_, true});
       group = cursor_.with_unit(index);
     }
@@ -74,17 +83,35 @@ class GroupedTileScheduler {
     const u32 size = schedule_.wgrad_rows ? schedule_.wgrad_rows : group.size();
     const u32 row_tiles = ceil_div(size, Rows), in_group = index - group.first_unit;
     const u32 top = in_group / (kSwizzleGroup * schedule_.column_tiles) * kSwizzleGroup;
-    const u32 height = min(kSwizzleGroup, row_tiles - top),
-              in_swizzle_group = in_group - top * schedule_.column_tiles;
-    const u32 down = top + in_swizzle_group % height, units = ceil_div(size, AlignN);
+    const Place place(in_group - top * schedule_.column_tiles, min(kSwizzleGroup, row_tiles - top));
+    const u32 down = top + place.down, units = ceil_div(size, AlignN);
     const u32 each = units / row_tiles, longer = units % row_tiles;
     const u32 first = (down * each + min(down, longer)) * AlignN;
     return {group, int(first) + (schedule_.wgrad_rows ? 0 : group.start),
-            int(min((each + (down < longer)) * AlignN, size - first)),
-            int(in_swizzle_group / height) * Columns};
+            int(min((each + (down < longer)) * AlignN, size - first)), int(place.across) * Columns,
+            place.is_stacked};
   }
 
- private:
+ protected:
+  // Of a tile, among those of a swizzle group that is so many high.
+  struct Place {
+    u32 down, across;
+    bool is_stacked = InPairs;
+
+    EXT_DEVICE Place(u32 index, u32 height) {
+      if (!InPairs || height % 2 == 0) {
+        down = index % height, across = index / height;
+        return;
+      }
+      // Each two columns start with their lowest tiles.
+      const u32 within = index % (2 * height);
+      const bool is_second = within == 1 || within > height;
+      is_stacked = within >= 2;
+      down = is_stacked ? within - 2 - is_second * (height - 1) : height - 1;
+      across = index / (2 * height) * 2 + is_second;
+    }
+  };
+
   const GroupedSchedule& schedule_;
   GroupCursor<Count> cursor_;
   u32 index_ = blockIdx.x / (Ctas == kOneForEachSplit ? schedule_.splits : Ctas);

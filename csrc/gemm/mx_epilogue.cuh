@@ -2,9 +2,9 @@
 #pragma once
 
 #include "common/predicated.cuh"
+#include "gemm/activation.cuh"
 #include "gemm/grouped_scheduler.cuh"
 #include "gemm/scaled_weights.cuh"
-#include "gemm/swiglu.cuh"
 
 namespace ext::mx {
 
@@ -76,9 +76,10 @@ struct GemmProblem {
         values[j] = fmaf(acc[j / 2][i / 2 * 4 + j % 2 * 2 + i % 2], factor, biases[j]);
       }
 #pragma unroll
-      for (int j = 0; j < kOutputs * Config::kGated; ++j) {
-        values[j] = swiglu(twist % 2 ? values[2 * j + 1] : values[2 * j],
-                           twist % 2 ? values[2 * j] : values[2 * j + 1]);
+      for (int j = 0; j < kOutputs * Config::kActivated; ++j) {
+        const float first = values[kPerOutput * j], last = values[kPerOutput * (j + 1) - 1];
+        values[j] = swiglu.with<typename Config::Function, Config::kGated>(
+            twist % 2 ? last : first, twist % 2 ? first : last);
       }
       store_outputs(target + i64(down) * width, token + down < tile.rows ? room : 0, values,
                     twist / kPerOutput);

@@ -7,7 +7,8 @@
 //
 // A chunk is 128 of K: what one word of a row's scales covers. Lane i of a quad takes the whole of
 // its block i, which needs one scale and few instructions. That permutes K within a chunk, and the
-// tokens have to follow (mx_token_order.cuh).
+// tokens have to follow (mx_token_order.cuh). With KeepsOrder each lane reads the whole row instead,
+// and picks what the MMA wants of it: half as many instructions again, but the tokens stay as they are.
 #pragma once
 
 #include "quant/mx_formats.cuh"
@@ -82,6 +83,30 @@ class ThreadWeights {
     load_shared(words, moved + start / Tile::kRowBytes * sizeof(tile.bytes[0]));
   }
 
+  // The codes of this lane's eight pairs in half a chunk. With 4 bits they are in the half's words.
+  template <bool KeepsOrder>
+  EXT_DEVICE void load_half(u32 (&codes)[4], const Tile& tile, int j, int chunk, int half) const {
+    constexpr int kVectors = Format::kBits / 2;
+    const u32 lane = threadIdx.x % 4;
+    if (!KeepsOrder) load(codes, tile, j, chunk, Format::kBits == 8 ? 2 * lane + half : lane);
+#pragma unroll
+    for (int i = 0; i < kVectors * KeepsOrder; ++i) {
+      u32 words[4];
+      load(words, tile, j, chunk, kVectors * half + i);
+      if constexpr (Format::kBits == 8) {
+        const u32 own = 0x10 + 0x22 * lane;
+        codes[i] =
+            permute(permute(words[0], words[1], own), permute(words[2], words[3], own), 0x5410);
+      } else {
+        // Each byte is a pair, whose nibbles have to lie four apart.
+        const u32 own = 0x40 + 0x11 * lane;
+        const u32 bytes =
+            permute(permute(words[0], words[2], own), permute(words[1], words[3], own), 0x5410);
+        codes[i] = codes[2 + i] = bytes ^ ((bytes ^ bytes >> 12) & 0xf0f0) * 0x1001;
+      }
+    }
+  }
+
   // Of this lane's block.
   EXT_DEVICE u32 own_scale(const ScaleTiles<Rows, Chunks>& tiles, int j, int chunk) const {
     return load_shared_byte(((shared_address(&tiles) + scales_) ^ 16 * j) + 512 * chunk);
@@ -99,7 +124,8 @@ class ThreadWeights {
 // The exact route. One multiplication undoes low_exponent_bits' offset and applies the scale, if
 // the scale's byte is below 128. Larger ones are rare, and take two. scaled_weights.cuh has the
 // formats that are not MX.
-template <class Format, int Rows, int Chunks, int Fragments, bool IsMx = Format::kIsMx>
+template <class Format, int Rows, int Chunks, int Fragments, bool KeepsOrder = false,
+          bool IsMx = Format::kIsMx>
 class UpcastWeights : ThreadWeights<Format, Rows, Chunks, Fragments> {
   using Base = ThreadWeights<Format, Rows, Chunks, Fragments>;
   static constexpr int kCount = 2 * Fragments;
@@ -115,23 +141,27 @@ class UpcastWeights : ThreadWeights<Format, Rows, Chunks, Fragments> {
     u32 any = 0;
 #pragma unroll
     for (int j = 0; j < kCount; ++j) {
-      any |= scales_[j] = lane < blocks_left ? this->own_scale(tiles, j, chunk) : 0;
+      if constexpr (KeepsOrder) {
+        scales_[j] = this->four_scales(tiles, j, chunk) & ~0u >> 8 * max(4 - blocks_left, 0);
+      } else {
+        scales_[j] = lane < blocks_left ? this->own_scale(tiles, j, chunk) : 0;
+      }
+      any |= scales_[j];
     }
-    has_large_ = __any_sync(kAllLanes, any > 127);
+    has_large_ = __any_sync(kAllLanes, any & 0x80808080);
   }
 
   // If has_large(), enlarge() has to follow.
   EXT_DEVICE void convert(Operand& operand, const typename Base::Tile& tile, int chunk, int half,
                           int fragment) {
-    const u32 lane = threadIdx.x % 4;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const int j = 2 * fragment + r;
-      const u32 factor = (min(scales_[j], 127u) + kBf16Offset<Format>)*0x00800080;
       u32 words[4];
-      this->load(words, tile, j, chunk, Format::kBits == 8 ? 2 * lane + half : lane);
+      this->template load_half<KeepsOrder>(words, tile, j, chunk, half);
 #pragma unroll
       for (int pair = 0; pair < 8; ++pair) {
+        const u32 factor = (min(scale(j, half, pair / 2), 127u) + kBf16Offset<Format>)*0x00800080;
         const u32 word = Format::kBits == 8 ? words[pair / 2] : words[2 * half + pair / 4];
         if (Format::kBits == 8 && pair % 2 == 0) marks_[j] |= mark_not_finite<Format>(word);
         const u32 bits = low_exponent_bits<Format>(word, pair % (16 / Format::kBits));
@@ -142,13 +172,14 @@ class UpcastWeights : ThreadWeights<Format, Rows, Chunks, Fragments> {
 
   EXT_DEVICE bool has_large() const { return has_large_; }
 
-  EXT_DEVICE void enlarge(Operand& operand, int fragment) {
+  EXT_DEVICE void enlarge(Operand& operand, int half, int fragment) {
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
       const int j = 2 * fragment + i % 2;
-      if (scales_[j] == kNanScale) marks_[j] |= 0x80;
+      const u32 own = scale(j, half, i / 4);
+      if (own == kNanScale) marks_[j] |= 0x80;
       operand[i / 4][i % 4] =
-          multiply_halves<bf16>(operand[i / 4][i % 4], max(scales_[j], 127u) * 0x00800080);
+          multiply_halves<bf16>(operand[i / 4][i % 4], max(own, 127u) * 0x00800080);
     }
   }
 
@@ -156,6 +187,11 @@ class UpcastWeights : ThreadWeights<Format, Rows, Chunks, Fragments> {
   EXT_DEVICE float row_factor(int j) const { return nan_if_marked(marks_[j]); }
 
  private:
+  // For one of the half's four steps.
+  EXT_DEVICE u32 scale(int j, int half, int step) const {
+    return KeepsOrder ? permute(scales_[j], 0, 0x4440 + 2 * half + step / 2) : scales_[j];
+  }
+
   u32 scales_[kCount], marks_[kCount] = {};
   bool has_large_;
 };

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "common/predicated.cuh"
+#include "common/row_tokens.cuh"
 #include "quant/mx_rows.cuh"
 
 namespace ext::mx {
@@ -26,13 +27,15 @@ struct alignas(8) Spread {
   }
 };
 
-// A stack of matrices, one for each group; or one matrix whose rows the groups divide.
+// A stack of matrices, one for each group; or one matrix whose rows the groups divide. With
+// Config::kGathers, x has the tokens of those rows.
 template <class Element>
 struct RowwiseProblem {
   Groups groups;
   const Element* x;
   i64 matrix_stride, row_stride;
-  int matrix_rows, columns;
+  RowTokens tokens;
+  int matrices, matrix_rows, columns;
   u8* data;
   i64 data_stride;
   float* factors;
@@ -40,17 +43,22 @@ struct RowwiseProblem {
   GroupFlags* flags;
 };
 
-// A CTA takes a row, and keeps as much of it in registers as fits.
+// kWarps warps take a row, and keep as much of it in registers as fits. A CTA has several short rows,
+// since CTAs start too slowly for one each. kReorders gives the order of mx_requantize.cuh for e2m1.
 template <class Config>
 struct QuantizeRowwise {
   using Element = typename Config::Element;
   using Params = RowwiseProblem<Element>;
-  static constexpr int kWarps = Config::kWarps, kHeld = 4, kStride = 256 * kWarps;
+  static constexpr int kWarps = Config::kWarps, kRows = Config::kRows;
+  static constexpr int kHeld = 4, kStride = 256 * kWarps;
 
   static EXT_DEVICE void run(const Params& params) {
-    const u32 matrix = blockIdx.x / params.matrix_rows, row = blockIdx.x % params.matrix_rows;
-    const Element* x = params.x + matrix * params.matrix_stride + row * params.row_stride;
-    const int own = 8 * threadIdx.x;
+    const u32 count = params.matrices * params.matrix_rows;
+    const u32 line = min(blockIdx.x * kRows + warp_index() / kWarps, count - 1);
+    const u32 matrix = line / params.matrix_rows, row = line % params.matrix_rows;
+    const Element* x = params.x + matrix * params.matrix_stride +
+                       (Config::kGathers ? params.tokens.at(row) : row) * params.row_stride;
+    const int own = threadIdx.x % (32 * kWarps) * 8;
     const auto load = [&](int first) {
       EightOf<Element> vector = {};
       if (first + own < params.columns) vector.load(x + first + own);
@@ -68,10 +76,17 @@ struct QuantizeRowwise {
     }
     spread = of_whole_row(spread);
 
-    u8* data = params.data + blockIdx.x * params.data_stride + own;
+    u8* data = params.data + line * params.data_stride;
     const auto store = [&](int first, const EightOf<Element>& vector) {
       const u64 codes = vector.template encoded<E4M3>(spread.scale());
-      store_if(first + own < params.data_stride, reinterpret_cast<u64*>(data + first), codes);
+      const bool exists = first + own < params.data_stride;
+      if constexpr (Config::kReorders) {
+        u8* target = data + first + own / 128 * 128 + own % 32 * 4 + own % 128 / 32 * 4;
+        store_if(exists, reinterpret_cast<u32*>(target), u32(codes));
+        store_if(exists, reinterpret_cast<u32*>(target + 16), u32(codes >> 32));
+      } else {
+        store_if(exists, reinterpret_cast<u64*>(data + first + own), codes);
+      }
     };
 #pragma unroll
     for (int i = 0; i < kHeld; ++i) store(i * kStride, held[i]);
@@ -79,7 +94,7 @@ struct QuantizeRowwise {
     for (int first = kHeld * kStride; first < params.columns; first += kStride)
       store(first, load(first));
 
-    if (warp_index()) return;
+    if (warp_index() % kWarps) return;
     params.factors[matrix * params.factors_stride + row] = scale_value(spread.scale());
     if (!spread.is_too_wide()) return;
     const int group =
@@ -92,10 +107,11 @@ struct QuantizeRowwise {
       return {__reduce_max_sync(kAllLanes, each.max_bits),
               __reduce_min_sync(kAllLanes, each.below_min)};
     };
-    __shared__ Spread of_warps[kWarps];
+    if constexpr (kWarps == 1) return of_warp(own);
+    __shared__ Spread of_warps[kRows * kWarps];
     of_warps[threadIdx.x / 32] = of_warp(own);
     __syncthreads();
-    return of_warp(of_warps[threadIdx.x % kWarps]);
+    return of_warp(of_warps[warp_index() / kWarps * kWarps + threadIdx.x % kWarps]);
   }
 };
 
@@ -117,21 +133,27 @@ struct QuantizeColumnwise {
   };
 
   static EXT_DEVICE void run(const Params& params) {
-    const u32 strips = ceil_div(params.columns, 64), index = blockIdx.x / strips;
+    // Every group gathers from the same tokens, and a strip of those stays in L2.
+    const u32 strips = ceil_div(params.columns, 64), groups = params.groups.count;
+    const u32 index = Config::kGathers ? blockIdx.x % groups : blockIdx.x / strips;
+    const u32 strip = Config::kGathers ? blockIdx.x / groups : blockIdx.x % strips;
     const Group group = Config::kRagged ? GroupCursor<OneUnit>(params.groups, {}).with_unit(index)
                                         : Group{int(index), 0, params.matrix_rows};
-    const int lane = threadIdx.x % 32, column = blockIdx.x % strips * 64 + lane % 8 * 8;
+    const int lane = threadIdx.x % 32, column = strip * 64 + lane % 8 * 8;
     const int down = lane / 8 * 8, rows = column < params.columns ? group.size() : 0;
     const int padded_rows = ceil_div(group.size(), 128) * 128;
-    const Element* x =
-        params.x + index * params.matrix_stride + (group.start + down) * params.row_stride + column;
+    const Element* x = params.x + index * params.matrix_stride + column +
+                       (Config::kGathers ? 0 : (group.start + down) * params.row_stride);
     Shared& shared = dynamic_shared<Shared>();
     EightOf<Element> held[8];
     const auto load = [&](int first) {
+      const bool has_token = Config::kGathers && first + lane < group.size();
+      const u32 token = has_token ? params.tokens.at(group.start + first + lane) : 0;
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
+        const int row = Config::kGathers ? __shfl_sync(kAllLanes, token, down + i) : first + i;
         held[i] = {};
-        if (first + down + i < rows) held[i].load(x + (first + i) * params.row_stride);
+        if (first + down + i < rows) held[i].load(x + row * params.row_stride);
       }
     };
 

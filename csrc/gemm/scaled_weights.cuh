@@ -6,11 +6,13 @@
 
 namespace ext::mx {
 
-template <class Format, int Rows, int Chunks, int Fragments>
-class UpcastWeights<Format, Rows, Chunks, Fragments, /*IsMx=*/false>
+template <class Format, int Rows, int Chunks, int Fragments, bool KeepsOrder>
+class UpcastWeights<Format, Rows, Chunks, Fragments, KeepsOrder, /*IsMx=*/false>
     : ThreadWeights<Format, Rows, Chunks, Fragments> {
   using Base = ThreadWeights<Format, Rows, Chunks, Fragments>;
   static constexpr int kCount = 2 * Fragments, kWords = Format::kScaleWords;
+  static constexpr int kBlocks =
+      KeepsOrder ? 4 : 1;  // of a row's chunk, that a lane has weights of
 
  public:
   using Operand = u32[4][4];
@@ -19,12 +21,18 @@ class UpcastWeights<Format, Rows, Chunks, Fragments, /*IsMx=*/false>
 
   // The padding of the scales holds zeros.
   EXT_DEVICE void start_chunk(const ScalesOf<Format, Rows, Chunks>& tiles, int chunk, int) {
-    const int lane = threadIdx.x % 4;
 #pragma unroll
     for (int j = 0; j < kCount * (kWords > 0); ++j) {
-      if constexpr (Format::kHasMantissas) ratios_[j] = blocks_[j].mantissa;
-      blocks_[j].start(this->four_scales(tiles, j, kWords * chunk + lane * kWords / 4), lane);
-      if constexpr (Format::kHasMantissas) ratios_[j] *= fast_reciprocal(blocks_[j].mantissa);
+      if constexpr (Format::kHasMantissas) ratios_[j] = blocks_[j][0].mantissa;
+      u32 word;
+#pragma unroll
+      for (int i = 0; i < kBlocks; ++i) {
+        const int block = KeepsOrder ? i : threadIdx.x % 4;
+        if (i * kWords % 4 == 0)
+          word = this->four_scales(tiles, j, kWords * chunk + block * kWords / 4);
+        blocks_[j][i].start(word, block);
+      }
+      if constexpr (Format::kHasMantissas) ratios_[j] *= flushed_reciprocal(blocks_[j][0].mantissa);
     }
   }
 
@@ -39,33 +47,33 @@ class UpcastWeights<Format, Rows, Chunks, Fragments, /*IsMx=*/false>
 
   EXT_DEVICE void convert(Operand& operand, const typename Base::Tile& tile, int chunk, int half,
                           int fragment) {
-    const u32 lane = threadIdx.x % 4;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const int j = 2 * fragment + r;
       u32 codes[4];
-      this->load(codes, tile, j, chunk, Format::kBits == 8 ? 2 * lane + half : lane);
+      this->template load_half<KeepsOrder>(codes, tile, j, chunk, half);
 #pragma unroll
-      for (int pair = 0; pair < 8; ++pair) {
-        if (Format::kHasNanCodes && pair % 2 == 0)
-          marks_[j] |= mark_not_finite<E4M3>(codes[pair / 2]);
-        operand[pair / 2][pair % 2 * 2 + r] = blocks_[j].pair(codes, half, pair);
+      for (int i = 0; i < 8; ++i) {
+        if (Format::kHasNanCodes && i % 2 == 0) marks_[j] |= mark_not_finite<E4M3>(codes[i / 2]);
+        operand[i / 2][i % 2 * 2 + r] =
+            KeepsOrder ? blocks_[j][(2 * half + i / 4) % kBlocks].pair(codes, i / 2 % 2, i)
+                       : blocks_[j][0].pair(codes, half, i);
       }
     }
   }
 
   static EXT_DEVICE constexpr bool has_large() { return false; }
-  static EXT_DEVICE void enlarge(Operand&, int) {}
+  static EXT_DEVICE void enlarge(Operand&, int, int) {}
 
   // For a whole warp.
   EXT_DEVICE float row_factor(int j) const {
     float factor = Format::kRowFactor;
-    if constexpr (Format::kHasMantissas) factor *= blocks_[j].mantissa;
+    if constexpr (Format::kHasMantissas) factor *= blocks_[j][0].mantissa;
     return Format::kHasNanCodes ? factor * nan_if_marked(marks_[j]) : factor;
   }
 
  private:
-  typename Format::Block blocks_[kCount];
+  typename Format::Block blocks_[kCount][kBlocks];
   float ratios_[kCount];
   u32 marks_[kCount] = {};
 };

@@ -3,7 +3,7 @@
 
 #include "common/groups.cuh"
 #include "common/predicated.cuh"
-#include "gemm/swiglu.cuh"
+#include "gemm/activation.cuh"
 
 namespace ext {
 
@@ -37,7 +37,10 @@ struct SumKSplits {
           sums[i] += float(p.bias[(first % p.columns + i) * p.bias_stride]);
       }
     }
-    const float result = Config::kGated ? p.swiglu(sums[0], sums[kPerOutput - 1]) : sums[0];
+    const float result = Config::kActivated
+                             ? p.swiglu.template with<typename Config::Function, Config::kGated>(
+                                   sums[0], sums[kPerOutput - 1])
+                             : sums[0];
     reinterpret_cast<Unsigned<sizeof(Out)>*>(p.out)[index] = rounded_bits<Out>(result);
   }
 };

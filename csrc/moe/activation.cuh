@@ -1,45 +1,10 @@
 // The experts' activation, where no GEMM's epilogue has it, and its backward.
 #pragma once
 
-#include "gemm/swiglu.cuh"
+#include "gemm/activation.cuh"
 #include "moe/move_rows.cuh"
 
 namespace ext::moe {
-
-struct Sloped {
-  float value, slope;
-};
-
-// x sigmoid(y), for a y whose slope is that.
-EXT_DEVICE Sloped times_sigmoid(float x, float y, float y_slope) {
-  const float sigmoid = fast_reciprocal(1 + fast_exp2(-kLog2E * y));
-  return {x * sigmoid, fmaf(x * sigmoid * (1 - sigmoid), y_slope, sigmoid)};
-}
-
-struct Silu {
-  static EXT_DEVICE Sloped of(float x, float alpha) { return times_sigmoid(x, alpha * x, alpha); }
-};
-
-struct Gelu {
-  static EXT_DEVICE Sloped of(float x, float) {
-    const float cdf = 0.5f * erfcf(-0.70710678f * x);
-    return {x * cdf, fmaf(x * 0.39894228f, fast_exp2(-0.5f * kLog2E * x * x), cdf)};
-  }
-};
-
-struct GeluTanh {
-  static EXT_DEVICE Sloped of(float x, float) {
-    constexpr float kLinear = 1.59576912f, kCubic = 0.044715f * kLinear;
-    return times_sigmoid(x, x * fmaf(kCubic * x, x, kLinear), fmaf(3 * kCubic * x, x, kLinear));
-  }
-};
-
-struct Relu2 {
-  static EXT_DEVICE Sloped of(float x, float) {
-    const float positive = x < 0 ? 0 : x;
-    return {positive * positive, 2 * positive};
-  }
-};
 
 // The gate's and up's values for one vector of results. Without kGated there is only the first.
 template <class Config>
@@ -59,13 +24,15 @@ struct GateAndUp {
                                 : (i / kVector ? up : gate)[i % kVector];
   }
 
+  EXT_DEVICE void take(int side, const Vectors values) {
+#pragma unroll
+    for (int i = 0; i < kVector; ++i) stored(side * kVector + i) = values.of[i];
+  }
+
   EXT_DEVICE void load(const Vectors* row, int vector, int vectors) {
 #pragma unroll
-    for (int side = 0; side <= Config::kGated; ++side) {
-      const Vectors values = row[place(vector, vectors, side)];
-#pragma unroll
-      for (int i = 0; i < kVector; ++i) stored(side * kVector + i) = values.of[i];
-    }
+    for (int side = 0; side <= Config::kGated; ++side)
+      take(side, row[place(vector, vectors, side)]);
   }
 
   EXT_DEVICE void store(Vectors* row, int vector, int vectors) {
@@ -81,12 +48,22 @@ struct GateAndUp {
   // Returns result i, and leaves its slopes in place of its inputs. The comparisons let NaN through.
   EXT_DEVICE float activate(int i, const SwiGlu& constants) {
     const auto [alpha, limit, up_offset] = constants;
-    const bool clamps_gate = gate[i] > limit, clamps_up = Config::kGated && fabsf(up[i]) > limit;
+    const bool clamps_gate = Config::kClamps && gate[i] > limit;
+    const bool clamps_up = Config::kClamps && Config::kGated && fabsf(up[i]) > limit;
     const Sloped function = Config::Function::of(clamps_gate ? limit : gate[i], alpha);
     const float factor =
         Config::kGated ? (clamps_up ? copysignf(limit, up[i]) : up[i]) + up_offset : 1;
     gate[i] = clamps_gate ? 0 : function.slope * factor, up[i] = clamps_up ? 0 : function.value;
     return function.value * factor;
+  }
+
+  // Takes result i's gradient as it would be with a router's weight of 1, and leaves the inputs'
+  // in their place. Returns its term of the weight's gradient.
+  EXT_DEVICE float differentiate(int i, const SwiGlu& constants, float d_result, float weight,
+                                 float& weighted_result) {
+    const float result = activate(i, constants);
+    gate[i] *= weight * d_result, up[i] *= weight * d_result, weighted_result = weight * result;
+    return d_result * result;
   }
 };
 
@@ -135,11 +112,8 @@ struct ActivateBackward {
       const auto d_results = p.d_results.row(row)[vector];
       float weighted[Config::kVector];
 #pragma unroll
-      for (int i = 0; i < Config::kVector; ++i) {
-        const float result = values.activate(i, p.constants), d_result = d_results.of[i];
-        d_weight = fmaf(d_result, result, d_weight), weighted[i] = weight * result;
-        values.gate[i] *= weight * d_result, values.up[i] *= weight * d_result;
-      }
+      for (int i = 0; i < Config::kVector; ++i)
+        d_weight += values.differentiate(i, p.constants, d_results.of[i], weight, weighted[i]);
       values.store(p.d_inputs.row(row), vector, p.vectors);
       p.weighted_results.row(row)[vector] = rounded_vector<typename Config::Element>(weighted);
     }
@@ -147,6 +121,26 @@ struct ActivateBackward {
     for (int distance = 1; distance < 32; distance *= 2)
       d_weight += __shfl_xor_sync(kAllLanes, d_weight, distance);
     if (threadIdx.x % 32 == 0) p.d_weights[choice] = d_weight;
+  }
+};
+
+// For a GEMM's epilogue, which leaves terms of the weights' gradient. A thread adds a row's, in their
+// order.
+struct SumWeightGradient {
+  struct Params {
+    const float* terms;
+    const int* choice_of;
+    float* d_weights;
+    u32 count, terms_per_row;
+  };
+
+  static EXT_DEVICE void run(const Params& p) {
+    const u32 row = blockIdx.x * kRowThreads + threadIdx.x;
+    if (row >= p.count) return;
+    float sum = 0;
+#pragma unroll 8
+    for (u32 i = 0; i < p.terms_per_row; ++i) sum += p.terms[i64(i) * p.count + row];
+    p.d_weights[min(p.choice_of[row], p.count - 1)] = sum;
   }
 };
 

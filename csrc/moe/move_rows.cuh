@@ -1,6 +1,8 @@
 // Moves rows between the tokens' order and the experts'.
 #pragma once
 
+#include "common/groups.cuh"
+#include "common/row_tokens.cuh"
 #include "common/vector.cuh"
 #include "moe/choices.cuh"
 
@@ -60,22 +62,37 @@ struct DispatchFew {
   }
 };
 
-// A warp takes a row.
+// A warp takes a vector for each lane, of kRows rows. The CTAs go down such a strip before the next,
+// so that each token's part of it comes from DRAM once.
 template <class Config>
 struct GatherTokens {
+  static constexpr int kRows = 8;
+
   struct Params {
     ElementRows<Config> tokens, rows;
-    const int* choice_of;
-    u32 count, top_k, vectors;
+    RowTokens of_rows;
+    u32 vectors;
+    Groups groups;  // it does nothing if the filter takes none of them
+    GroupFilter filter;
   };
 
   static EXT_DEVICE void run(const Params& p) {
-    const u32 row = blockIdx.x * (kRowThreads / 32) + threadIdx.x / 32;
-    if (row >= p.count) return;
-    const auto* __restrict__ token = p.tokens.row(min(p.choice_of[row], p.count - 1) / p.top_k);
-    auto* __restrict__ target = p.rows.row(row);
-#pragma unroll 4
-    for (u32 i = threadIdx.x % 32; i < p.vectors; i += 32) target[i] = token[i];
+    if (p.filter.takes_none(p.groups)) return;
+    const u32 count = p.of_rows.choices, lane = threadIdx.x % 32, down = ceil_div(count, kRows);
+    const u64 items = u64(down) * ceil_div(p.vectors, 32);
+    for (u64 item = u64(blockIdx.x) * (kRowThreads / 32) + threadIdx.x / 32; item < items;
+         item += gridDim.x * (kRowThreads / 32)) {
+      const u32 first = item % down * kRows, vector = item / down * 32 + lane;
+      const u32 token = p.of_rows.at(min(first + lane % kRows, count - 1));
+      Vector<typename Config::Element, Config::kVector> held[kRows];
+#pragma unroll
+      for (int i = 0; i < kRows; ++i)
+        held[i] = p.tokens.row(__shfl_sync(kAllLanes, token, i))[min(vector, p.vectors - 1)];
+#pragma unroll
+      for (int i = 0; i < kRows; ++i) {
+        if (first + i < count && vector < p.vectors) p.rows.row(first + i)[vector] = held[i];
+      }
+    }
   }
 };
 

@@ -7,12 +7,16 @@
 
 namespace ext::mx {
 
+EXT_DEVICE float fp8_block_scale(float largest_magnitude) {
+  constexpr float kLargestCode = 448;
+  return max_or_nan(largest_magnitude * (1 / kLargestCode), 0x1p-126f);
+}
+
 // A CTA takes kBlocks blocks of each of kTokens tokens. Half a warp has one token.
 template <class Config>
 struct QuantizeFp8Blocks {
   using Element = typename Config::Element;
   static constexpr int kTokens = 16, kBlocks = 4;
-  static constexpr float kLargestCode = 448;
 
   struct Params {
     const Element* x;
@@ -38,7 +42,7 @@ struct QuantizeFp8Blocks {
       u32 largest = held[i].largest_in_block();
       largest = max(largest, __shfl_xor_sync(kAllLanes, largest, 4));
       largest = max(largest, __shfl_xor_sync(kAllLanes, largest, 8));
-      const float scale = max_or_nan(__uint_as_float(largest) * (1 / kLargestCode), 0x1p-126f);
+      const float scale = fp8_block_scale(__uint_as_float(largest));
       const float inverse = 1 / scale;
       float values[8];
       held[i].unpack(values);

@@ -31,7 +31,8 @@ struct Fp8Rows : ScaledFormat {
 };
 
 // A word is a scale in fp32, of at most 1 in magnitude. bf16 cannot hold a weight times that, so it
-// takes only the exponent. The rest is left to the accumulators.
+// takes only the exponent. The rest is left to the accumulators. Beside tokens in FP8, Hopper reads
+// only the first two rows' scales of each 128 (sm90/block_scales.cuh).
 struct Fp8Blocks : Fp8Rows {
   static constexpr int kScaleWords = 1;
   static constexpr bool kHasMantissas = true;
@@ -63,22 +64,56 @@ struct Int8Rows : ScaledFormat {
 
 // A word has the top 24 bits of a scale in fp32, and then the code of zero.
 template <int ScaleWords>
-struct Int4 : ScaledFormat {
+struct Int4Codes : ScaledFormat {
   static constexpr int kBits = 4, kScaleWords = ScaleWords;
 
+  // These two add 128 to the codes.
+  static EXT_DEVICE u32 negated_zero(u32 word) {
+    return (word & 15) * 0x00010001 | kTimes128 | 0x80008000;
+  }
+
+  static EXT_DEVICE u32 biased_pair(const u32 (&codes)[4], int half, int i) {
+    return select_bits(0x000f000f, codes[2 * half + i / 4] >> 4 * (i % 4), kTimes128);
+  }
+};
+
+// With OnlyBf16, a scale is the top 16 bits of its word, which spares an instruction for each pair.
+template <int ScaleWords, bool OnlyBf16>
+struct Int4 : Int4Codes<ScaleWords> {
   struct Block {
     u32 minus_zero, high, low;  // the scale is the sum of the last two
 
     EXT_DEVICE void start(u32 word, int) {
       const float rest = __uint_as_float(word & 0xffffff00) - __uint_as_float(word & 0xffff0000);
-      minus_zero = (word & 15) * 0x00010001 | kTimes128 | 0x80008000;
+      minus_zero = Int4::negated_zero(word);
       high = permute(word, 0, 0x3232), low = permute(__float_as_uint(rest), 0, 0x3232);
     }
 
     EXT_DEVICE u32 pair(const u32 (&codes)[4], int half, int i) const {
-      const u32 biased = codes[2 * half + i / 4] >> 4 * (i % 4) & 0x000f000f | kTimes128;
-      const u32 steps = multiply_add_bf16(biased, kOnes, minus_zero);
-      return multiply_add_bf16(steps, high, multiply_halves<bf16>(steps, low));
+      const u32 steps = multiply_add_bf16(Int4::biased_pair(codes, half, i), kOnes, minus_zero);
+      return OnlyBf16 ? multiply_halves<bf16>(steps, high)
+                      : multiply_add_bf16(steps, high, multiply_halves<bf16>(steps, low));
+    }
+  };
+};
+
+// With one scale for a chunk, its mantissa is left to the accumulators as in Fp8Blocks. One exact
+// instruction then takes off the zero and applies the exponent.
+struct Int4Chunks : Int4Codes<1> {
+  static constexpr bool kHasMantissas = true;
+
+  struct Block {
+    u32 factor, minus_zero;
+    float mantissa = 1;
+
+    EXT_DEVICE void start(u32 word, int) {
+      factor = permute(word & 0x7f800000, 0, 0x3232);
+      minus_zero = multiply_halves<bf16>(negated_zero(word), factor);
+      mantissa = __uint_as_float(select_bits(0x807fff00, word, 0x3f800000));
+    }
+
+    EXT_DEVICE u32 pair(const u32 (&codes)[4], int half, int i) const {
+      return multiply_add_bf16(biased_pair(codes, half, i), factor, minus_zero);
     }
   };
 };

@@ -112,23 +112,4 @@ struct ActivatedGemmBackward {
   static EXT_DEVICE void run(const Params& params) { Gemm::run(params); }
 };
 
-// A thread adds a row's terms, in their order.
-struct SumWeightGradient {
-  struct Params {
-    const float* terms;
-    const int* choice_of;
-    float* d_weights;
-    u32 count, terms_per_row;
-  };
-
-  static EXT_DEVICE void run(const Params& p) {
-    const u32 row = blockIdx.x * moe::kRowThreads + threadIdx.x;
-    if (row >= p.count) return;
-    float sum = 0;
-#pragma unroll 8
-    for (u32 i = 0; i < p.terms_per_row; ++i) sum += p.terms[i64(i) * p.count + row];
-    p.d_weights[min(p.choice_of[row], p.count - 1)] = sum;
-  }
-};
-
 }  // namespace ext::sm100

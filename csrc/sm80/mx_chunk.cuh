@@ -28,7 +28,7 @@ class MxChunk : public mx::UpcastWeights<Format, Rows, Chunks, Fragments> {
       Base::convert(operands_[i / 2][i % 2], tile, chunk, i % 2, i / 2);
     if (!this->has_large()) return;
 #pragma unroll
-    for (int i = 0; i < 2 * Fragments; ++i) this->enlarge(operands_[i / 2][i % 2], i / 2);
+    for (int i = 0; i < 2 * Fragments; ++i) this->enlarge(operands_[i / 2][i % 2], i % 2, i / 2);
   }
 
   // Where this lane's values start, in two swizzle atoms of 64 of K with the 128-byte swizzle. With
@@ -39,12 +39,14 @@ class MxChunk : public mx::UpcastWeights<Format, Rows, Chunks, Fragments> {
            (lane % 2 * 4 ^ token ^ (skewed ? lane & 2 : 0)) * 16;
   }
 
+  // Lanes load nothing for tokens from `end` on, whose sums are not stored.
   template <int Values>
-  EXT_DEVICE void multiply(float (&acc)[Fragments][Values], int token, u32 address) {
+  EXT_DEVICE void multiply(float (&acc)[Fragments][Values], int token, u32 address, int end) {
 #pragma unroll
     for (int vector = 0; vector < 4; ++vector) {
-      u32 words[4];
-      load_shared(words, (address ^ 16 * vector) + 128 * token);
+      u32(&words)[4] = tokens_[vector];
+      load_shared_if(token + int(threadIdx.x % 32 / 4) < end, words,
+                     (address ^ 16 * vector) + 128 * token);
       const auto pair = [&](int i) { return mx::token_pair<Format>(words, i); };
 #pragma unroll
       for (int i = 0; i < 2 * Fragments; ++i) {
@@ -57,6 +59,7 @@ class MxChunk : public mx::UpcastWeights<Format, Rows, Chunks, Fragments> {
 
  private:
   typename Base::Operand operands_[Fragments][2];
+  u32 tokens_[4][4] = {};
 };
 
 }  // namespace ext::sm80

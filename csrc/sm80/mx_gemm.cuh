@@ -116,7 +116,7 @@ struct MxGemm {
         if (token && token >= tile.rows) break;
 #pragma unroll
         for (int part = 0; part < kTokenParts; ++part) {
-          weights.multiply(acc, token, tokens + 2 * part * sizeof(Atom));
+          weights.multiply(acc, token, tokens + 2 * part * sizeof(Atom), /*end=*/token + 8);
         }
       }
     }

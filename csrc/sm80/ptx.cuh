@@ -5,6 +5,15 @@
 
 namespace ext::sm80 {
 
+// Unlike a size that varies, the condition costs no arithmetic on the address.
+EXT_DEVICE void copy_16_bytes_or_zeros(u32 target, const void* source, bool exists) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, !p; }" ::"r"(
+          target),
+      "l"(source), "r"(u32(exists))
+      : "memory");
+}
+
 // Fills 16 bytes: the first `bytes` from the source, and the rest with zeros.
 EXT_DEVICE void copy_16_bytes(u32 target, const void* source, u32 bytes) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target), "l"(source),

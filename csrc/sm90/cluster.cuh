@@ -58,6 +58,15 @@ EXT_DEVICE void arrive_remotely_expecting(u32 barrier, u32 bytes) {
                : "memory");
 }
 
+// Stores in another CTA, and counts the bytes on a barrier there. Both addresses are from in_cta.
+EXT_DEVICE void send_16_bytes(u32 target, const u32 (&words)[4], u32 barrier) {
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32"
+      " [%0], {%1, %2, %3, %4}, [%5];" ::"r"(target),
+      "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]), "r"(barrier)
+      : "memory");
+}
+
 // As tma_load, to the same place and barrier in both blocks of a pair.
 EXT_DEVICE void tma_load_multicast(u32 target, const TensorMap& map, Barrier& done, int x, int y,
                                    int z, int w, CachePolicy policy) {

@@ -4,8 +4,10 @@
 // weights in registers (mx_weights.cuh). The tokens are the MMA's N, and each multiple of kAlignN
 // has its own code, so that a short group costs no more than it must. There are three loops:
 //   few       bf16 on mma.sync, where memory is the limit
-//   upcast    bf16 on wgmma
+//   upcast    bf16 on wgmma. With many tokens it keeps K's order, and else it reorders the tokens
 //   row-wise  e4m3 on wgmma. Its accumulator keeps only 13 bits, so each stage is added up in fp32
+//
+// With few tokens and few tiles, a cluster of kSummingCtas splits K (cluster_sum.cuh).
 //
 // Roles
 //   consumers      kGroups warpgroups   16 x kFragments rows of weights a warp
@@ -25,6 +27,7 @@
 #include "gemm/mx_epilogue.cuh"
 #include "gemm/split_k.cuh"
 #include "sm80/mx_chunk.cuh"
+#include "sm90/cluster_sum.cuh"
 #include "sm90/grouped_producer.cuh"
 #include "sm90/mx_rowwise_weights.cuh"
 
@@ -47,12 +50,16 @@ struct MxGemm {
   using Weights = mx::WeightTile<Format, kRows, kChunks>;
   using Scales = mx::ScalesOf<Format, kRows, kChunks>;
   using Atom = Tile<kTokens, 64>;
-  using Split = SplitK<Config::kSplitK, 128 * kChunks>;
+  using Split = SplitK<Config::kSplitK, 128 * kChunks, (Config::kSummingCtas > 1)>;
+  using Sum = ClusterSum<Config::kSummingCtas, kWarps, kFragments * kTokens / 2>;
+  using Scheduler = GroupedTileScheduler<kTokens, kAlignN, kRows, Split::kSharingCtas>;
 
   // Every map counts bytes. The tokens have one with boxes of kAlignN rows, and one of 4 x that.
   struct Params {
     TensorMap weights, few_tokens, more_tokens;
     Problem problem;
+    int weights_leave_l2_first;
+    int prefetched_bytes;  // of each row of a CTA's first tile
   };
 
   struct Shared {
@@ -62,19 +69,22 @@ struct MxGemm {
     TilePipeline tile_pipeline;
     Pipeline<kStages> stage_pipeline;
     Barrier ordered[kStages];
+    Sum sum;
   };
   static_assert(sizeof(Shared) <= Config::kSharedBytes, "the launch has too little shared memory");
 
   static EXT_DEVICE void run(const Params& params) {
     Shared& shared = dynamic_shared<Shared>();
     const int warp = warp_index();
-    if (params.problem.schedule.is_empty()) return;
     if (warp == kWarps && elect_one()) {
       shared.tile_pipeline.init(kWarps + kPermuteWarps), shared.stage_pipeline.init(kWarps);
       for (int i = 0; i < kStages * Config::kReorders; ++i) shared.ordered[i].init(kPermuteWarps);
+      shared.sum.init();
       fence_barrier_init();
     }
-    __syncthreads();
+    Config::kSummingCtas > 1 ? sync_cluster() : __syncthreads();
+    if (warp == 0 && params.prefetched_bytes) prefetch(params);
+    if (!start_roles(params.problem.schedule, /*is_producer=*/warp == kWarps)) return;
     if (warp >= kWarps) {
       if constexpr (Config::kConsumerRegisters > 0) setmaxnreg_dec<Config::kProducerRegisters>();
       if (warp == kWarps) load(params, shared);
@@ -89,10 +99,27 @@ struct MxGemm {
     return problem.is_tail(tile) ? 0 : ceil_div(Split::k_size(problem), 128 * kChunks);
   }
 
+  // For one group with one tile of tokens: starts the weights on their way to L2, while the
+  // previous kernel ends and the tile is found. That is safe whatever that kernel writes.
+  static EXT_DEVICE void prefetch(const Params& params) {
+    const Problem& problem = params.problem;
+    const int column = blockIdx.x / problem.schedule.splits * kRows;
+    const int first = Split::first_step(problem) * kChunks * Weights::kChunkBytes;
+    const int bytes = min(params.prefetched_bytes, Split::k_size(problem) * Format::kBits / 8);
+    if (!elect_one()) return;
+    const CachePolicy policy(params.weights_leave_l2_first);
+#pragma unroll 1
+    for (int across = first; across < first + bytes; across += Weights::kRowBytes) {
+#pragma unroll
+      for (int row = column; row < column + kRows; row += kBoxRows) {
+        if (row < problem.columns) tma_prefetch(params.weights, across, row, 0, 0, policy);
+      }
+    }
+  }
+
   static EXT_DEVICE void load(const Params& params, Shared& shared) {
     produce_tiles</*LoadsDirectly=*/true>(
-        GroupedTileScheduler<kTokens, kAlignN, kRows, Split::kSharingCtas>(params.problem.schedule),
-        shared.tile_pipeline, shared.stage_pipeline,
+        Scheduler(params.problem.schedule), shared.tile_pipeline, shared.stage_pipeline,
         [&](const GroupedTile& tile) { return steps_of(params.problem, tile); },
         [&](const GroupedTile& tile, int step, u32 n) {
           load_stage(params, shared, tile, (Split::first_step(params.problem) + step) * kChunks, n);
@@ -119,7 +146,7 @@ struct MxGemm {
         if (atom && atom * kChunks >= chunks * Weights::kAtoms) break;
         tma_load(shared_address(shared.weights[stage].bytes[atom]) + down * Weights::kRowBytes,
                  params.weights, full, chunk * Weights::kChunkBytes + 128 * atom, row,
-                 tile.group.index, 0);
+                 tile.group.index, 0, CachePolicy(params.weights_leave_l2_first));
         bytes += kBoxRows * Weights::kRowBytes;
       }
       if constexpr (Format::kScaleWords > 0) {
@@ -206,7 +233,7 @@ struct MxGemm {
 
     EXT_DEVICE void pass_over(const GroupedTile& tile) {
       if constexpr (Config::kSplitK) {
-        problem.store_zeros(stored(tile), warp_row);
+        if (Sum::is_first()) problem.store_zeros(stored(tile), warp_row);
       } else {
         problem.store_zeros(tile, warp_row);
       }
@@ -214,6 +241,21 @@ struct MxGemm {
       for (const u32 end = n + __shfl_sync(kAllLanes, steps_of(problem, tile), 0); n != end; ++n) {
         await_stage();
         shared.stage_pipeline.empty(n).arrive_as_warp();
+      }
+    }
+
+    template <int Values, class Upcast>
+    EXT_DEVICE void finish(const GroupedTile& tile, float (&acc)[kFragments][Values],
+                           const Upcast& weights) {
+      if constexpr (Config::kSummingCtas > 1) {
+        auto& sums = reinterpret_cast<float (&)[kFragments * Values]>(acc);
+#pragma unroll
+        for (int i = 0; i < kFragments * Values; ++i)
+          sums[i] *= weights.row_factor(i / Values * 2 + i / 2 % 2);
+        shared.sum.add_to_first(sums, warp_row / (16 * kFragments));
+        if (Sum::is_first()) problem.store(tile, warp_row, acc, [](int) { return 1.f; });
+      } else {
+        problem.store(stored(tile), warp_row, acc, [&](int j) { return weights.row_factor(j); });
       }
     }
 
@@ -240,6 +282,7 @@ struct MxGemm {
     EXT_DEVICE void multiply_few(const GroupedTile& tile) {
       sm80::MxChunk<Format, kRows, kChunks, kFragments> weights(tile.column, warp_row);
       float acc[kFragments][N / 2] = {};
+      const int tokens = tile.rows;
       const u32 offset = weights.token_offset(kTokenParts * sizeof(Atom), false);
       int blocks_left = Split::k_size(problem) / 32;
 #pragma unroll 1
@@ -255,21 +298,20 @@ struct MxGemm {
           for (int i = 0; i < N / 8 * kTokenParts; ++i) {
             const Atom& first =
                 shared.tokens[(stage * kAtoms + 2 * chunk) * kTokenParts + i % kTokenParts];
-            weights.multiply(acc, i / kTokenParts * 8, shared_address(&first) + offset);
+            weights.multiply(acc, i / kTokenParts * 8, shared_address(&first) + offset, tokens);
           }
         }
         shared.stage_pipeline.empty(n++).arrive_as_warp();
       } while ((blocks_left -= 4 * kChunks) > 0);
-      problem.store(stored(tile), warp_row, acc, [&](int j) { return weights.row_factor(j); });
+      finish(tile, acc, weights);
     }
 
-    // A unit is half a chunk of one fragment. With kLag, each is converted while the one before
-    // runs.
+    // With kLag, the second half of a chunk is converted while the first is multiplied.
     template <int N>
     EXT_DEVICE void multiply_upcast(const GroupedTile& tile) {
-      static_assert(kChunks == 1 && kFragments <= 2);
-      mx::UpcastWeights<Format, kRows, 1, kFragments> weights(tile.column, warp_row);
-      float acc[kFragments][N / 2] = {};
+      static_assert(kChunks == 1 && kFragments == 1);
+      mx::UpcastWeights<Format, kRows, 1, 1, Config::kKeepsOrder> weights(tile.column, warp_row);
+      float acc[1][N / 2] = {};
       u32 operands[1 + kLag][4][4];
       fence_operand(acc);
       int blocks_left = Split::k_size(problem) / 32;
@@ -281,29 +323,27 @@ struct MxGemm {
         weights.start_chunk(shared.scales[stage], 0, blocks_left);
         if constexpr (Format::kHasMantissas)
           fence_operand(acc), weights.rescale(acc), fence_operand(acc);
-        const auto multiply_unit = [&](int unit) __attribute__((always_inline)) {
-          const int f = unit / 2, half = unit % 2;
-          auto& operand = operands[unit % (1 + kLag)];
-          weights.convert(operand, shared.weights[stage], 0, half, f);
-          if (weights.has_large()) weights.enlarge(operand, f);
+        const auto multiply_half = [&](int half) __attribute__((always_inline)) {
+          auto& operand = operands[half * kLag];
+          weights.convert(operand, shared.weights[stage], 0, half, 0);
+          if (weights.has_large()) weights.enlarge(operand, half, 0);
           fence_operand(operand);
           wgmma_fence();
 #pragma unroll
           for (int i = 0; i < 4 * kTokenParts; ++i) {
-            Wgmma<N>::template issue<bf16, false>(acc[f], operand[i % 4],
+            Wgmma<N>::template issue<bf16, false>(acc[0], operand[i % 4],
                                                   tokens + offset(half, i / 4, i % 4), true);
           }
           wgmma_commit();
-          if (unit >= kLag && unit + 1 < 2 * kFragments) wgmma_wait<kLag>();
+          if (!half && !kLag) wgmma_wait<0>();  // for the operand's registers
         };
         // NVRTC 12.6 would not unroll so large a loop, and would keep acc in local memory.
-        multiply_unit(0), multiply_unit(1);
-        if constexpr (kFragments == 2) multiply_unit(2), multiply_unit(3);
+        multiply_half(0), multiply_half(1);
         wgmma_wait<0>();
         shared.stage_pipeline.empty(n++).arrive_as_warp();
       } while ((blocks_left -= 4) > 0);
       fence_operand(acc);
-      problem.store(stored(tile), warp_row, acc, [&](int j) { return weights.row_factor(j); });
+      finish(tile, acc, weights);
     }
 
     // A unit is a chunk of one fragment. While one warpgroup converts and adds, another multiplies.

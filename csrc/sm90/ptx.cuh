@@ -39,6 +39,12 @@ class Barrier {
         : "memory");
   }
 
+  // An arrival of this thread, once all its cp.async so far are complete.
+  EXT_DEVICE void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address())
+                 : "memory");
+  }
+
   EXT_DEVICE void arrive_expecting(u32 bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
                  "r"(bytes)
@@ -127,6 +133,14 @@ EXT_DEVICE void tma_prefetch(const TensorMap& map, int x, int y, int z, int w) {
   asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
                "r"(x), "r"(y), "r"(z), "r"(w)
                : "memory");
+}
+
+EXT_DEVICE void tma_prefetch(const TensorMap& map, int x, int y, int z, int w, CachePolicy policy) {
+  asm volatile(
+      "cp.async.bulk.prefetch.tensor.4d.L2.global.L2::cache_hint [%0, {%1, %2, %3, %4}], %5;" ::"l"(
+          &map),
+      "r"(x), "r"(y), "r"(z), "r"(w), "l"(policy.bits)
+      : "memory");
 }
 
 EXT_DEVICE void bulk_load(void* target, const void* source, u32 bytes, Barrier& done) {

@@ -21,8 +21,8 @@ from torchext.moe.args import (
     FUNCTIONS,
     GPT_OSS,
     LAYOUTS,
-    ActivatedMatmulArgs,
     ActivatedMatmulBackwardArgs,
+    ForwardArgs,
 )
 from torchext.runtime import compiler
 
@@ -151,10 +151,12 @@ def test_gemms_with_an_activation(gpu, function, layout):
         meta(torch.float32, 8, 1024),
         meta(x.dtype, 999, 1024 if layout == "ungated" else 2048),
     )
-    forward = ActivatedMatmulArgs(x, w.mT, offs, bias, *activation, keeps_inputs=True)
     routing = meta(torch.float32, 333, 3), meta(torch.int32, 999)
+    down = w if layout == "ungated" else meta(x.dtype, 8, 1024, 512)
+    layer = x[:333], meta(torch.int32, 333, 3), routing[0], w, down
+    forward = ForwardArgs(*layer, *activation, gate_up_bias=bias, keeps_inputs=True)
     backward = ActivatedMatmulBackwardArgs(x, w, offs, inputs, *activation, *routing)
-    assembled(plan_of("moe_activated_matmul", forward, gpu), gpu)
+    assembled(plan_of("moe_forward", forward, gpu), gpu)
     assembled(plan_of("moe_activated_matmul_backward", backward, gpu), gpu)
 
 

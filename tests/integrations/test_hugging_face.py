@@ -81,6 +81,22 @@ def test_a_decoding_step_has_a_mod_only_if_it_may_hide_keys(name, side, needs_ma
     assert ("mask_mod" in last_call.kwargs) == needs_mask
 
 
+@pytest.mark.only_on("sm90")
+@pytest.mark.parametrize(
+    ("name", "side", "is_short"),
+    [("llama", "none", True), ("llama", "left", False), ("gemma2", "none", False)],
+)
+def test_later_layers_of_a_plain_step_take_the_short_way(name, side, is_short, kernel_device):
+    model = build(name, "ext", generates=True).to(kernel_device, torch.bfloat16)
+    inputs = {name: each.to(kernel_device) for name, each in families.padded(side).items()}
+    short_way = mock.Mock(wraps=attention_layers._attend_to_all)
+    with mock.patch.object(attention_layers, "_attend_to_all", short_way):
+        found = families.generated(model, inputs, "dynamic")
+    assert short_way.call_count == is_short * (len(found) - 1) * (layers_of(name) - 1)
+    with mock.patch.object(attention_layers, "_attend_to_all", return_value=None):
+        assert torch.equal(families.generated(model, inputs, "dynamic"), found)
+
+
 @pytest.mark.parametrize("kind", [torch.bool, torch.float32])
 def test_a_mask_of_the_users_own(kind, route):
     visible = (torch.rand(3, 1, 40, 40) < 0.5) | torch.eye(40).bool()
@@ -115,7 +131,8 @@ def test_both_on_the_kernels(name, kernel_device):
     assert all(
         a < 1.5 * b for a, b in zip(found, errors(step(eager, eager, inputs), exact), strict=True)
     )
-    assert kernels.count("ext_flex_attn_sm90") == 2 and kernels.count("ext_grouped_gemm_sm90") >= 12
+    assert kernels.count("ext_flex_attn_sm90") == 2 and kernels.count("ext_grouped_gemm_sm90") >= 8
+    assert kernels.count("ext_moe_activated_gemm_sm90") == 2
 
 
 def test_experts_follow_the_routing_and_skip_those_of_other_ranks():

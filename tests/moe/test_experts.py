@@ -43,7 +43,7 @@ def test_gpt_oss_tensors_give_what_transformers_gives(device, op_runs):
     experts, (x, ids, weights) = MXExperts.from_gpt_oss(tensors), routed(device)
     op_runs.clear()
     ours, exact = experts(x, ids, weights), theirs(x.float(), ids, weights.float())
-    assert len(op_runs) == (4 if devices.gpu_of(x.device) else 2)
+    assert len(op_runs) == (1 if devices.gpu_of(x.device) else 2)
     assert error(ours, exact) <= error(theirs.bfloat16()(x, ids, weights), exact)
 
 

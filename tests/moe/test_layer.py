@@ -146,17 +146,6 @@ def test_the_activation_in_a_gemms_epilogue(kernel_device, seed, guard_bands):
             assert_like_eager(torchext.moe, operands, **options)
 
 
-@pytest.mark.only_on("sm100", "sm103")
-@pytest.mark.parametrize("name", list(ACTIVATIONS)[:6])
-def test_blackwell_has_no_pass_for_the_activation(kernel_device, name):
-    options = ACTIVATIONS[name]
-    operands = random_operands(kernel_device, gated=options.get("gated", True), biases=True)
-    with driver.watching() as kernels:
-        outcome(torchext.moe, operands, **options)
-    fused = {"ext_moe_activated_gemm_sm100", "ext_moe_activated_gemm_backward_sm100"}
-    assert {each for each in kernels if "activate" in each} == fused
-
-
 def test_only_x_the_pre_activation_and_the_routing_are_saved():
     operands, sizes = random_operands("cpu", tokens=200), []
     kept = {operands[name].data_ptr() for name in ("gate_up", "down")}

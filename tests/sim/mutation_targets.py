@@ -7,13 +7,16 @@ from unittest import mock
 
 import torch
 
+import torchext
 from tests.attention.accuracy import deterministic, random_qkv
 from tests.attention.paged.pool import Paged
 from tests.attention.planning import block_lists, traced_call
 from tests.gemm.grouped import accuracy as mx
-from tests.gemm.grouped.token_rounding import rounded_tokens
+from tests.gemm.grouped.token_rounding import in_fp8_blocks, rounded_tokens
 from tests.gemm.integer.accuracy import random_integers, random_layer
+from tests.moe.eager import random_operands
 from torchext.gemm.kernels import mx_sm90
+from torchext.moe.args import SILU
 from torchext.quant.standard import quantize_weight
 
 ops = torch.ops.ext
@@ -273,12 +276,77 @@ def quantizing_rowwise():
 
 
 def rowwise_gemm():
-    calls = _quantized([130, 62], 32, 1280), _quantized([400, 9, 70], 288, 32)
-    return _listed(ops.mx_quantized_product, *calls)
+    calls = _quantized([200, 62], 32, 1280), _quantized([400, 9, 70], 288, 32)
+    return _listed(ops.mx_quantized_product, *calls, _quantized([200, 62], 256, 384))
 
 
 def ragged_in_bf16():
-    return _ragged([70, 9, 70], torch.bfloat16, torch.bfloat16)
+    """Hopper has a loop for each of three widths."""
+    layer = mx.random_layer("cpu", [70, 9, 70], 72, 320, torch.bfloat16, torch.bfloat16, bias=True)
+    return [*_ragged([70, 9, 70], torch.bfloat16, torch.bfloat16), lambda: [layer.run()]]
+
+
+def _splitting_k(w_kind):
+    layer = mx.random_layer("cpu", [9, 3], 40, 4128, torch.bfloat16, w_kind, bias=True)
+    return _listed(_in_one_width, layer.arguments())
+
+
+def ragged_splitting_k():
+    return _splitting_k("mxfp4")
+
+
+def bf16_splitting_k():
+    return _splitting_k(torch.bfloat16)
+
+
+def ragged_in_order():
+    return _ragged([250, 140], torch.bfloat16, "mxfp4")
+
+
+def wgrad_in_pairs():
+    """The empty groups' tiles have no stages to keep a pair in step."""
+
+    def call(sizes, columns):
+        a, b = (torch.randn(sum(sizes), width).bfloat16() for width in (320, columns))
+        return a.T, b, mx.offsets(sizes)
+
+    calls = call([600, 100], 320), call([9, 0, 0, 0, 3, 20, 0, 0, 5], 128)
+    return _listed(ops.ragged_outer, *calls)
+
+
+def _expert_layers(format=None):
+    """One call has long tiles, and the other many short ones. Some warpgroups have no rows."""
+
+    def call(tokens, hidden, inner):
+        operands = random_operands("cpu", tokens, top_k=1, experts=3, hidden=hidden, inner=inner)
+        x, gate_up, down, shares, ids = (each.detach() for each in operands.values())
+        ids[:9], ids[9:] = 0, ids[9:].clamp(1, 2)
+        if format is None:
+            return lambda: [torchext.moe(x, gate_up, down, ids, shares)]
+        experts = torchext.QuantizedExperts.from_float(gate_up, down, format)
+        x = in_fp8_blocks(x).bfloat16()
+        return lambda: [experts(x, ids, shares)]
+
+    return [call(520, 768, inner=160), call(740, 32, inner=192)]
+
+
+def gathering():
+    return _expert_layers()
+
+
+def gathering_in_fp8():
+    return _expert_layers("fp8_block")
+
+
+def activation_backward():
+    def call(sizes, n, k):
+        layer = mx.random_layer("cpu", sizes, n, k, torch.bfloat16, torch.bfloat16)
+        rows = sum(sizes)
+        activation = torch.randn(rows, 2 * n).bfloat16(), "silu", "split", SILU
+        return *layer.arguments()[:3], *activation, torch.rand(rows, 1), torch.randperm(rows).int()
+
+    calls = call([70, 9], 264, 576), call([70, 9, 70], 328, 32)
+    return [functools.partial(ops.moe_activated_matmul_backward, *each) for each in calls]
 
 
 def forward_on_blackwell():
@@ -340,7 +408,7 @@ def block_fp8():
         options = {"w_scale": scale, "format": format, "row_scale": row_scale, "quantize_x": True}
         return lambda: [ops.ragged_matmul(x, data.mT, mx.offsets(sizes), **options)]
 
-    return [call([256, 130], 8, 1152), call([700, 9, 60], 264, 32)]
+    return [call([256, 130], 8, 1152), call([700, 9, 60], 264, 32), call([256, 130], 256, 384)]
 
 
 def wgrad_on_blackwell():
@@ -373,7 +441,14 @@ _PING_PONG = _INIT | {
 }
 _SINGLE_P = {("wgmma_wait<0>();", "plain_step(", "!await_pv"): "that step has waited already"}
 _NEVER_IDLE = {("pass_over(tile);",): "a tile of one warpgroup always has columns for it"}
-_OWN_REGISTERS = {("wgmma_wait<kLag>();",): "it lets ptxas reuse registers that PTX keeps apart"}
+_OWN_REGISTERS = {
+    ("for the operand's registers",): "it lets ptxas reuse registers that PTX keeps apart"
+}
+_ONE_TILE = _CLUSTER_INIT | {("tile_pipeline.wait_empty(",): "a cluster has one tile at most"}
+_ONE_WARPGROUP = {("wait_full(n), release();",): "a tile always has rows for its one warpgroup"}
+_PAIR = _CLUSTER_INIT | {
+    ("wait_empty(end + i);",): "here the last of them implies the others, since arrivals keep order"
+}
 _MMA_WARP = _INIT | {("await_last_commit(",): "the simulator lets MMAs outlive their thread"}
 _MULTICAST = _CLUSTER_INIT | {
     (
@@ -469,6 +544,13 @@ TARGETS = [
     ),
     Target("sm90", "ext_mx_fast_gemm_sm90", ragged_requantized, _INIT, sms=1),
     Target("sm90", "ext_grouped_gemm_sm90", ragged_in_bf16, _INIT, sms=1),
+    Target("sm90", "ext_mx_gemm_sm90", ragged_in_order, _INIT, sms=1),
+    Target("sm90", "ext_mx_gemm_sm90", ragged_splitting_k, _ONE_TILE | _NEVER_IDLE, sms=4),
+    Target("sm90", "ext_grouped_gemm_sm90", bf16_splitting_k, _ONE_TILE | _ONE_WARPGROUP, sms=4),
+    Target("sm90", "ext_grouped_gemm_sm90", wgrad_in_pairs, _PAIR, sms=2),
+    Target("sm90", "ext_moe_activated_gemm_sm90", gathering, _INIT, sms=1),
+    Target("sm90", "ext_moe_activated_fp8_gemm_sm90", gathering_in_fp8, _INIT, sms=1),
+    Target("sm90", "ext_moe_activated_gemm_backward_sm90", activation_backward, _INIT, sms=1),
     Target("sm90", "ext_rowwise_gemm_sm90", rowwise_gemm, _INIT, sms=1),
     Target("sm90", "ext_fp8_gemm_sm90", block_fp8, _INIT, sms=1),
     Target("sm90", "ext_mx_quantize_rowwise", quantizing_rowwise),

@@ -39,12 +39,17 @@ def _offsets_like(w: Any, offs: Any) -> Tensor:
     return offs.redistribute(placements=by_expert)
 
 
+def has_x_first(w: Tensor) -> bool:
+    """Whether x is the first operand of the GEMM in `weight_gradient`, or else the second."""
+    return w.stride(2) == 1
+
+
 def weight_gradient(
     w: Tensor, x: Tensor, d_out: Tensor, offs: Tensor, k_grouped_gemm: Callable[..., Tensor]
 ) -> Tensor:
     """Computes it in w's own layout, so that nothing has to copy it."""
     offs = _offsets_like(w, offs)
-    if w.stride(2) == 1:
+    if has_x_first(w):
         return k_grouped_gemm(x.T, d_out, offs)
     return k_grouped_gemm(d_out.T, x, offs).mT
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated
 
 import torch
 from torch import Tensor
@@ -28,6 +28,10 @@ def _operand_format(
         need = "is MX data and needs" if scale is None else "takes no"
         raise ValueError(f"ext::{op}: {name} is {operand.dtype}, so it {need} {name}_scale")
     return None if scale is None else format_of(op, operand, scale, (name, f"{name}_scale"))
+
+
+def transposed(matrices: T) -> T:
+    return matrices.transposed() if isinstance(matrices, TensorMeta) else matrices.mT
 
 
 def _unpacked(size: int, format: QuantFormat | None) -> int:
@@ -73,7 +77,7 @@ class RaggedMatmulArgs(OpArgs[T]):
 
     def scaled_weights(self) -> ScaledWeightArgs[T]:
         """Returns the call that dequantises weights which have a `format`."""
-        data: Any = self.w.transposed() if isinstance(self.w, TensorMeta) else self.w.mT
+        data = transposed(self.w)
         return ScaledWeightArgs(data, self.format, self.w_scale, self.row_scale, self.compute_dtype)
 
     @property

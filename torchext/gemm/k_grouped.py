@@ -6,7 +6,7 @@ from torch import Tensor
 from torchext.gemm.grouped_args import RaggedOuterArgs, ragged_outer_results
 from torchext.gemm.kernels.grouped import Epilogue, GroupedProblem
 from torchext.gemm.kernels.mx_sm100 import BlockScaledProblem, MxGemmSm100, MxOperand
-from torchext.gemm.m_grouped import GROUPED_KERNELS
+from torchext.gemm.m_grouped import add_plain_gemm
 from torchext.quant import swizzle
 from torchext.quant.args import DequantizeArgs
 from torchext.quant.formats import format_of
@@ -17,7 +17,7 @@ from torchext.runtime.copies import (
     unless_aligned_rows,
     unless_dense,
 )
-from torchext.runtime.kernel import choose_kernel, first_kernel
+from torchext.runtime.kernel import first_kernel
 from torchext.runtime.op import OPS
 from torchext.runtime.plan import Plan
 from torchext.runtime.runner import Outcome
@@ -75,5 +75,5 @@ def plan_gemm(plan: Plan, args: RaggedOuterArgs[TensorMeta]) -> Outcome:
     if copies := Copies(a=unless_aligned_columns(args.a), b=unless_aligned_rows(args.b)):
         return copies
     problem = GroupedProblem(_OP, args.a, args.b, args.offs, Epilogue(plan.buffer(result)))
-    plan.launch(choose_kernel(_OP, GROUPED_KERNELS, plan.gpu, problem)(plan.gpu, problem))
+    add_plain_gemm(plan, problem)
     return [problem.epilogue.out]

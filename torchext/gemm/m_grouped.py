@@ -5,21 +5,18 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from torchext.gemm import block_scaled
+from torchext.gemm import block_scaled, fast
 from torchext.gemm.grouped_args import RaggedMatmulArgs, ragged_matmul_results
 from torchext.gemm.kernels import split_k
-from torchext.gemm.kernels.fp8_sm90 import Fp8GemmSm90
-from torchext.gemm.kernels.grouped import Epilogue, GroupedGemm, GroupedProblem, RowwiseScales
+from torchext.gemm.kernels.fp8_sm90 import Fp8GemmSm90, QuantizeFp8Blocks
+from torchext.gemm.kernels.grouped import Epilogue, GroupedGemm, GroupedProblem
 from torchext.gemm.kernels.grouped_sm80 import GroupedGemmSm80
-from torchext.gemm.kernels.grouped_sm90 import GroupedGemmSm90, RowwiseGemmSm90
+from torchext.gemm.kernels.grouped_sm90 import GroupedGemmSm90
 from torchext.gemm.kernels.grouped_sm100 import GroupedGemmSm100
-from torchext.gemm.kernels.mx import MANY_TOKENS, MxGemm, MxProblem
-from torchext.gemm.kernels.mx_requantize import Requantize
+from torchext.gemm.kernels.mx import MxGemm, MxProblem
 from torchext.gemm.kernels.mx_sm80 import MxGemmSm80
-from torchext.gemm.kernels.mx_sm90 import MxFastGemmSm90, MxGemmSm90
-from torchext.gemm.kernels.mx_sm100 import BlockScaledProblem
+from torchext.gemm.kernels.mx_sm90 import MxGemmSm90
 from torchext.gemm.kernels.split_hi_lo import SplitHiLo
-from torchext.quant.formats import MXFP8
 from torchext.quant.groups import EVERY_GROUP, GroupFilter
 from torchext.quant.kernels.dequantize_weights import DequantizeWeights
 from torchext.quant.kernels.mx_dequantize import Dequantize
@@ -33,7 +30,8 @@ from torchext.runtime.copies import (
     unless_aligned_rows,
     unless_dense,
 )
-from torchext.runtime.kernel import choose_kernel, first_kernel
+from torchext.runtime.device import Gpu
+from torchext.runtime.kernel import choose_kernel
 from torchext.runtime.op import OPS
 from torchext.runtime.plan import Plan
 from torchext.runtime.runner import Outcome
@@ -61,7 +59,8 @@ def _multiply_zeros(args: RaggedMatmulArgs[Tensor]) -> Sequence[Tensor]:
     return OPS[_OP].run(plain)
 
 
-def _copies(args: RaggedMatmulArgs[TensorMeta], scaled: BlockScaledProblem | None) -> Copies:
+def needed_copies(problem: MxProblem) -> Copies:
+    args, scaled = problem.args, block_scaled.describe(problem)
     x = unless_aligned_rows(args.x, scaled.alignment(scaled.a) if scaled else 16)
     if args.w_format:
         w = unless_aligned_columns(args.w, scaled.alignment(scaled.b) if scaled else 16)
@@ -74,33 +73,6 @@ def _copies(args: RaggedMatmulArgs[TensorMeta], scaled: BlockScaledProblem | Non
         w_scale=unless_dense(args.w_scale),
         row_scale=unless_dense(args.row_scale),
     )
-
-
-def _add_fast_gemms(plan: Plan, problem: MxProblem) -> GroupFilter:
-    """Multiplies on FP8 tensor cores, and returns the groups that are left for the exact GEMM."""
-    args = problem.args
-    tokens = plan.workspace([problem.rows, round_up(args.k_size, 128)], torch.uint8)
-    scales = RowwiseScales.add_to(plan, problem.experts, problem.rows, problem.columns)
-    epilogue = problem.epilogue._replace(rowwise=scales)
-    # Weights that mx_fold has prepared go from shared memory straight to the tensor cores.
-    has_direct_gemm = args.w_format == MXFP8 and problem.rows >= MANY_TOKENS * problem.experts
-    plan.launch(
-        Requantize(
-            plan.gpu,
-            problem.token_rows(),
-            problem=problem,
-            tokens=tokens,
-            scales=scales,
-            flags_block_scales=has_direct_gemm,
-        )
-    )
-    if has_direct_gemm:
-        direct = GroupedProblem(_OP, tokens, args.w, args.offs, epilogue, scales.in_range())
-        plan.launch(RowwiseGemmSm90(plan.gpu, direct))
-    groups = scales.in_range(has_block_scales=has_direct_gemm)
-    tile = MxFastGemmSm90.choose_tile(problem)
-    plan.launch(MxFastGemmSm90(problem, tile, tokens=tokens, epilogue=epilogue, filter=groups))
-    return scales.out_of_range()
 
 
 def _add_dequantize(
@@ -125,18 +97,18 @@ def _add_dequantize(
     return tokens
 
 
-def _add_mx_weights_gemm(plan: Plan, problem: MxProblem) -> None:
-    groups, tokens = EVERY_GROUP, problem.args.x
-    if first_kernel([MxFastGemmSm90], plan.gpu, problem):
-        groups = _add_fast_gemms(plan, problem)
-    kernel = choose_kernel(_OP, _MX_KERNELS, plan.gpu, problem)
+def add_upcasting_gemm(plan: Plan, problem: MxProblem, groups: GroupFilter) -> None:
+    kernel, tokens = choose_kernel(_OP, _MX_KERNELS, plan.gpu, problem), problem.args.x
     tile = kernel.choose_tile(problem)
     if problem.args.x_scale:
         tokens = _add_dequantize(plan, problem, groups, reorders=tile.needs_reordered_tokens)
     elif tokens.dtype == torch.float16:
         tokens = SplitHiLo.add_to(plan, tokens)
+    if tile.summing_ctas > 1:
+        plan.launch(kernel(problem, tile, tokens, problem.epilogue, groups, tile.summing_ctas))
+        return
     splits = 1
-    if groups is EVERY_GROUP:
+    if groups is EVERY_GROUP and tile.splits_in_workspace:
         splits = split_k.choose_splits(
             problem, tile_tokens=tile.tokens, tile_columns=tile.rows, ctas_per_sm=tile.ctas_per_sm
         )
@@ -174,27 +146,54 @@ def _add_dequantize_weights(plan: Plan, problem: MxProblem) -> TensorMeta:
     return weights.transposed()
 
 
+def describe(gpu: Gpu, args: RaggedMatmulArgs[TensorMeta], out: TensorMeta) -> MxProblem:
+    problem = MxProblem(gpu, args, Epilogue(out, bias=args.bias, swiglu=args.swiglu))
+    check_sizes(_OP, {"E times N": problem.experts * padded_rows(problem.columns)})
+    return problem
+
+
+def add_plain_gemm(plan: Plan, problem: GroupedProblem) -> None:
+    plan.launch(choose_kernel(problem.op, GROUPED_KERNELS, plan.gpu, problem)(plan.gpu, problem))
+
+
+def upcasts_weights(problem: MxProblem) -> bool:
+    """Whether an MxGemm takes it."""
+    has_other_route = block_scaled.describe(problem) or Fp8GemmSm90.takes(problem)
+    return bool(problem.args.w_format) and not (
+        has_other_route or _dequantizes_weights_first(problem)
+    )
+
+
+def add_gemm(plan: Plan, problem: MxProblem) -> None:
+    """Takes a problem that is not empty, and needs no copies."""
+    args = problem.args
+    if scaled := block_scaled.describe(problem):
+        block_scaled.add_gemm(plan, problem, scaled)
+    elif Fp8GemmSm90.takes(problem):
+        Fp8GemmSm90.add_to(plan, problem, QuantizeFp8Blocks.add_to(plan, args.x))
+    elif upcasts_weights(problem):
+        groups = fast.add_for_mx_tokens(plan, problem) if fast.takes(problem) else EVERY_GROUP
+        add_upcasting_gemm(plan, problem, groups)
+    else:
+        x = _add_dequantize(plan, problem, EVERY_GROUP, reorders=False) if args.x_scale else args.x
+        w = _add_dequantize_weights(plan, problem) if args.w_format else args.w
+        epilogue = problem.epilogue._replace(weight_factors=args.row_scale)
+        add_plain_gemm(
+            plan,
+            GroupedProblem(
+                _OP, x, w, args.offs, epilogue, has_settled_offsets=problem.has_settled_offsets
+            ),
+        )
+
+
 def plan_gemm(plan: Plan, args: RaggedMatmulArgs[TensorMeta]) -> Outcome:
     (out,) = map(plan.buffer, ragged_matmul_results(args))
     if 0 in out.shape:
         return [out]
     if args.k_size == 0:
         return _multiply_zeros
-    problem = MxProblem(plan.gpu, args, Epilogue(out, bias=args.bias, swiglu=args.swiglu))
-    check_sizes(_OP, {"E times N": problem.experts * padded_rows(problem.columns)})
-    scaled = block_scaled.describe(problem)
-    if copies := _copies(args, scaled):
+    problem = describe(plan.gpu, args, out)
+    if copies := needed_copies(problem):
         return copies
-    if scaled:
-        block_scaled.add_gemm(plan, problem, scaled)
-    elif Fp8GemmSm90.takes(problem):
-        Fp8GemmSm90.add_to(plan, problem)
-    elif args.w_format and not _dequantizes_weights_first(problem):
-        _add_mx_weights_gemm(plan, problem)
-    else:
-        x = _add_dequantize(plan, problem, EVERY_GROUP, reorders=False) if args.x_scale else args.x
-        w = _add_dequantize_weights(plan, problem) if args.w_format else args.w
-        epilogue = problem.epilogue._replace(weight_factors=args.row_scale)
-        plain = GroupedProblem(_OP, x, w, args.offs, epilogue)
-        plan.launch(choose_kernel(_OP, GROUPED_KERNELS, plan.gpu, plain)(plan.gpu, plain))
+    add_gemm(plan, problem)
     return [out]

@@ -1,6 +1,6 @@
 """Plans `mx_quantized_product`: quantises both operands along K, and multiplies them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
@@ -10,13 +10,14 @@ from torchext.gemm.grouped_args import (
     RaggedOuterArgs,
     quantized_gemm_results,
 )
-from torchext.gemm.kernels.grouped import Epilogue, GroupedProblem, RowwiseScales
+from torchext.gemm.kernels.grouped import Epilogue, Gathered, GroupedProblem, RowwiseScales
 from torchext.gemm.kernels.grouped_sm90 import GroupedGemmSm90, RowwiseGemmSm90
 from torchext.gemm.kernels.mx_sm100 import BlockScaledProblem, MxGemmSm100, MxOperand
 from torchext.gemm.kernels.quantize_group_columns import QuantizeGroupColumns
 from torchext.gemm.kernels.quantize_rowwise import add_rowwise_quantize
 from torchext.quant.args import QuantizeArgs, RoundColumnsArgs
 from torchext.quant.formats import MXFP8
+from torchext.quant.groups import GroupFilter
 from torchext.quant.op import MX_QUANTIZE, MX_ROUND_COLUMNS
 from torchext.quant.swizzle import padded_rows
 from torchext.runtime.checks import check_sizes
@@ -26,6 +27,7 @@ from torchext.runtime.copies import (
     unless_aligned_either_way,
     unless_aligned_rows,
 )
+from torchext.runtime.device import Gpu
 from torchext.runtime.op import OPS
 from torchext.runtime.plan import Plan
 from torchext.runtime.runner import Outcome
@@ -51,7 +53,7 @@ def with_block_scales(args: QuantizedGemmArgs[Tensor]) -> Sequence[Tensor]:
     return OPS["ragged_matmul"].run(gemm)
 
 
-def _copies(args: QuantizedGemmArgs[TensorMeta]) -> Copies:
+def needed_copies(args: QuantizedGemmArgs[TensorMeta]) -> Copies:
     if args.is_k_grouped:
         return Copies(a=unless_aligned_columns(args.a), b=unless_aligned_rows(args.b))
     return Copies(a=unless_aligned_rows(args.a), b=unless_aligned_either_way(args.b))
@@ -69,22 +71,23 @@ def _add_block_scaled_wgrad(
     plan.launch(MxGemmSm100(plan.gpu, problem))
 
 
-def plan_gemm(plan: Plan, args: QuantizedGemmArgs[TensorMeta]) -> Outcome:
-    """Plans Blackwell's weight gradient, and Hopper's fast route wherever that pays."""
-    (out,) = map(plan.buffer, quantized_gemm_results(args))
+def takes_rowwise_scales(gpu: Gpu, args: QuantizedGemmArgs[TensorMeta]) -> bool:
+    """Whether the call has Hopper's fast route, and that pays."""
+    (m, k), n = args.a.shape, args.b.shape[-1]
+    if not args.fast or gpu.generation not in RowwiseGemmSm90.gpus or 0 in (m, k, n):
+        return False
+    return (k if args.is_k_grouped else m) >= _MIN_ROWWISE_ROWS * args.offs.shape[0]
+
+
+def add_rowwise_gemm(
+    plan: Plan,
+    args: QuantizedGemmArgs[TensorMeta],
+    out: TensorMeta,
+    gathered: Mapping[str, Gathered],
+) -> GroupFilter:
+    """Takes operands' sources by name. Returns the groups that are left for `add_exact_gemm`."""
     a, b, offs, is_k_grouped = args.a, args.b, args.offs, args.is_k_grouped
     groups, (m, k), n = offs.shape[0], a.shape, b.shape[-1]
-    if is_k_grouped and plan.gpu.generation in MxGemmSm100.gpus and 0 not in (m, k, n):
-        if copies := _copies(args):
-            return copies
-        _add_block_scaled_wgrad(plan, args, out)
-        return [out]
-    if not args.fast or plan.gpu.generation not in RowwiseGemmSm90.gpus or 0 in (m, k, n):
-        return with_block_scales
-    if (k if is_k_grouped else m) < _MIN_ROWWISE_ROWS * groups:
-        return with_block_scales
-    if copies := _copies(args):
-        return copies
     rows, columns = groups * m if is_k_grouped else m, padded_rows(n)
     check_sizes(
         _OP, {"E times N": groups * columns, "the result's rows": rows, "K": k + 128 * groups}
@@ -92,10 +95,12 @@ def plan_gemm(plan: Plan, args: QuantizedGemmArgs[TensorMeta]) -> Outcome:
     scales = RowwiseScales.add_to(plan, groups, rows, n)
     assert scales.flags
     a_data, b_data = (
-        add_rowwise_quantize(plan, x, offs, is_k_grouped, factors, stride, flags=scales.flags)
-        for x, factors, stride in (
-            (a, scales.row_factors, m),
-            (b.transposed(), scales.column_factors, columns),
+        add_rowwise_quantize(
+            plan, x, offs, is_k_grouped, factors, stride, scales.flags, gathered.get(name)
+        )
+        for name, x, factors, stride in (
+            ("a", a, scales.row_factors, m),
+            ("b", b.transposed(), scales.column_factors, columns),
         )
     )
     in_range = GroupedProblem(
@@ -108,6 +113,27 @@ def plan_gemm(plan: Plan, args: QuantizedGemmArgs[TensorMeta]) -> Outcome:
         unpadded_k=k,
     )
     plan.launch(RowwiseGemmSm90(plan.gpu, in_range))
-    others = GroupedProblem(_OP, a, b, offs, Epilogue(out), filter=scales.out_of_range())
-    plan.launch(GroupedGemmSm90(plan.gpu, others))
+    return scales.out_of_range()
+
+
+def add_exact_gemm(
+    plan: Plan, args: QuantizedGemmArgs[TensorMeta], out: TensorMeta, groups: GroupFilter
+) -> None:
+    problem = GroupedProblem(_OP, args.a, args.b, args.offs, Epilogue(out), filter=groups)
+    plan.launch(GroupedGemmSm90(plan.gpu, problem))
+
+
+def plan_gemm(plan: Plan, args: QuantizedGemmArgs[TensorMeta]) -> Outcome:
+    """Plans Blackwell's weight gradient, and Hopper's fast route wherever that pays."""
+    (out,) = map(plan.buffer, quantized_gemm_results(args))
+    is_empty = 0 in (*args.a.shape, args.b.shape[-1])
+    is_block_scaled = args.is_k_grouped and plan.gpu.generation in MxGemmSm100.gpus and not is_empty
+    if not (is_block_scaled or takes_rowwise_scales(plan.gpu, args)):
+        return with_block_scales
+    if copies := needed_copies(args):
+        return copies
+    if is_block_scaled:
+        _add_block_scaled_wgrad(plan, args, out)
+    else:
+        add_exact_gemm(plan, args, out, groups=add_rowwise_gemm(plan, args, out, gathered={}))
     return [out]

@@ -10,7 +10,14 @@ from torch import Tensor, nn
 from torchext.gemm.grouped_args import ALL_ROWS
 from torchext.gemm.op import RAGGED_MATMUL
 from torchext.quant.formats import MXFP8
-from torchext.quant.standard import QuantizedWeight, check_weight, quantize_weight, reinterpreted
+from torchext.quant.standard import (
+    GemmOperands,
+    QuantizedWeight,
+    check_weight,
+    quantize_weight,
+    reinterpreted,
+    rows_in_turn,
+)
 from torchext.runtime import torch_private
 from torchext.runtime.checks import HALVES
 
@@ -37,16 +44,21 @@ class WeightHolder(nn.Module):
     quantize_activations: bool  # `ragged_matmul`'s quantize_x, which may be changed at any time
 
     def hold(self, weight: QuantizedWeight) -> None:
-        """Takes one matrix, or [E, parts, N, K] whose parts' rows follow each other."""
+        """Takes one matrix, or [E, parts, N, K]. `multiply` gives a column of each part in turn."""
         check_weight(type(self).__name__, weight)
         tensors = weight.tensors()
         self.format, self.dtypes = weight.format, {f: each.dtype for f, each in tensors.items()}
         self.quantize_activations = weight.format in ("fp8_block", "fp8_row")
         for field, each in tensors.items():
-            self.register_buffer(
-                f"{field}_bytes", reinterpreted(each, torch.uint8), persistent=False
-            )
+            self._store(field, each)
         self._derive_buffers()
+
+    def _store(self, field: str, tensor: Tensor) -> None:
+        if field == "data" and tensor.ndim == 4:  # as `for_gemms` wants it
+            stored = reinterpreted(tensor.transpose(1, 2), torch.uint8).transpose(1, 2)
+        else:
+            stored = reinterpreted(tensor, torch.uint8)
+        self.register_buffer(f"{field}_bytes", stored, persistent=False)
 
     def _derive_buffers(self) -> None:
         weight = self.quantized_weight()
@@ -62,26 +74,35 @@ class WeightHolder(nn.Module):
         views = {f: getattr(self, f"{f}_bytes").view(dtype) for f, dtype in self.dtypes.items()}
         return QuantizedWeight(self.format, **views)
 
-    def multiply(
-        self, x: Tensor, offs: Tensor, bias: Tensor | None, swiglu: Sequence[float] | None = None
-    ) -> Tensor:
+    def gemm_operands(self) -> GemmOperands:
         data, scale, bits = (
             getattr(self, n) for n in ("data_bytes", "gemm_scale", "row_scale_bits")
         )
-        data = data[None] if data.ndim == 2 else data.flatten(1, 2)
+        return GemmOperands(
+            data=(data[None] if data.ndim == 2 else rows_in_turn(data)).view(self.gemm_dtype),
+            format=self.gemm_format,
+            scale=scale,
+            row_scale=None if bits is None else bits.view(torch.float32),
+        )
+
+    def multiply(
+        self, x: Tensor, offs: Tensor, bias: Tensor | None, swiglu: Sequence[float] | None = None
+    ) -> Tensor:
+        data, format, scale, row_scale = self.gemm_operands()
         if x.shape[1] != data.shape[2] * self.per_byte:
             raise ValueError(
                 f"x has {x.shape[1]} features, but the weight takes {data.shape[2] * self.per_byte}"
             )
         if padding := -x.shape[1] % MXFP8.block_size:  # the GEMMs take whole blocks
-            x, data = F.pad(x, (0, padding)), F.pad(data, (0, padding // self.per_byte))
+            x = F.pad(x, (0, padding))
+            data = F.pad(data.view(torch.uint8), (0, padding // self.per_byte)).view(data.dtype)
         return _gemm(
-            *(x, data.view(self.gemm_dtype).mT, offs),
+            *(x, data.mT, offs),
             w_scale=scale,
             bias=bias,
             swiglu=swiglu,
-            format=self.gemm_format,
-            row_scale=None if bits is None else bits.view(torch.float32),
+            format=format,
+            row_scale=row_scale,
             quantize_x=self.quantize_activations,
         )
 
@@ -123,7 +144,7 @@ class WeightHolder(nn.Module):
                     f"{own.dtype} of shape {list(own.shape)}"
                 )
             elif metadata.get("assign_to_params_buffers") and not errors:
-                setattr(self, f"{field}_bytes", reinterpreted(given, torch.uint8))
+                self._store(field, given)
             elif not errors:
                 own.view(torch.uint8).copy_(reinterpreted(given, torch.uint8))
         self._derive_buffers()

@@ -9,7 +9,7 @@ from torchext.gemm.api import mx_grouped_mm
 from torchext.gemm.op import RAGGED_MATMUL
 from torchext.moe import parallel
 from torchext.moe.args import FUNCTIONS, SILU
-from torchext.moe.op import MOE_ACTIVATED_MATMUL
+from torchext.moe.op import MOE_FORWARD
 from torchext.moe.routing import (
     Activation,
     Routes,
@@ -22,7 +22,7 @@ from torchext.moe.training import ExpertLayer, bias_of_rows
 from torchext.quant.formats import MXFP8
 from torchext.runtime.checks import HALVES, check_choice
 
-_gemm, _activated_gemm = RAGGED_MATMUL.overload, MOE_ACTIVATED_MATMUL.overload
+_gemm, _forward = RAGGED_MATMUL.overload, MOE_FORWARD.overload
 Function = Callable[[Tensor], Tensor]
 
 
@@ -127,6 +127,9 @@ def run_layer(operands: parallel.Operands, function: Activation | Function, fast
     if isinstance(function, Activation) and needs_gradient(*operands):
         learned = x, gate_up, down, expert_weights, gate_up_bias, down_bias
         return ExpertLayer.apply(*learned, expert_ids, function, fast)
+    if isinstance(function, Activation) and not fast:
+        biases = {"gate_up_bias": gate_up_bias, "down_bias": down_bias}
+        return _forward(x, expert_ids, expert_weights, gate_up, down, *function, **biases)[0]
 
     def project(rows: Tensor, w: Tensor, offs: Tensor, bias: Tensor | None) -> Tensor:
         if not fast:
@@ -137,13 +140,11 @@ def run_layer(operands: parallel.Operands, function: Activation | Function, fast
         )
 
     def compute(rows: Tensor, routes: Routes) -> Tensor:
-        offs = routes.offs
-        if not isinstance(function, Activation):
-            inner = function(project(rows, gate_up, offs, gate_up_bias)).to(x.dtype)
-        elif not fast:
-            inner, _ = _activated_gemm(rows, gate_up.mT, offs, gate_up_bias, *function)
+        inputs = project(rows, gate_up, routes.offs, gate_up_bias)
+        if isinstance(function, Activation):
+            inner = activate(inputs, function)
         else:
-            inner = activate(project(rows, gate_up, offs, gate_up_bias), function)
-        return project(inner, down, offs, down_bias)
+            inner = function(inputs).to(x.dtype)
+        return project(inner, down, routes.offs, down_bias)
 
     return through_experts(x, expert_ids, expert_weights, len(down), compute)

@@ -7,7 +7,13 @@ from typing import Annotated
 
 import torch
 
-from torchext.gemm.grouped_args import RaggedMatmulArgs, ragged_matmul_results
+from torchext.gemm.grouped_args import (
+    QuantizedGemmArgs,
+    RaggedMatmulArgs,
+    quantized_gemm_results,
+    ragged_matmul_results,
+    transposed,
+)
 from torchext.runtime.args import OpArgs, SymInt, T, TensorArg
 from torchext.runtime.checks import HALVES, check_choice, check_devices, check_rank, check_sizes
 from torchext.runtime.tensor_meta import TensorMeta, contiguous
@@ -28,6 +34,7 @@ class DispatchArgs(OpArgs[T]):
     x: Annotated[T, TensorArg("..")]
     expert_ids: Annotated[T, TensorArg("..")]
     experts: SymInt
+    gathers: bool = True  # or else there are no rows
 
 
 @dataclass(eq=False)
@@ -68,23 +75,65 @@ class ActivateBackwardArgs(ActivateArgs[T]):
 
 
 @dataclass(eq=False)
-class ActivatedMatmulArgs(OpArgs[T]):
-    """`ragged_matmul` of 16-bit operands, and then `moe_activate`."""
+class ForwardArgs(OpArgs[T]):
+    """A whole layer. Each projection is a `ragged_matmul`, whose w is the transpose of this one."""
 
     x: Annotated[T, TensorArg("..")]
-    w: Annotated[T, TensorArg("...")]
-    offs: Annotated[T, TensorArg(".")]
-    bias: Annotated[T | None, TensorArg("..")]
+    expert_ids: Annotated[T, TensorArg("..")]
+    expert_weights: Annotated[T, TensorArg("..")]
+    gate_up: Annotated[T, TensorArg("...")]
+    down: Annotated[T, TensorArg("...")]
     function: str
     layout: str
     constants: Sequence[float]
+    gate_up_bias: Annotated[T | None, TensorArg("..")] = None
+    down_bias: Annotated[T | None, TensorArg("..")] = None
     keeps_inputs: bool = False  # of the activation, for a backward
+    fast: bool = False  # beside MX weights, quantises each GEMM's rows for its fast route
+    gate_up_format: str = ""
+    gate_up_scale: Annotated[T | None, TensorArg("")] = None
+    gate_up_row_scale: Annotated[T | None, TensorArg("..")] = None
+    gate_up_quantizes_x: bool = False
+    down_format: str = ""
+    down_scale: Annotated[T | None, TensorArg("")] = None
+    down_row_scale: Annotated[T | None, TensorArg("..")] = None
+    down_quantizes_x: bool = False
 
-    def gemm(self) -> RaggedMatmulArgs[T]:
-        return RaggedMatmulArgs(self.x, self.w, self.offs, bias=self.bias)
+    @property
+    def has_swiglu_epilogue(self) -> bool:
+        """Whether that of `ragged_matmul` will do."""
+        return (self.function, self.layout) == ("silu", "interleaved") and not self.keeps_inputs
+
+    def dispatch(self) -> DispatchArgs[T]:
+        return DispatchArgs(self.x, self.expert_ids, experts=self.down.shape[0])
+
+    def first_gemm(self, rows: T, offs: T, applies_swiglu: bool = False) -> RaggedMatmulArgs[T]:
+        return RaggedMatmulArgs(
+            x=rows,
+            w=transposed(self.gate_up),
+            offs=offs,
+            w_scale=self.gate_up_scale,
+            bias=self.gate_up_bias,
+            swiglu=self.constants if applies_swiglu else None,
+            format=self.gate_up_format,
+            row_scale=self.gate_up_row_scale,
+            quantize_x=self.gate_up_quantizes_x,
+        )
 
     def activation(self, inputs: T) -> ActivateArgs[T]:
         return ActivateArgs(inputs, self.function, self.layout, self.constants)
+
+    def second_gemm(self, inner: T, offs: T) -> RaggedMatmulArgs[T]:
+        return RaggedMatmulArgs(
+            x=inner,
+            w=transposed(self.down),
+            offs=offs,
+            w_scale=self.down_scale,
+            bias=self.down_bias,
+            format=self.down_format,
+            row_scale=self.down_row_scale,
+            quantize_x=self.down_quantizes_x,
+        )
 
 
 @dataclass(eq=False)
@@ -116,6 +165,33 @@ class ActivatedMatmulBackwardArgs(OpArgs[T]):
         )
 
 
+@dataclass(eq=False)
+class GatheredProductArgs(OpArgs[T]):
+    """`mx_quantized_product(fast=True)`, with tokens in place of one operand's rows of a layer."""
+
+    a: Annotated[T, TensorArg("..")]
+    b: Annotated[T, TensorArg("")]
+    offs: Annotated[T, TensorArg(".")]
+    choice_of: Annotated[T, TensorArg(".")]
+    gathers: str  # "a" or "b"
+
+    @property
+    def _is_transposed(self) -> bool:
+        return self.gathers == "a" and self.b.ndim == 2
+
+    def gather(self) -> GatherArgs[T]:
+        tokens = transposed(self.a) if self._is_transposed else getattr(self, self.gathers)
+        return GatherArgs(
+            tokens,
+            self.choice_of,
+            self.choice_of.shape[0] // count if (count := tokens.shape[0]) else 0,
+        )
+
+    def product(self, rows: T) -> QuantizedGemmArgs[T]:
+        operand = {self.gathers: transposed(rows) if self._is_transposed else rows}
+        return QuantizedGemmArgs(self.a, self.b, self.offs, fast=True).replace(**operand)
+
+
 def _check_rows(op: str, args: OpArgs[TensorMeta], name: str) -> TensorMeta:
     rows = getattr(args, name)
     check_rank(op, name, rows, "rows, columns")
@@ -145,7 +221,7 @@ def dispatch_results(args: DispatchArgs[TensorMeta]) -> list[TensorMeta]:
     if args.experts < 1:
         raise ValueError(f"ext::{op}: there must be an expert, but there are {args.experts}")
     routes = (contiguous(s, torch.int32, x.device) for s in ([args.experts], ids.shape, [count]))
-    return [contiguous((count, x.shape[1]), x.dtype, x.device), *routes]
+    return [contiguous((count if args.gathers else 0, x.shape[1]), x.dtype, x.device), *routes]
 
 
 def gather_results(args: GatherArgs[TensorMeta]) -> list[TensorMeta]:
@@ -192,13 +268,23 @@ def activate_backward_results(args: ActivateBackwardArgs[TensorMeta]) -> list[Te
     return [d_inputs, results, contiguous(weights.shape, torch.float32, inputs.device)]
 
 
-def activated_matmul_results(args: ActivatedMatmulArgs[TensorMeta]) -> list[TensorMeta]:
-    """Describes the results, and the activation's inputs, which have rows only if they are kept."""
-    (inputs,) = ragged_matmul_results(args.gemm())
-    kept = contiguous(
-        (inputs.shape[0] if args.keeps_inputs else 0, inputs.shape[1]), inputs.dtype, inputs.device
-    )
-    return [*activate_results(args.activation(inputs)), kept]
+def forward_results(args: ForwardArgs[TensorMeta]) -> list[TensorMeta]:
+    """Describes the result, the activation's inputs (without rows unless kept), and the routes."""
+    check_rank("moe_forward", "gate_up", args.gate_up, "E, N, H")
+    check_rank("moe_forward", "down", args.down, "E, H, I")
+    rows, offs, row_of, choice_of = dispatch_results(args.dispatch())
+    (inputs,) = ragged_matmul_results(args.first_gemm(rows, offs))
+    (inner,) = activate_results(args.activation(inputs))
+    (results,) = ragged_matmul_results(args.second_gemm(inner, offs))
+    _check_shape("moe_forward", "the second GEMM's result", results, rows.shape, HALVES)
+    (out,) = combine_results(CombineArgs(results, row_of, args.expert_weights))
+    kept = inputs.shape[0] if args.keeps_inputs else 0, inputs.shape[1]
+    return [out, contiguous(kept, inputs.dtype, inputs.device), offs, row_of, choice_of]
+
+
+def gathered_product_results(args: GatheredProductArgs[TensorMeta]) -> list[TensorMeta]:
+    check_choice("moe_gathered_product", "gathers", args.gathers, ["a", "b"])
+    return quantized_gemm_results(args.product(*gather_results(args.gather())))
 
 
 def activated_matmul_backward_results(

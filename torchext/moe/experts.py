@@ -7,13 +7,15 @@ from torch import Tensor, nn
 
 from torchext.gemm.op import RAGGED_MATMUL
 from torchext.moe.args import GPT_OSS, SILU
-from torchext.moe.routing import Routes, check_routing, through_experts
+from torchext.moe.op import MOE_FORWARD
+from torchext.moe.routing import Activation, Routes, check_routing, needs_gradient, through_experts
 from torchext.quant.api import mx_fold
 from torchext.quant.formats import FORMATS
 from torchext.quant.op import MX_QUANTIZE, SWIZZLE_SCALES
 from torchext.runtime.checks import check_choice
 
 _quantize, _swizzle, _gemm = MX_QUANTIZE.overload, SWIZZLE_SCALES.overload, RAGGED_MATMUL.overload
+_forward = MOE_FORWARD.overload
 
 
 class _Projection(nn.Module):
@@ -35,10 +37,13 @@ class _Projection(nn.Module):
         self.register_buffer("scales", _swizzle(plain_scales).view(torch.uint8))
         self.register_buffer("bias", None if bias is None else bias.detach())
 
+    def codes(self) -> Tensor:
+        return self.data.view(FORMATS[self.format].dtype)
+
     def forward(
         self, x: Tensor, offs: Tensor, fast: bool, swiglu: Sequence[float] | None = None
     ) -> Tensor:
-        w, dtype, x_scale = self.data.view(FORMATS[self.format].dtype).mT, x.dtype, None
+        w, dtype, x_scale = self.codes().mT, x.dtype, None
         if fast and not x.requires_grad:
             x, x_scale = _quantize(x, "mxfp8", swizzle=True, offs=offs)
         return _gemm(x, w, offs, x_scale, self.scales, self.bias, dtype, fast, swiglu)
@@ -151,12 +156,23 @@ class MXExperts(nn.Module):
             expert_weights: [T, top_k], of a floating-point type.
         """
         check_routing("MXExperts", x, expert_ids, expert_weights)
+        gate_up, down = self.gate_up, self.down
+        if not needs_gradient(x, expert_weights, gate_up.bias, down.bias):
+            return _forward(
+                *(x, expert_ids, expert_weights, gate_up.codes(), down.codes()),
+                *Activation("silu", "interleaved", self.swiglu),
+                gate_up_bias=gate_up.bias,
+                down_bias=down.bias,
+                fast=self.fast,
+                gate_up_scale=gate_up.scales,
+                down_scale=down.scales,
+            )[0]
 
         def compute(rows: Tensor, routes: Routes) -> Tensor:
-            inner = self.gate_up(rows, routes.offs, self.fast, self.swiglu)
-            return self.down(inner, routes.offs, self.fast)
+            inner = gate_up(rows, routes.offs, self.fast, self.swiglu)
+            return down(inner, routes.offs, self.fast)
 
-        return through_experts(x, expert_ids, expert_weights, len(self.down.data), compute)
+        return through_experts(x, expert_ids, expert_weights, len(down.data), compute)
 
     def extra_repr(self) -> str:
         return f"format={self.down.format!r}, swiglu={self.swiglu}, fast={self.fast}"

@@ -5,31 +5,34 @@ from typing import Any
 
 from torch import Tensor
 
-from torchext.moe import activated_gemms, reference
+from torchext.gemm.kernels.grouped import Gathered
+from torchext.moe import forward_plan, reference, training_plans
 from torchext.moe.args import (
     ActivateArgs,
     ActivateBackwardArgs,
-    ActivatedMatmulArgs,
     ActivatedMatmulBackwardArgs,
     CombineArgs,
     DispatchArgs,
+    ForwardArgs,
     GatherArgs,
+    GatheredProductArgs,
     activate_backward_results,
     activate_results,
     activated_matmul_backward_results,
-    activated_matmul_results,
     combine_results,
     dispatch_results,
+    forward_results,
     gather_results,
+    gathered_product_results,
 )
 from torchext.moe.kernels.activation import Activate, ActivateBackward
 from torchext.moe.kernels.routing import (
     FEW_CHOICES,
     MAX_SORTED_EXPERTS,
     CombineRows,
-    DispatchFew,
     GatherTokens,
     SortChoices,
+    add_dispatch,
 )
 from torchext.runtime.copies import Copies, dense_copy, unless_dense
 from torchext.runtime.op import Op
@@ -42,13 +45,17 @@ _Results = Sequence[TensorMeta]
 
 def _add_dispatch(plan: Plan, args: DispatchArgs[TensorMeta], results: _Results) -> Outcome:
     rows, *routes = results
-    if rows.shape[0] <= FEW_CHOICES:
-        plan.launch(DispatchFew(args, rows, routes))
-    elif args.experts <= MAX_SORTED_EXPERTS:
-        SortChoices.add_to(plan, args, routes)
-        plan.launch(GatherTokens(GatherArgs(args.x, routes[2], args.expert_ids.shape[1]), rows))
-    else:
+    if args.experts > MAX_SORTED_EXPERTS and not 0 < rows.shape[0] <= FEW_CHOICES:
         return reference.dispatch
+    if args.gathers:
+        add_dispatch(plan, args, results)
+    else:
+        SortChoices.add_to(plan, args, routes)
+    return results
+
+
+def _add_gather(plan: Plan, args: GatherArgs[TensorMeta], results: _Results) -> Outcome:
+    plan.launch(GatherTokens(plan.gpu, Gathered(args.x, args.choice_of), rows=results[0]))
     return results
 
 
@@ -101,9 +108,7 @@ MOE_DISPATCH = _op(
     reference.dispatch,
     _add_dispatch,
 )
-MOE_GATHER = _op(
-    "moe_gather", GatherArgs, "Tensor", gather_results, reference.gather, _launching(GatherTokens)
-)
+MOE_GATHER = _op("moe_gather", GatherArgs, "Tensor", gather_results, reference.gather, _add_gather)
 MOE_COMBINE = _op(
     "moe_combine",
     CombineArgs,
@@ -128,13 +133,22 @@ MOE_ACTIVATE_BACKWARD = _op(
     reference.activate_backward,
     _launching(ActivateBackward),
 )
-MOE_ACTIVATED_MATMUL: Op[ActivatedMatmulArgs[Tensor]] = Op(
-    name="moe_activated_matmul",
-    args=ActivatedMatmulArgs,
-    returns="(Tensor results, Tensor inputs)",
-    results=activated_matmul_results,
-    reference=reference.activated_matmul,
-    on_gpu=Runner("moe_activated_matmul", ActivatedMatmulArgs, activated_gemms.plan_forward),
+MOE_FORWARD: Op[ForwardArgs[Tensor]] = Op(
+    name="moe_forward",
+    args=ForwardArgs,
+    returns="(Tensor out, Tensor inputs, Tensor offs, Tensor row_of, Tensor choice_of)",
+    results=forward_results,
+    reference=reference.forward,
+    on_gpu=Runner("moe_forward", ForwardArgs, forward_plan.plan_forward),
+)
+MOE_GATHERED_PRODUCT: Op[GatheredProductArgs[Tensor]] = Op(
+    name="moe_gathered_product",
+    args=GatheredProductArgs,
+    results=gathered_product_results,
+    reference=reference.gathered_product,
+    on_gpu=Runner(
+        "moe_gathered_product", GatheredProductArgs, training_plans.plan_gathered_product
+    ),
 )
 MOE_ACTIVATED_MATMUL_BACKWARD: Op[ActivatedMatmulBackwardArgs[Tensor]] = Op(
     name="moe_activated_matmul_backward",
@@ -143,6 +157,6 @@ MOE_ACTIVATED_MATMUL_BACKWARD: Op[ActivatedMatmulBackwardArgs[Tensor]] = Op(
     results=activated_matmul_backward_results,
     reference=reference.activated_matmul_backward,
     on_gpu=Runner(
-        "moe_activated_matmul_backward", ActivatedMatmulBackwardArgs, activated_gemms.plan_backward
+        "moe_activated_matmul_backward", ActivatedMatmulBackwardArgs, training_plans.plan_backward
     ),
 )

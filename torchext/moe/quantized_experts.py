@@ -7,9 +7,20 @@ from torch import Tensor, nn
 
 from torchext.gemm.quantized_linear import WeightHolder
 from torchext.moe.api import Function, activation_of, check_expert_shapes
-from torchext.moe.routing import Activation, Routes, activate, check_routing, through_experts
-from torchext.quant.standard import QuantizedWeight, quantize_weight, stack_weights
+from torchext.moe.op import MOE_FORWARD
+from torchext.moe.routing import (
+    Activation,
+    Routes,
+    activate,
+    check_routing,
+    needs_gradient,
+    through_experts,
+)
+from torchext.quant.formats import MXFP8
+from torchext.quant.standard import QuantizedWeight, quantize_weight, rows_in_turn, stack_weights
 from torchext.runtime.checks import HALVES, check_choice
+
+_forward = MOE_FORWARD.overload
 
 
 class Projection(WeightHolder):
@@ -19,7 +30,7 @@ class Projection(WeightHolder):
         """Takes [E, parts, N, K] and [E, parts * N]. The gate and up may be two parts."""
         super().__init__()
         experts, parts, rows, columns = weight.shape
-        self.shape = experts, parts * rows, columns
+        self.parts, self.shape = parts, (experts, parts * rows, columns)
         if bias is not None and bias.shape != self.shape[:2]:
             shapes = f"{list(bias.shape)}, but must be {list(self.shape[:2])}"
             raise ValueError(f"QuantizedExperts: a bias is {shapes}")
@@ -30,8 +41,12 @@ class Projection(WeightHolder):
         """Returns the [E, N, K] weights that it stores."""
         return self.quantized_weight().dequantize().flatten(1, 2).to(dtype)
 
+    def bias_in_turn(self) -> Tensor | None:
+        return None if self.bias is None else rows_in_turn(self.bias.unflatten(1, (self.parts, -1)))
+
     def forward(self, rows: Tensor, offs: Tensor, swiglu: Sequence[float] | None = None) -> Tensor:
-        return self.multiply(rows, offs, self.bias, swiglu)
+        """Gives a column of each part in turn."""
+        return self.multiply(rows, offs, self.bias_in_turn(), swiglu)
 
 
 def quantize_stack(
@@ -90,8 +105,17 @@ class QuantizedExperts(nn.Module):
         """Returns the gate_up and down that it stores."""
         return self.gate_up.dequantize(dtype), self.down.dequantize(dtype)
 
-    def _compute(self, rows: Tensor, routes: Routes) -> Tensor:
+    def _activation_in_turn(self) -> Activation | Function:
+        """Returns the activation for the columns as the first GEMM gives them."""
         function = self.activation
+        if self.gate_up.parts == 1:
+            return function
+        if isinstance(function, Activation):
+            return Activation(function.function, "interleaved", function.constants)
+        return lambda inputs: function(inputs.unflatten(1, (-1, 2)).mT.flatten(1))
+
+    def _compute(self, rows: Tensor, routes: Routes) -> Tensor:
+        function = self._activation_in_turn()
         if not isinstance(function, Activation):
             inner = function(self.gate_up(rows, routes.offs)).to(rows.dtype)
         elif function.swiglu:
@@ -99,6 +123,27 @@ class QuantizedExperts(nn.Module):
         else:
             inner = activate(self.gate_up(rows, routes.offs), function)
         return self.down(inner, routes.offs)
+
+    def _run(self, x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:
+        function, biases = self._activation_in_turn(), (self.gate_up.bias, self.down.bias)
+        has_whole_blocks = all(size % MXFP8.block_size == 0 for size in self.down.shape[1:])
+        is_one_op = has_whole_blocks and not needs_gradient(x, expert_weights, *biases)
+        if not (is_one_op and isinstance(function, Activation)):
+            return through_experts(x, expert_ids, expert_weights, self.num_experts, self._compute)
+        gate_up, down = self.gate_up.gemm_operands(), self.down.gemm_operands()
+        return _forward(
+            *(x, expert_ids, expert_weights, gate_up.data, down.data, *function),
+            gate_up_bias=self.gate_up.bias_in_turn(),
+            gate_up_format=gate_up.format,
+            gate_up_scale=gate_up.scale,
+            gate_up_row_scale=gate_up.row_scale,
+            gate_up_quantizes_x=self.gate_up.quantize_activations,
+            down_bias=self.down.bias,
+            down_format=down.format,
+            down_scale=down.scale,
+            down_row_scale=down.row_scale,
+            down_quantizes_x=self.down.quantize_activations,
+        )[0]
 
     def forward(self, x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:
         """Returns [T, H], of x's type: for each token, the weighted sum of its experts' results.
@@ -112,8 +157,7 @@ class QuantizedExperts(nn.Module):
         device = x.device.type
         tokens = x.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else x
         check_choice("QuantizedExperts", "x", tokens.dtype, HALVES)
-        out = through_experts(tokens, expert_ids, expert_weights, self.num_experts, self._compute)
-        return out.to(x.dtype)
+        return self._run(tokens, expert_ids, expert_weights).to(x.dtype)
 
     def extra_repr(self) -> str:
         return f"format={self.down.format!r}, gate_up={list(self.gate_up.shape)}"

@@ -1,21 +1,27 @@
 """The ops around an expert layer's GEMMs in plain PyTorch. None reads a tensor on the host."""
 
 import math
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torchext.gemm.grouped_args import RaggedMatmulArgs
 from torchext.gemm.reference import ragged_matmul
 from torchext.moe.args import (
     ActivateArgs,
     ActivateBackwardArgs,
-    ActivatedMatmulArgs,
     ActivatedMatmulBackwardArgs,
     CombineArgs,
     DispatchArgs,
+    ForwardArgs,
     GatherArgs,
+    GatheredProductArgs,
 )
+from torchext.quant.args import QuantizeArgs
+from torchext.runtime.op import OPS
 
 
 def gather(args: GatherArgs[Tensor]) -> list[Tensor]:
@@ -29,7 +35,7 @@ def dispatch(args: DispatchArgs[Tensor]) -> list[Tensor]:
     each_expert = torch.arange(experts, device=ids.device)
     offs = torch.searchsorted(keys, each_expert, right=True, out_int32=True)
     row_of = choice_of.argsort().view(ids.shape).where(has_expert, -1).int().contiguous()
-    rows = gather(GatherArgs(args.x, choice_of, ids.shape[1]))
+    rows = gather(GatherArgs(args.x, choice_of if args.gathers else choice_of[:0], ids.shape[1]))
     return [*rows, offs, row_of, choice_of.int()]
 
 
@@ -87,9 +93,34 @@ def activate_backward(args: ActivateBackwardArgs[Tensor]) -> list[Tensor]:
     return [*rounded, d_weights.view(args.weights.shape)]
 
 
-def activated_matmul(args: ActivatedMatmulArgs[Tensor]) -> list[Tensor]:
-    (inputs,) = ragged_matmul(args.gemm())
-    return [*activate(args.activation(inputs)), inputs if args.keeps_inputs else inputs[:0].clone()]
+# These two make an op of others, which they run by name.
+Run = Callable[[str, Any], Sequence[Tensor]]
+
+
+def by_reference(op: str, args: Any) -> Sequence[Tensor]:
+    return OPS[op].reference(args)
+
+
+def forward(args: ForwardArgs[Tensor], run: Run = by_reference) -> list[Tensor]:
+    def multiply(gemm: RaggedMatmulArgs[Tensor]) -> Tensor:
+        if args.fast:
+            x, scales = run("mx_quantize", QuantizeArgs(gemm.x, "mxfp8", swizzle=True, offs=offs))
+            gemm = gemm.replace(x=x, x_scale=scales, out_dtype=args.x.dtype, fast=True)
+        return run("ragged_matmul", gemm)[0]
+
+    rows, offs, row_of, choice_of = run("moe_dispatch", args.dispatch())
+    inputs = multiply(args.first_gemm(rows, offs, args.has_swiglu_epilogue))
+    inner = inputs if args.has_swiglu_epilogue else run("moe_activate", args.activation(inputs))[0]
+    results = multiply(args.second_gemm(inner, offs))
+    (out,) = run("moe_combine", CombineArgs(results, row_of, args.expert_weights))
+    kept = inputs if args.keeps_inputs else inputs.new_empty(0, args.gate_up.shape[1])
+    return [out, kept, offs, row_of, choice_of]
+
+
+def gathered_product(
+    args: GatheredProductArgs[Tensor], run: Run = by_reference
+) -> Sequence[Tensor]:
+    return run("mx_quantized_product", args.product(*run("moe_gather", args.gather())))
 
 
 def activated_matmul_backward(args: ActivatedMatmulBackwardArgs[Tensor]) -> list[Tensor]:

@@ -8,61 +8,67 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from torchext.gemm.gradients import weight_gradient
+from torchext.gemm.gradients import has_x_first, weight_gradient
 from torchext.gemm.op import MX_QUANTIZED_PRODUCT, RAGGED_MATMUL, RAGGED_OUTER
 from torchext.moe import op
 from torchext.moe.routing import Activation, Routes
 
 _m_grouped, _k_grouped = RAGGED_MATMUL.overload, RAGGED_OUTER.overload
-_quantized_gemm = MX_QUANTIZED_PRODUCT.overload
+_quantized_gemm, _gathered_gemm = MX_QUANTIZED_PRODUCT.overload, op.MOE_GATHERED_PRODUCT.overload
 _dispatch, _combine = op.MOE_DISPATCH.overload, op.MOE_COMBINE.overload
 _activate, _activate_backward = op.MOE_ACTIVATE.overload, op.MOE_ACTIVATE_BACKWARD.overload
-_activated_gemm = op.MOE_ACTIVATED_MATMUL.overload
+_forward = op.MOE_FORWARD.overload
 _activated_gemm_backward = op.MOE_ACTIVATED_MATMUL_BACKWARD.overload
 
 
 class Gemms(NamedTuple):
-    """The grouped GEMMs of one routing: in 16 bits or, with `fast`, in MXFP8."""
+    """The grouped GEMMs of one routing: in 16 bits or, with `fast`, in MXFP8.
 
-    offs: Tensor
+    With `fast`, an operand that `takes_tokens` is gathered as it is quantised.
+    """
+
+    routes: Routes
     fast: bool
 
-    def project(self, rows: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
-        if not self.fast:
-            return _m_grouped(rows, w, self.offs, bias=bias)
-        results = _quantized_gemm(rows, w, self.offs, True)
-        return (
-            results
-            if bias is None
-            else (results + bias_of_rows(bias, self.offs, len(rows))).to(rows.dtype)
-        )
+    def _quantized(self, a: Tensor, b: Tensor, offs: Tensor, gathers: str | None) -> Tensor:
+        if gathers:
+            return _gathered_gemm(a, b, offs, self.routes.choice_of, gathers)
+        return _quantized_gemm(a, b, offs, True)
 
-    def project_and_activate(
-        self, rows: Tensor, w: Tensor, bias: Tensor | None, activation: Activation
-    ) -> Sequence[Tensor]:
-        """Returns the activation's results, and its inputs."""
+    def project(
+        self, rows: Tensor, w: Tensor, bias: Tensor | None = None, takes_tokens: bool = False
+    ) -> Tensor:
+        offs = self.routes.offs
         if not self.fast:
-            return _activated_gemm(rows, w, self.offs, bias, *activation, keeps_inputs=True)
-        inputs = self.project(rows, w, bias)
-        return _activate(inputs, *activation), inputs
+            return _m_grouped(rows, w, offs, bias=bias)
+        results = self._quantized(rows, w, offs, gathers="a" if takes_tokens else None)
+        if bias is None:
+            return results
+        return (results + bias_of_rows(bias, offs, len(results))).to(rows.dtype)
 
     def project_and_differentiate(
-        self, d_rows: Tensor, w: Tensor, inputs: Tensor, activation: Activation, *routing: Tensor
+        self, d_rows: Tensor, w: Tensor, inputs: Tensor, activation: Activation, weights: Tensor
     ) -> Sequence[Tensor]:
-        """Returns what `moe_activate_backward` does. The routing is its last two arguments."""
+        """Returns what `moe_activate_backward` does. With `fast`, it takes tokens."""
+        offs, routing = self.routes.offs, (weights, self.routes.choice_of)
         if not self.fast:
-            return _activated_gemm_backward(d_rows, w, self.offs, inputs, *activation, *routing)
-        return _activate_backward(inputs, *activation, self.project(d_rows, w), *routing)
+            return _activated_gemm_backward(d_rows, w, offs, inputs, *activation, *routing)
+        d_results = self.project(d_rows, w, takes_tokens=True)
+        return _activate_backward(inputs, *activation, d_results, *routing)
 
-    def weight_gradient(self, w: Tensor, rows: Tensor, d_results: Tensor) -> Tensor:
-        gemm = functools.partial(_quantized_gemm, fast=True) if self.fast else _k_grouped
-        return weight_gradient(w, rows, d_results, self.offs, gemm)
+    def weight_gradient(self, w: Tensor, rows: Tensor, other: Tensor) -> Tensor:
+        """Takes [E, H, N], and operands of H and N columns. With `fast`, the first is tokens."""
+        gathers = "a" if has_x_first(w) else "b"
+        gemm = functools.partial(self._quantized, gathers=gathers) if self.fast else _k_grouped
+        return weight_gradient(w, rows, other, self.routes.offs, gemm)
 
     def bias_gradient(self, d_results: Tensor, factors: Tensor | None = None) -> Tensor:
         column = d_results.new_ones(len(d_results), 8)  # so wide for aligned columns
         if factors is not None:
             column = column * factors[:, None].to(column.dtype)
-        return _k_grouped(column[:, :1].T, d_results, self.offs, out_dtype=torch.float32)[:, 0]
+        return _k_grouped(column[:, :1].T, d_results, self.routes.offs, out_dtype=torch.float32)[
+            :, 0
+        ]
 
 
 def bias_of_rows(bias: Tensor, offs: Tensor, rows: int) -> Tensor:
@@ -85,34 +91,40 @@ class ExpertLayer(torch.autograd.Function):
         activation: Activation,
         fast: bool,
     ) -> Tensor:
-        rows, *sorted_choices = _dispatch(x, expert_ids, len(down))
-        routes = Routes(*sorted_choices)
-        gemms = Gemms(routes.offs, fast)
-        inner, pre_activation = gemms.project_and_activate(
-            rows, gate_up.mT, gate_up_bias, activation
-        )
-        del rows
-        results = gemms.project(inner, down.mT, down_bias)
-        del inner
+        if fast:
+            _, *routes = _dispatch(x, expert_ids, len(down), gathers=False)
+            gemms = Gemms(Routes(*routes), fast)
+            pre_activation = gemms.project(x, gate_up.mT, gate_up_bias, takes_tokens=True)
+            results = gemms.project(_activate(pre_activation, *activation), down.mT, down_bias)
+            out = _combine(results, gemms.routes.row_of, expert_weights)
+        else:
+            out, pre_activation, *routes = _forward(
+                *(x, expert_ids, expert_weights, gate_up, down, *activation),
+                gate_up_bias=gate_up_bias,
+                down_bias=down_bias,
+                keeps_inputs=True,
+            )
         ctx.save_for_backward(x, gate_up, down, expert_weights, down_bias, pre_activation, *routes)
         ctx.activation, ctx.fast = activation.for_backward(), fast
-        return _combine(results, routes.row_of, expert_weights)
+        return out
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_out: Tensor) -> Any:
         x, gate_up, down, weights, down_bias, pre_activation, *saved = ctx.saved_tensors
         routes = Routes(*saved)
-        gemms = Gemms(routes.offs, ctx.fast)
+        gemms = Gemms(routes, ctx.fast)
         wants_x, wants_gate_up, wants_down, wants_weights, *wants_biases = ctx.needs_input_grad[:6]
         d_x = d_gate_up = d_down = d_gate_up_bias = d_down_bias = None
         # The router's weight is applied after this GEMM, whose result also gives its gradient.
-        d_rows = routes.gather(d_out)
+        d_rows = d_out if ctx.fast else routes.gather(d_out)
         d_pre_activation, weighted, d_weights = gemms.project_and_differentiate(
-            d_rows, down, pre_activation, ctx.activation, weights, routes.choice_of
+            d_rows, down, pre_activation, ctx.activation, weights
         )
         if wants_down:
-            d_down = gemms.weight_gradient(down.mT, weighted, d_rows).mT
+            d_down = gemms.weight_gradient(down, d_rows, weighted)
+        if ctx.fast and down_bias is not None:
+            d_rows = routes.gather(d_out)
         if wants_biases[1]:
             d_down_bias = gemms.bias_gradient(d_rows, routes.for_each_row(weights))
         if wants_weights and down_bias is not None:
@@ -123,7 +135,8 @@ class ExpertLayer(torch.autograd.Function):
         if wants_x:
             d_x = _combine(gemms.project(d_pre_activation, gate_up), routes.row_of)
         if wants_gate_up:
-            d_gate_up = gemms.weight_gradient(gate_up.mT, routes.gather(x), d_pre_activation).mT
+            rows = x if ctx.fast else routes.gather(x)
+            d_gate_up = gemms.weight_gradient(gate_up.mT, rows, d_pre_activation).mT
         if wants_biases[0]:
             d_gate_up_bias = gemms.bias_gradient(d_pre_activation)
         d_router = d_weights.to(weights.dtype) if wants_weights else None

@@ -76,10 +76,11 @@ SCALED_FORMATS = {
         _scaled("fp8_row", "Fp8Rows", torch.float8_e4m3fn, 448, scale_words=0),
         _scaled("int8", "Int8Rows", torch.int8, 127, scale_words=0),
         _scaled("nvfp4", "Nvfp4", torch.uint8, 6, scale_words=2),
-        *(
-            _scaled(f"int4_g{128 // n}", f"Int4<{n}>", torch.uint8, 15, scale_words=n)
-            for n in (1, 2, 4)
-        ),
+        _scaled("int4_g128", "Int4Chunks", torch.uint8, 15, scale_words=1),
+        _scaled("int4_g64", "Int4<2, false>", torch.uint8, 15, scale_words=2),
+        _scaled("int4_g32", "Int4<4, false>", torch.uint8, 15, scale_words=4),
+        _scaled("int4_g64_bf16", "Int4<2, true>", torch.uint8, 15, scale_words=2),
+        _scaled("int4_g32_bf16", "Int4<4, true>", torch.uint8, 15, scale_words=4),
     )
 }
 

@@ -95,7 +95,8 @@ def exact_weights(args: ScaledWeightArgs[Tensor]) -> Tensor:
             values = reference.e2m1_values(data) * for_each_weight(plain.view(torch.float8_e4m3fn))
         else:
             steps = nibbles_of(data) - for_each_weight(words & 15)
-            values = steps * for_each_weight((words & -256).view(torch.float32))
+            scale_bits = -(2**16) if format.name.endswith("bf16") else -(2**8)
+            values = steps * for_each_weight((words & scale_bits).view(torch.float32))
     return values if args.row_scale is None else values * args.row_scale[..., None]
 
 

@@ -59,13 +59,18 @@ class QuantizedWeight(NamedTuple):
         return self.form.dequantize(self)
 
     def for_gemms(self) -> GemmOperands:
-        """Takes [E, parts, N, K], and joins the parts' rows. The data is not copied."""
+        """Takes [E, parts, N, K], and gives a row of each part in turn.
+
+        So a GEMM's epilogue has a gate beside its up. The data is copied unless it lies that way.
+        """
+        if (parts := self.data.shape[1]) > 2:
+            raise ValueError(f"a stack of weights has one part or two, but there are {parts}")
         data, format, words, row_scale = self.form.operands(self)
-        data = data.flatten(1, 2)
+        data = rows_in_turn(data)
         if words is not None:
-            words = _ops.swizzle_scales(reinterpreted(words.flatten(1, 2), torch.uint8))
+            words = _ops.swizzle_scales(reinterpreted(rows_in_turn(words), torch.uint8))
         if row_scale is not None:
-            row_scale = row_scale.float().expand(self.data.shape[:3]).flatten(1).contiguous()
+            row_scale = rows_in_turn(row_scale.float().expand(self.data.shape[:3])).contiguous()
         return GemmOperands(data, format, words, row_scale)
 
 
@@ -105,6 +110,11 @@ def reinterpreted(values: Tensor, dtype: torch.dtype) -> Tensor:
     """Views the last dimension as another type. `view` trips on the stride of a dimension of 1."""
     flat = values.contiguous().as_strided((values.numel(),), (1,)).view(dtype)
     return flat.view(*values.shape[:-1], values.shape[-1] * values.itemsize // dtype.itemsize)
+
+
+def rows_in_turn(parts: Tensor) -> Tensor:
+    """Turns [E, parts, N, ...] into [E, N * parts, ...]."""
+    return parts.transpose(1, 2).flatten(1, 2)
 
 
 def _repeated(values: Tensor, times: int, dim: int, size: int) -> Tensor:
@@ -212,7 +222,8 @@ class _Int4(StandardForm):
             words, ceil_div(columns // groups, covered), -1, ceil_div(columns, covered)
         )
         words = F.pad(words, (0, -words.shape[-1] % (CHUNK // covered)))
-        return GemmOperands(w.data.view(torch.uint8), f"int4_g{covered}", words, None)
+        suffix = "_bf16" if w.scale.dtype == torch.bfloat16 and covered < CHUNK else ""
+        return GemmOperands(w.data.view(torch.uint8), f"int4_g{covered}{suffix}", words, None)
 
 
 class _Nvfp4(StandardForm):

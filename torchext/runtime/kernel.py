@@ -59,6 +59,8 @@ class Kernel(abc.ABC):
     gpus: ClassVar[tuple[str, ...]] = GENERATIONS
     # For a kernel that has not run on hardware: the self-check that a GPU has to pass first.
     self_check: ClassVar[str | None] = None
+    # Whether `run` starts while the previous launch may still run, and then waits for it itself.
+    runs_ahead: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):

@@ -122,6 +122,10 @@ class Op(Generic[Args]):
         return self.pack(forward(args, record) if forward else record(args))
 
 
+def run_by_name(op: str, args: Any) -> Sequence[Tensor]:
+    return OPS[op].run(args)
+
+
 def _as_sequence(results: Any) -> Sequence[Tensor]:
     return (results,) if isinstance(results, Tensor) else results or ()
 

@@ -44,7 +44,9 @@ def _source(kernel: Kernel, grid: Grid, params: Layout, target: str) -> KernelSo
     if grid.shared_bytes:
         config = config | {"kSharedBytes": grid.shared_bytes}
     cluster = f" __cluster_dims__({grid.cluster})" if grid.cluster > 1 else ""
-    run = "run_beside_previous" if kernel.is_independent() else "run_after_previous"
+    run = "run_ahead_of_previous" if kernel.runs_ahead else "run_after_previous"
+    if kernel.is_independent():
+        run = "run_beside_previous"
     run += f"<Kernel{''.join(f', {offset}' for offset in params.tensor_maps)}>"
     code = (
         f'#include "common/launch.cuh"\n#include "common/params.cuh"\n'

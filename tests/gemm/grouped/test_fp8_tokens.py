@@ -13,8 +13,9 @@ from tests.gemm.grouped.test_quantized_linear import spread_weight
 from tests.gemm.grouped.token_rounding import in_fp8_blocks, products, spread_tokens
 from tests.planning import meta, plan_of
 from torchext.gemm.grouped_args import RaggedMatmulArgs
+from torchext.gemm.kernels.fp8_sm90 import Fp8GemmSm90
 from torchext.gemm.kernels.mx import MANY_TOKENS
-from torchext.quant.standard import QuantizedWeight, quantize_weight
+from torchext.quant.standard import QuantizedWeight, quantize_weight, rows_in_turn
 from torchext.runtime import driver
 
 pytestmark = [pytest.mark.usefixtures("guard_bands"), pytest.mark.only_on("sm90")]
@@ -40,7 +41,7 @@ def largest_of_each_32(values):
 
 def assert_accurate(found, x, weight, sizes, bias=None):
     """By the bound of FP8 tensor cores, on the operands as quantised."""
-    x, weights = in_fp8_blocks(x), weight.dequantize().flatten(1, 2)
+    x, weights = in_fp8_blocks(x), rows_in_turn(weight.dequantize())
     exact = products(x, weights, sizes)
     if bias is not None:
         exact[: sum(sizes)] += bias.double().repeat_interleave(torch.tensor(sizes), 0)
@@ -63,11 +64,10 @@ def test_random_problems(kernel_device, format, seed):
     assert_accurate(found, x, weight, sizes, bias)
 
 
-def test_each_row_of_weights_may_have_its_own_scales(kernel_device):
-    """Each part is one row, as when blocks of the gate and of up are interleaved."""
-    weight, sizes = quantize_weight(spread_weight(1, 140, 1, 256), "fp8_block"), [MANY_TOKENS]
-    x = spread_tokens(MANY_TOKENS, 256)
-    assert_accurate(multiply(kernel_device, x, weight, sizes, out_dtype=F32), x, weight, sizes)
+def test_more_parts_than_a_gate_and_up_are_refused():
+    """The GEMM has one scale for a block's even rows, and one for its odd ones."""
+    with pytest.raises(ValueError, match="one part or two, but there are 3"):
+        quantize_weight(spread_weight(1, 3, 8, 128), "fp8_block").for_gemms()
 
 
 @both_formats
@@ -123,6 +123,17 @@ def test_few_tokens_and_layers_that_forbid_it_stay_in_16_bits(kernel_device, row
     assert_within(layer(x), x.double() @ weight.T, x.double().abs() @ weight.abs().T, 2**-13)
 
 
+@pytest.mark.parametrize(
+    ("experts", "n", "least_rows"), [(1, 4096, 192), (1, 8192, 48), (8, 512, 1536), (8, 1024, 128)]
+)
+def test_large_weights_take_fewer_tokens_in_fp8(experts, n, least_rows):
+    w, w_scale = meta(FP8, experts, n, 4096).mT, meta(torch.uint8, experts, n * 128)
+    for rows in (least_rows - 1, least_rows):
+        args = RaggedMatmulArgs(meta(BF16, rows, 4096), w, meta(torch.int32, experts))
+        args = args.replace(w_scale=w_scale, format="fp8_block", quantize_x=True)
+        assert (Fp8GemmSm90 in plan_of("ragged_matmul", args).kernels) == (rows == least_rows)
+
+
 def test_an_expert_layer_and_its_gradient(kernel_device):
     gate_up, down = (torch.randn(2, *shape).bfloat16() / 8 for shape in ((256, 128), (128, 128)))
     experts = torchext.QuantizedExperts.from_float(gate_up, down, "fp8_block").to(kernel_device)
@@ -135,7 +146,7 @@ def test_an_expert_layer_and_its_gradient(kernel_device):
 
     with driver.watching() as names:
         found = step()
-    assert names.count("ext_fp8_gemm_sm90") == 2
+    assert sum("fp8_gemm_sm90" in name for name in names) == 2
     experts.gate_up.quantize_activations = experts.down.quantize_activations = False
     for ours, exact in zip(found, step(), strict=True):
         # e4m3 rounds by 2.7% of a value on average, and does so to x and to the activation.

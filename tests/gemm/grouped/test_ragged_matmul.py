@@ -1,4 +1,3 @@
-import dataclasses
 import math
 import random
 
@@ -23,11 +22,8 @@ hopper = pytest.mark.only_on("sm90")
 
 
 @pytest.fixture(autouse=True)
-def several_tiles_for_each_block(monkeypatch):
-    capable_gpu = devices.capable_gpu
-    monkeypatch.setattr(
-        devices, "capable_gpu", lambda *a: dataclasses.replace(capable_gpu(*a), sms=2)
-    )
+def several_tiles_for_each_block(set_sms):
+    set_sms(2)
 
 
 @few_and_some

@@ -36,7 +36,8 @@ def test_each_format(device, format, rows):
         x = (torch.randn(rows, k) + 1).to(device, BF16)
         with driver.watching() as names:
             assert_linear(layer(x), x, layer.dequantize(), bias, format)
-        assert "ext_sum_k_splits" in names
+        is_summed_by_cluster = rows == 3 and "ext_mx_gemm_sm90" in names
+        assert ("ext_sum_k_splits" in names) != is_summed_by_cluster
 
 
 @pytest.mark.parametrize("x_kind", [torch.float16, "mxfp8"], ids=str)
@@ -74,10 +75,9 @@ def planned(gpu, rows, n, k, experts=1, quantize_x=False):
 @pytest.mark.parametrize(
     ("gpu", "problem", "splits"),
     [
-        (H100, (1, 4096, 14336), 6),
-        (H100, (32, 4096, 4096), 8),
-        (H100, (256, 4096, 14336), 4),
-        (H100, (256, 2048, 7168, 1, True), 8),
+        (H100, (32, 4096, 4096), 4),
+        (H100, (256, 4096, 14336), 2),
+        (H100, (256, 2048, 7168, 1, True), 4),
         (A100, (1, 4096, 14336), 6),
         (A100, (32, 4096, 4096), 3),
     ],
@@ -96,7 +96,13 @@ def test_many_tiles_a_short_k_and_several_groups_are_not_split(problem):
     assert len(planned(H100, *problem).launches) == 1
 
 
+def test_few_rows_need_no_second_launch_on_hopper():
+    plan = planned(H100, 1, 4096, 14336)
+    assert [(each.grid.ctas, each.grid.cluster) for each in plan.launches] == [(128, 2)]
+    assert_compiles_cleanly(plan, H100)
+
+
 def test_the_number_of_splits_compiles_nothing():
-    plans = [planned(H100, rows, 1024, 8192) for rows in (200, 500, 900, 2000)]
-    assert len({plan.buffers[-1].meta.shape[0] // plan.results[0].shape[0] for plan in plans}) == 4
+    plans = [planned(H100, rows, 1024, 8192) for rows in (200, 500, 900)]
+    assert len({plan.buffers[-1].meta.shape[0] // plan.results[0].shape[0] for plan in plans}) == 3
     assert len({tuple(each.source for each in plan.launches) for plan in plans}) == 1

@@ -11,7 +11,7 @@ from torchext.quant.groups import EVERY_GROUP, GroupFilter, groups_params
 from torchext.quant.swizzle import padded_rows
 from torchext.runtime.checks import check_sizes
 from torchext.runtime.device import Gpu
-from torchext.runtime.kernel import CPP_TYPES, Config, Grid, Kernel
+from torchext.runtime.kernel import CPP_TYPES, MAX_EVICT_FIRST_BYTES, Config, Kernel
 from torchext.runtime.params import I64, WORK_COUNTER, Pointer, Struct, TensorMap, Value
 from torchext.runtime.plan import Plan
 from torchext.runtime.sizes import ceil_div, minimum
@@ -57,11 +57,20 @@ class Schedule:
     filter: GroupFilter = EVERY_GROUP
     wgrad_rows: int | None = None  # of each group's result, if the groups divide K
     splits: int = 1  # of K, by so many neighbouring CTAs, which need their tiles dealt out in turn
+    is_settled: bool = False  # `offs` is older than the previous launch, which has waited for it
+    resident: int = 0  # CTAs that the GPU runs at once, if that is known
     keeps_order: bool = False  # or else a dynamic schedule leaves the small groups until last
 
     @property
+    def fits_at_once(self) -> bool:
+        """Whether each CTA gets one tile at most, leaving aside the tail of a single group."""
+        if self.offs.shape[0] == 1 and self.wgrad_rows is None:
+            return ceil_div(self.rows, self.tile_rows) * self.column_tiles <= self.resident
+        return self.max_tiles <= self.resident
+
+    @property
     def claims_tiles(self) -> bool:
-        return self.is_dynamic and self.splits == 1
+        return self.is_dynamic and self.splits == 1 and not self.fits_at_once
 
     @property
     def max_tiles(self) -> int:
@@ -72,8 +81,10 @@ class Schedule:
             m_tiles = groups * ceil_div(self.wgrad_rows, self.tile_rows)
         return m_tiles * self.column_tiles
 
-    def ctas(self, resident: int) -> int:
-        return minimum(self.max_tiles, resident // self.splits) * self.splits
+    def ctas(self, resident: int, in_clusters: bool = False) -> int:
+        """A cluster that adds up its own splits takes one tile at most."""
+        tiles = self.max_tiles if in_clusters else minimum(self.max_tiles, resident // self.splits)
+        return tiles * self.splits
 
     def params(self) -> Struct:
         check_sizes(
@@ -86,6 +97,8 @@ class Schedule:
             "wgrad_rows": self.wgrad_rows or 0,
             "most_in_small": self.rows // self.offs.shape[0] if reorders else 0,
             "splits": self.splits,
+            "max_tiles": self.max_tiles,
+            "is_settled": self.is_settled and self.filter is EVERY_GROUP,
             "counter": WORK_COUNTER if self.claims_tiles else None,
             "filter": self.filter.params(),
         }
@@ -96,6 +109,8 @@ class Epilogue(NamedTuple):
     bias: TensorMeta | None = None
     swiglu: Sequence[float] | None = None
     split_gate: bool = False  # b has all its gate columns first, and not in turn with up's
+    function: str = "Silu"  # with `swiglu`'s constants. Only an MxGemm takes another, or no gate
+    has_gate: bool = True
     rowwise: RowwiseScales | None = None
     weight_factors: TensorMeta | None = None  # [E, N]; only Blackwell's pairs take these two
     token_factors: TensorMeta | None = None  # [M]
@@ -105,7 +120,9 @@ class Epilogue(NamedTuple):
             "Out": CPP_TYPES[self.out.dtype],
             "Bias": CPP_TYPES[self.bias.dtype if self.bias else torch.float32],
             "kBias": self.bias is not None,
-            "kGated": self.swiglu is not None,
+            "kActivated": self.swiglu is not None,
+            "Function": self.function,
+            "kGated": self.swiglu is not None and self.has_gate,
             "kSplitGate": self.split_gate,
         }
 
@@ -123,6 +140,33 @@ class Epilogue(NamedTuple):
         }
 
 
+def weights_leave_l2_first(w: TensorMeta, *, rows: int, tile_rows: int) -> bool:
+    """Takes [E, K, N]. Says whether it is read about once, and is small enough for that to pay."""
+    experts, k_size, columns = w.shape
+    bytes_read = minimum(rows, experts) * k_size * columns * w.dtype.itemsize
+    return rows <= tile_rows * experts and bytes_read <= MAX_EVICT_FIRST_BYTES
+
+
+class Gathered(NamedTuple):
+    """The source of an operand that has no buffer: its row r is token choice_of[r] // top_k."""
+
+    tokens: TensorMeta
+    choice_of: TensorMeta
+
+    @property
+    def top_k(self) -> int:
+        return self.choice_of.shape[0] // self.tokens.shape[0]
+
+
+def row_tokens_params(gathered: Gathered | None) -> Struct:
+    """Describes a RowTokens of csrc/common/row_tokens.cuh."""
+    return {
+        "choice_of": gathered and gathered.choice_of,
+        "choices": gathered.choice_of.shape[0] if gathered else 0,
+        "top_k": gathered.top_k if gathered else 0,
+    }
+
+
 class GroupedProblem(NamedTuple):
     """a x b, with 16-bit operands or with e4m3."""
 
@@ -134,14 +178,13 @@ class GroupedProblem(NamedTuple):
     filter: GroupFilter = EVERY_GROUP
     unpadded_k: int | None = None  # if the operands pad each group of K
     splits: int = 1  # of K, on Hopper
+    gathered: Gathered | None = None  # for a, on Hopper
+    has_settled_offsets: bool = False  # see Schedule
 
 
 @dataclass
 class GroupedGemm(Kernel):
-    tile_rows: ClassVar[int] = 128
-    tile_columns: ClassVar[int]
-    threads: ClassVar[int]
-    shared_bytes: ClassVar[int]
+    tile_rows = tile_columns = 128
     is_dynamic: ClassVar[bool]
     has_tma: ClassVar[bool] = True
 
@@ -163,6 +206,8 @@ class GroupedGemm(Kernel):
             column_tiles=ceil_div(b.shape[-1], self.tile_columns),
             is_dynamic=self.is_dynamic,
             splits=problem.splits,
+            is_settled=problem.has_settled_offsets,
+            resident=self.resident_ctas(),
             filter=problem.filter,
             wgrad_rows=m if self.is_k_grouped else None,
         )
@@ -172,6 +217,9 @@ class GroupedGemm(Kernel):
         if problem.epilogue.split_gate and (problem.b.has_aligned_rows() or not cls.has_tma):
             return "needs TMA and K-major weights to load a split gate"
         return None
+
+    def resident_ctas(self) -> int:
+        return 0
 
     @abc.abstractmethod
     def source(self, name: Literal["a", "b"], operand: TensorMeta) -> Value:
@@ -220,7 +268,8 @@ class GroupedGemm(Kernel):
         }
 
     def params(self) -> Struct:
-        a, b = self.problem.a, self.problem.b
+        gathered, b = self.problem.gathered, self.problem.b
+        a = gathered.tokens if gathered else self.problem.a
         sizes: Struct = {"columns": b.shape[-1], "k_size": a.shape[1]}
         return {
             "a": self.source("a", (a.transposed() if self.a_is_transposed else a).batched()),
@@ -231,7 +280,3 @@ class GroupedGemm(Kernel):
                 **self.problem.epilogue.params(),
             },
         }
-
-    def grid(self) -> Grid:
-        resident = self.gpu.sms * (self.gpu.shared_bytes // self.shared_bytes)
-        return Grid(self.schedule.ctas(resident), self.threads, self.shared_bytes)

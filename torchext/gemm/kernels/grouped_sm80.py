@@ -5,9 +5,11 @@ from typing import Literal
 
 from torchext.gemm.examples import grouped_examples
 from torchext.gemm.kernels.grouped import GroupedGemm
-from torchext.runtime.kernel import Example
+from torchext.runtime.kernel import Example, Grid
 from torchext.runtime.params import I64, Value
 from torchext.runtime.tensor_meta import TensorMeta
+
+_SHARED_BYTES = 96 * 1024
 
 
 class GroupedGemmSm80(GroupedGemm):
@@ -16,11 +18,15 @@ class GroupedGemmSm80(GroupedGemm):
     has_tma = False
     header, struct = "sm80/grouped_gemm.cuh", "sm80::GroupedGemm"
     gpus = ("sm80",)
-    tile_columns, threads, shared_bytes, is_dynamic = 128, 128, 96 * 1024, False
+    is_dynamic = False
 
     def source(self, name: Literal["a", "b"], operand: TensorMeta) -> Value:
         group_stride, row_stride, _ = map(I64, operand.strides)
         return {"data": operand, "group_stride": group_stride, "row_stride": row_stride}
+
+    def grid(self) -> Grid:
+        resident = self.gpu.sms * (self.gpu.shared_bytes // _SHARED_BYTES)
+        return Grid(self.schedule.ctas(resident), threads=128, shared_bytes=_SHARED_BYTES)
 
     @staticmethod
     def examples(sms: int) -> Iterator[Example]:

@@ -20,7 +20,7 @@ from torchext.runtime.tensor_meta import TensorMeta
 
 # Mean rows of a group. Memory is the limit up to the first, and arithmetic from the second on.
 FEW_TOKENS, MANY_TOKENS = 8, 192
-_BARRIER_BYTES = 384
+_BARRIER_BYTES = 512
 
 
 @dataclass
@@ -30,6 +30,7 @@ class MxProblem:
     gpu: Gpu
     args: RaggedMatmulArgs[TensorMeta]
     epilogue: Epilogue
+    has_settled_offsets: bool = False  # see Schedule
 
     def __post_init__(self) -> None:
         self.rows, (self.experts, _, self.columns) = self.args.x.shape[0], self.args.w.shape
@@ -54,6 +55,14 @@ class MxProblem:
     def has_many_tokens(self) -> bool:
         return self.rows >= MANY_TOKENS * self.experts
 
+    def dense_tiles(self, *, tile_tokens: int, tile_columns: int) -> int:
+        return ceil_div(self.rows, tile_tokens) * ceil_div(self.columns, tile_columns)
+
+    def fills_half_at_most(self, *, tile_tokens: int, tile_columns: int) -> bool:
+        """Of the SMs. Smaller tiles then cost less than splitting K does."""
+        tiles = self.dense_tiles(tile_tokens=tile_tokens, tile_columns=tile_columns)
+        return self.experts == 1 and 2 * tiles <= self.gpu.sms
+
     def token_rows(self) -> ScaleRows:
         """Describes MX tokens."""
         args = self.args
@@ -75,14 +84,21 @@ class Tile(NamedTuple):
     ctas_per_sm: int
     shared_bytes: int
     config: Config
+    summing_ctas: int = 1  # a cluster of so many splits K, and adds up the parts itself
+    splits_in_workspace: bool = True  # or else it splits K only in that way
     needs_reordered_tokens: bool = False  # wgmma reads them in the order of mx_token_order.cuh
 
 
-def pipeline_stages(gpu: Gpu, stage_bytes: int, ctas_per_sm: int) -> tuple[int, int]:
-    """Returns the stages that fit, and their shared memory."""
-    room = gpu.shared_bytes_for_each(ctas_per_sm) // 1024 * 1024
-    stages = min((room - _BARRIER_BYTES) // stage_bytes, 8)
-    return stages, round_up(stages * stage_bytes + _BARRIER_BYTES, 1024)
+def pipeline_stages(
+    gpu: Gpu, stage_bytes: int, ctas_per_sm: int, other_bytes: int = 0
+) -> tuple[int, int]:
+    """Returns the stages that fit, and all the shared memory."""
+    room, other_bytes = (
+        gpu.shared_bytes_for_each(ctas_per_sm) // 1024 * 1024,
+        other_bytes + _BARRIER_BYTES,
+    )
+    stages = min((room - other_bytes) // stage_bytes, 8)
+    return stages, round_up(stages * stage_bytes + other_bytes, 1024)
 
 
 @dataclass
@@ -114,6 +130,8 @@ class MxGemm(Kernel):
             column_tiles=ceil_div(self.problem.columns, self.tile.rows),
             is_dynamic=self.is_dynamic,
             splits=self.splits,
+            is_settled=self.problem.has_settled_offsets,
+            resident=self.tile.ctas_per_sm * self.problem.gpu.sms,
             filter=self.filter,
         )
 
@@ -124,8 +142,8 @@ class MxGemm(Kernel):
     def config(self) -> Config:
         return {
             **self.epilogue.config(),
-            **self.tile.config,
             "Format": self.problem.weight_format.element,
+            **self.tile.config,
             "kTokens": self.tile.tokens,
             "kSplitK": self.splits > 1,
             "kTokenParts": self.problem.token_parts,
@@ -148,5 +166,11 @@ class MxGemm(Kernel):
 
     def grid(self) -> Grid:
         tile = self.tile
-        ctas = self.schedule.ctas(resident=tile.ctas_per_sm * self.problem.gpu.sms)
-        return Grid(ctas, tile.threads, tile.shared_bytes, ctas_per_sm=tile.ctas_per_sm)
+        resident = tile.ctas_per_sm * self.problem.gpu.sms
+        return Grid(
+            ctas=self.schedule.ctas(resident, in_clusters=tile.summing_ctas > 1),
+            threads=tile.threads,
+            shared_bytes=tile.shared_bytes,
+            cluster=tile.summing_ctas,
+            ctas_per_sm=tile.ctas_per_sm,
+        )

@@ -23,7 +23,7 @@ class Requantize(RowsKernel):
     gpus = HOPPER
 
     problem: MxProblem
-    tokens: TensorMeta  # the result
+    tokens: TensorMeta | None  # the result, unless it is only to look at the weights
     scales: RowwiseScales
     flags_block_scales: bool  # of the experts whose rows have more than one scale
 
@@ -41,9 +41,9 @@ class Requantize(RowsKernel):
         args, weights = self.problem.args, self.problem.weights
         return {
             "tokens": self.rows_params(),
-            "data": args.x,
+            "data": self.tokens and args.x,
             "row_stride": I64(args.x.broadcast_strides[0]),
-            "scales": args.x_scale,
+            "scales": self.tokens and args.x_scale,
             "requantized": self.tokens,
             "token_factors": self.scales.row_factors,
             "weights": weights,
@@ -59,7 +59,7 @@ class Requantize(RowsKernel):
 
     def grid(self) -> Grid:
         for_tokens = super().grid()
-        return for_tokens._replace(ctas=for_tokens.ctas + self._weight_ctas)
+        return for_tokens._replace(ctas=(for_tokens.ctas if self.tokens else 0) + self._weight_ctas)
 
     @staticmethod
     def examples(sms: int) -> Iterator[Example]:

@@ -4,38 +4,46 @@ import functools
 from collections.abc import Iterator
 
 from torchext.gemm.examples import ragged_example, upcast_examples
-from torchext.gemm.kernels.mx import MxGemm, MxProblem, Tile, pipeline_stages
+from torchext.gemm.kernels import split_k
+from torchext.gemm.kernels.grouped import weights_leave_l2_first
+from torchext.gemm.kernels.mx import FEW_TOKENS, MxGemm, MxProblem, Tile, pipeline_stages
 from torchext.quant.formats import MXFP4, MXFP8
 from torchext.quant.swizzle import TILE_ROWS
 from torchext.runtime.device import HOPPER
 from torchext.runtime.kernel import Config, Example
 from torchext.runtime.params import Pointer, Struct, TensorMap
-from torchext.runtime.sizes import ceil_div
+from torchext.runtime.sizes import ceil_div, minimum
 
 # Mean rows of a group. With fewer, memory is the limit, and requantising only adds launches.
 _MIN_FAST_TOKENS = 24
 # For setmaxnreg: those of the producer and of a consumer, by the number of consumer warpgroups.
 _REGISTERS = {1: (0, 0), 2: (40, 232), 4: (32, 112)}
+_PREFETCHED_WEIGHTS = 2**16  # by each CTA. More would hold up its first loads
 
 
 def make_tile(
     problem: MxProblem,
     *,
     warpgroups: int,
-    fragments: int,  # of 64 weight rows, for each warpgroup
+    fragments: int = 1,  # of 64 weight rows, for each warpgroup
     tokens: int,
     align_n: int,  # an MMA covers a multiple of so many tokens
     chunks: int = 1,  # of 128 elements of K, in a stage
     lag: int = 0,
+    keeps_order: bool = False,  # of K, so that the tokens need no reordering
+    summing_ctas: int = 1,
     is_fast: bool = False,
 ) -> Tile:
-    is_few = warpgroups == 1
-    ctas_per_sm = 4 - problem.token_parts if is_few else 1
+    format, is_few = problem.weight_format, warpgroups == 1
     rows, token_bytes = 64 * warpgroups * fragments, 1 if is_fast else 2 * problem.token_parts
-    data_bytes = 128 * (rows // problem.weight_format.per_byte + tokens * token_bytes)
+    data_bytes = 128 * (rows // format.per_byte + tokens * token_bytes)
     stage = chunks * (data_bytes + problem.scale_bytes * ceil_div(rows, TILE_ROWS))
-    stages, shared_bytes = pipeline_stages(problem.gpu, stage, ctas_per_sm)
+    sum_bytes = (summing_ctas - 1) * rows * tokens * 4
+    fit = functools.partial(pipeline_stages, problem.gpu, stage, other_bytes=sum_bytes)
+    ctas_per_sm = next(n for n in ((3, 2) if is_few else (1,)) if fit(n)[0] >= 2)
+    stages, shared_bytes = fit(ctas_per_sm)
     producer_registers, consumer_registers = _REGISTERS[warpgroups]
+    needs_reordered_tokens = not (is_few or keeps_order)
     config: Config = {
         "kGroups": warpgroups,
         "kFragments": fragments,
@@ -43,11 +51,15 @@ def make_tile(
         "kChunks": chunks,
         "kStages": stages,
         "kFew": is_few,
-        "kReorders": not (is_few or problem.args.x_scale),  # dequantising MX tokens reorders them
+        "kReorders": needs_reordered_tokens and not problem.args.x_scale,  # dequantising does that
+        "kKeepsOrder": keeps_order,
+        "kSummingCtas": summing_ctas,
         "kLag": lag,
         "kProducerRegisters": producer_registers,
         "kConsumerRegisters": consumer_registers,
     }
+    if keeps_order and format.name == "int4_g128":  # so many accumulators are slow to rescale
+        config["Format"] = "mx::Int4<1, false>"
     return Tile(
         rows=rows,
         tokens=tokens,
@@ -55,7 +67,28 @@ def make_tile(
         ctas_per_sm=ctas_per_sm,
         shared_bytes=shared_bytes,
         config=config,
-        needs_reordered_tokens=not is_few,
+        summing_ctas=summing_ctas,
+        splits_in_workspace=not is_few,
+        needs_reordered_tokens=needs_reordered_tokens,
+    )
+
+
+def _tile_for_few_tokens(problem: MxProblem) -> Tile:
+    """Gives each SM one or two CTAs. Two fragments share the loading of the tokens."""
+    sms, per_byte = problem.gpu.sms, problem.weight_format.per_byte
+    is_wide = problem.experts == 1 and 3 * ceil_div(problem.columns, 128) > sms
+    fragments = 2 if is_wide else 1
+    tiles = minimum(problem.rows, problem.experts) * ceil_div(problem.columns, 64 * fragments)
+    splits = split_k.choose_summing_ctas(tiles, room=fragments * sms, k_size=problem.args.k_size)
+    chunks = per_byte if is_wide or splits > 1 else 2 * per_byte  # longer runs of a row suit DRAM
+    return make_tile(
+        problem,
+        warpgroups=1,
+        fragments=fragments,
+        tokens=FEW_TOKENS if problem.experts == 1 else 2 * FEW_TOKENS,
+        align_n=8,
+        chunks=max(chunks // problem.token_parts, 1),
+        summing_ctas=splits,
     )
 
 
@@ -64,20 +97,27 @@ class MxGemmSm90(MxGemm):
     summary = "M-grouped GEMM that upcasts quantised weights to bf16"
     header, struct = "sm90/mx_gemm.cuh", "sm90::MxGemm"
     gpus = HOPPER
-    is_dynamic = True
+    is_dynamic = runs_ahead = True
 
     @classmethod
     def choose_tile(cls, problem: MxProblem) -> Tile:
         """More tokens in a tile mean fewer conversions for each. More warps hide them better."""
-        tile, tokens = functools.partial(make_tile, problem), 128 // problem.token_parts
-        if problem.has_few_tokens:  # longer runs of a row suit DRAM
-            chunks = 2 * problem.weight_format.per_byte // problem.token_parts
-            return tile(warpgroups=1, fragments=1, tokens=16, align_n=8, chunks=chunks)
-        if not problem.has_many_tokens:
-            return tile(warpgroups=4, fragments=1, tokens=tokens, align_n=16)
+        tile, parts = functools.partial(make_tile, problem), problem.token_parts
+        if problem.has_few_tokens:
+            return _tile_for_few_tokens(problem)
+        # Tiles of 256 rows would leave SMs idle.
+        is_narrow = problem.experts == 1 and ceil_div(problem.columns, 256) < problem.gpu.sms
+        if not (problem.has_many_tokens or is_narrow):
+            return tile(warpgroups=4, tokens=128 // parts, align_n=16)
+        if problem.rows <= 64:
+            return tile(warpgroups=2, tokens=32 if problem.rows <= 32 else 64, align_n=16, lag=1)
         if problem.args.x_scale:
-            return tile(warpgroups=2, fragments=1, tokens=192, align_n=32, lag=1)
-        return tile(warpgroups=2, fragments=2, tokens=tokens, align_n=16, lag=1)
+            return tile(warpgroups=2, tokens=192, align_n=32, lag=1)
+        most = 256 if problem.weight_format.per_byte == 2 else 192  # that leave three stages
+        tokens = most // parts
+        if problem.rows <= 128 or problem.fills_half_at_most(tile_tokens=tokens, tile_columns=128):
+            tokens = min(tokens, 128)
+        return tile(warpgroups=2, tokens=tokens, align_n=32, lag=1, keeps_order=True)
 
     def _token_map(self, box_rows: int) -> TensorMap:
         parts, rows, k_size = self.tokens.shape
@@ -88,6 +128,11 @@ class MxGemmSm90(MxGemm):
             byte_strides=(self.token_bytes, self.part_bytes, 0),
             box=(128, box_rows, 1, 1),
         )
+
+    def _prefetched_bytes(self) -> int:
+        problem, tile = self.problem, self.tile
+        knows_its_tile = problem.experts == 1 and problem.rows <= tile.tokens
+        return knows_its_tile * _PREFETCHED_WEIGHTS // tile.rows // problem.weight_format.per_byte
 
     def params(self) -> Struct:
         weights, config = self.problem.weights, self.tile.config
@@ -107,6 +152,10 @@ class MxGemmSm90(MxGemm):
             "few_tokens": self._token_map(box_rows=int(config["kAlignN"])),
             "more_tokens": self._token_map(box_rows=4 * int(config["kAlignN"])),
             "problem": self.problem_params(),
+            "weights_leave_l2_first": weights_leave_l2_first(
+                self.problem.args.w, rows=self.problem.rows, tile_rows=self.tile.tokens
+            ),
+            "prefetched_bytes": self._prefetched_bytes(),
         }
 
     @staticmethod

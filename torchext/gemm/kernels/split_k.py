@@ -1,4 +1,4 @@
-"""Splits K where a dense GEMM has too few tiles to fill the GPU, and sums the parts."""
+"""Splits K where a GEMM has too few tiles to fill the GPU, and sums the parts."""
 
 import contextlib
 from collections.abc import Iterator
@@ -27,10 +27,15 @@ def choose_splits(
     """Takes the most that run at once. With several groups, the host does not know the tiles."""
     if problem.experts > 1:
         return 1
-    tiles = ceil_div(problem.rows, tile_tokens) * ceil_div(problem.columns, tile_columns)
+    tiles = problem.dense_tiles(tile_tokens=tile_tokens, tile_columns=tile_columns)
     most_for_k = problem.args.k_size // max(_LEAST_K, _LEAST_WEIGHTS // tile_columns)
     most_for_gpu = ctas_per_sm * problem.gpu.sms // tiles
     return maximum(minimum(_MOST_SPLITS, most_for_k, most_for_gpu), 1)
+
+
+def choose_summing_ctas(tiles: int, *, room: int, k_size: int) -> int:
+    """Returns the size of a Hopper's cluster that splits K, so as to have up to `room` CTAs."""
+    return next((n for n in (4, 2) if n * tiles <= room and n * _LEAST_K <= k_size), 1)
 
 
 @dataclass
@@ -66,7 +71,7 @@ class SumKSplits(Kernel):
 
     @staticmethod
     def examples(sms: int) -> Iterator[Example]:
-        yield ragged_example("one tile", sizes=[3], w="mxfp4", columns=60, k_size=2400)
+        yield ragged_example("one tile", sizes=[20], w="mxfp4", columns=60, k_size=2400)
 
 
 @contextlib.contextmanager

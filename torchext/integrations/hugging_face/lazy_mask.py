@@ -86,6 +86,14 @@ class LazyMask(Tensor):
             self.for_sdpa = found
         return found[0], self.given.get("allow_is_causal_skip", True)
 
+    def is_known_to_hide_nothing(self, scores: tuple[int, ...]) -> bool:
+        """Whether an earlier layer found so, in a decoding step of this shape."""
+        if not self.for_sdpa or self.for_sdpa[0] is not None or self.materialised is not None:
+            return False
+        given, (batch, _, q_len, kv_len) = self.given, scores
+        is_one_row = q_len == given["q_length"] == 1
+        return is_one_row and batch == given["batch_size"] and kv_len == given["kv_length"]
+
     @classmethod
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None

@@ -1,5 +1,6 @@
 """The experts' activation, and its backward."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -21,9 +22,10 @@ from torchext.runtime.tensor_meta import TensorMeta
 
 def function_config(args: ActivateArgs[TensorMeta]) -> Config:
     return {
-        "Function": f"moe::{FUNCTIONS[args.function]}",
+        "Function": FUNCTIONS[args.function],
         "kGated": args.layout != "ungated",
         "kInterleaved": args.layout == "interleaved",
+        "kClamps": args.constants[1] < math.inf,
     }
 
 

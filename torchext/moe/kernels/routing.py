@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
+from torchext.gemm.kernels.grouped import Gathered, row_tokens_params
 from torchext.moe.args import CombineArgs, DispatchArgs, GatherArgs
 from torchext.moe.kernels.rows import (
     a_thread_a_vector,
@@ -16,15 +17,18 @@ from torchext.moe.kernels.rows import (
     vector_rows,
     vector_size,
 )
+from torchext.quant.groups import EVERY_GROUP, GroupFilter, groups_params
+from torchext.runtime.device import Gpu
 from torchext.runtime.kernel import CPP_TYPES, Config, Example, Grid, Kernel
 from torchext.runtime.params import Struct
 from torchext.runtime.plan import Plan
-from torchext.runtime.sizes import ceil_div
+from torchext.runtime.sizes import ceil_div, minimum
 from torchext.runtime.tensor_meta import TensorMeta
 
 FEW_CHOICES = 512  # up to here, counting them again in each warp is quicker than two more launches
 MAX_SORTED_EXPERTS = 1024  # their counts fill the static shared memory
 _CHOICES_PER_TILE, _SORT_THREADS = 2048, 256
+_GATHERED_ROWS, _GATHERING_WARPS = 8, 32  # by a warp at a time; on each SM
 
 
 def _choices(args: DispatchArgs[TensorMeta]) -> Struct:
@@ -121,29 +125,46 @@ class GatherTokens(Kernel):
     summary = "Gathers a token for each sorted choice"
     header, struct = "moe/move_rows.cuh", "moe::GatherTokens"
 
-    args: GatherArgs[TensorMeta]
+    gpu: Gpu
+    gathered: Gathered
     rows: TensorMeta
+    offs: TensorMeta | None = None
+    filter: GroupFilter = EVERY_GROUP  # it does nothing unless this takes a group of `offs`
+
+    def __post_init__(self) -> None:
+        self.vectors = self.rows.shape[1] // vector_size([self.gathered.tokens])
 
     def config(self) -> Config:
-        return rows_config(self.args.x)
+        return rows_config(self.gathered.tokens)
 
     def params(self) -> Struct:
         return {
-            "tokens": vector_rows(self.args.x),
+            "tokens": vector_rows(self.gathered.tokens),
             "rows": vector_rows(self.rows),
-            "choice_of": self.args.choice_of,
-            "count": self.rows.shape[0],
-            "top_k": self.args.top_k,
-            "vectors": self.rows.shape[1] // vector_size([self.args.x]),
+            "of_rows": row_tokens_params(self.gathered),
+            "vectors": self.vectors,
+            "groups": groups_params(self.offs, self.rows.shape[0]),
+            "filter": self.filter.params(),
         }
 
     def grid(self) -> Grid:
-        return a_warp_a_row(self.rows.shape[0])
+        items = ceil_div(self.rows.shape[0], _GATHERED_ROWS) * ceil_div(self.vectors, 32)
+        return a_warp_a_row(minimum(items, _GATHERING_WARPS * self.gpu.sms))
 
     @staticmethod
     def examples(sms: int) -> Iterator[Example]:
         args = GatherArgs(torch.randn(9, 72).bfloat16(), torch.randperm(27).int(), top_k=3)
         yield Example("9 tokens", "moe_gather", args)
+
+
+def add_dispatch(plan: Plan, args: DispatchArgs[TensorMeta], results: Sequence[TensorMeta]) -> None:
+    """Takes the results of `moe_dispatch`."""
+    rows, *routes = results
+    if rows.shape[0] <= FEW_CHOICES:
+        plan.launch(DispatchFew(args, rows, routes))
+    else:
+        SortChoices.add_to(plan, args, routes)
+        plan.launch(GatherTokens(plan.gpu, Gathered(args.x, choice_of=routes[2]), rows))
 
 
 @dataclass
