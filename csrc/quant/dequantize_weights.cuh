@@ -17,8 +17,8 @@ struct DequantizeWeights {
     const u8* data;
     i64 expert_stride, row_stride;
     const u8* scales;
-    const float* row_scale;  // [experts, rows]; may be null
-    Vector<Element, 8>* out;
+    const float* row_scale;   // [experts, rows]; may be null
+    Vector<Element, 8>* out;  // with two parts, a second stack has what rounding left
     i64 blocks;
     u32 rows, blocks_per_row, scale_tiles;
   };
@@ -53,8 +53,17 @@ struct DequantizeWeights {
               is_nan ? not_a_number() : bf16{u16(pair >> 16 * side)} * factor;
         }
       }
-      p.out[4 * index + 2 * half] = rounded_vector<Element>(values[0]);
-      p.out[4 * index + 2 * half + 1] = rounded_vector<Element>(values[1]);
+      store(p, 4 * index + 2 * half, values[0]), store(p, 4 * index + 2 * half + 1, values[1]);
+    }
+  }
+
+  static EXT_DEVICE void store(const Params& p, i64 vector, float (&values)[8]) {
+    const Vector<Element, 8> rounded = rounded_vector<Element>(values);
+    p.out[vector] = rounded;
+    if constexpr (Config::kParts == 2) {
+#pragma unroll
+      for (int i = 0; i < 8; ++i) values[i] -= float(rounded.of[i]);
+      p.out[4 * p.blocks + vector] = rounded_vector<Element>(values);
     }
   }
 };

@@ -1,5 +1,8 @@
 // Grouped GEMMs of 16-bit operands on Blackwell (paired_gemm.cuh). In a K-grouped one, TMA cuts the
 // operands off at a group's end, as sm90/grouped_gemm.cuh explains.
+//
+// An M-grouped operand that bf16 cannot hold is a stack of two parts, whose sum it is. The loop then
+// passes over K once for each pair of a part of A and a part of B, and `k_size` counts all passes.
 #pragma once
 
 #include "sm100/paired_gemm.cuh"
@@ -17,6 +20,7 @@ struct GroupedGemm {
     TensorMap a, b;
     GroupedProblem<Config> problem;
     Epilogue epilogue;  // if it is M-grouped
+    int steps_of_a_pass;
   };
 
   struct Stage {
@@ -34,14 +38,17 @@ struct GroupedGemm {
 
   static EXT_DEVICE u32 load(const Params& params, Stage& stage, const Tile& tile, int step,
                              u32 full) {
-    const int k =
-        kStageK * step + (kKGrouped ? params.problem.schedule.groups.rows - tile.k_size : 0);
-    const int cut = kKGrouped ? tile.group.end : 0;
-    return 128 *
-           (stage.left.template load<Config::kSplitGate>(kKGrouped ? params.a : params.b, full,
-                                                         tile.own_left(), k,
-                                                         kKGrouped ? cut : tile.group.index) +
-            stage.right.load(kKGrouped ? params.b : params.a, full, tile.own_right(), k, cut));
+    const auto& groups = params.problem.schedule.groups;
+    const int pass = Config::kPartsOfA * Config::kPartsOfB > 1 ? step / params.steps_of_a_pass : 0;
+    const int k = kStageK * (step - pass * params.steps_of_a_pass) +
+                  (kKGrouped ? groups.rows - tile.k_size : 0);
+    const int left_matrix =
+        kKGrouped ? tile.group.end : pass / Config::kPartsOfA * groups.count + tile.group.index;
+    const int right_matrix = kKGrouped ? tile.group.end : pass % Config::kPartsOfA;
+    return 128 * (stage.left.template load<Config::kSplitGate>(
+                      kKGrouped ? params.a : params.b, full, tile.own_left(), k, left_matrix) +
+                  stage.right.load(kKGrouped ? params.b : params.a, full, tile.own_right(), k,
+                                   right_matrix));
   }
 
   static EXT_DEVICE void multiply(const Stage& stage, const Tile& tile, int step, u32, u32 acc) {

@@ -134,7 +134,7 @@ def test_less_than_one_tile_of_scales_is_not_read_beyond():
     [
         (BF16, MANY_TOKENS, "ext_grouped_gemm_sm100"),
         (BF16, MANY_TOKENS - 1, "ext_mx_gemm_sm80"),
-        (F16, MANY_TOKENS, "ext_mx_gemm_sm80"),
+        (F16, MANY_TOKENS, "ext_grouped_gemm_sm100"),
     ],
 )
 @pytest.mark.one_in(3)

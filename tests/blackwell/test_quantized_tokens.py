@@ -13,7 +13,7 @@ from tests.gemm.grouped.test_quantized_linear import spread_weight
 from tests.gemm.grouped.token_rounding import products, rounded_tokens, spread_tokens
 from tests.sim import simulate
 from torchext.gemm.kernels.mx import MANY_TOKENS
-from torchext.quant.standard import QuantizedWeight, quantize_weight
+from torchext.quant.standard import QuantizedWeight, quantize_weight, rows_in_turn
 
 pytestmark = pytest.mark.usefixtures("guard_bands")
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
@@ -35,7 +35,7 @@ def multiplier(weight, sizes):
 
 
 def assert_accurate(found, x, weight, sizes, bias=None):
-    weights = weight.dequantize().flatten(1, 2)
+    weights = rows_in_turn(weight.dequantize())
     exact = products(x, weights, sizes)
     if bias is not None:
         exact[: sum(sizes)] += bias.double().repeat_interleave(torch.tensor(sizes), 0)
@@ -117,7 +117,8 @@ def test_swiglu_follows_the_scales(format):
     ("format", "rows", "k", "options", "name"),
     [
         ("fp8_block", MANY_TOKENS - 1, 128, {"quantize_x": True}, "ext_mx_gemm_sm80"),
-        ("fp8_block", MANY_TOKENS, 128, {}, "ext_mx_gemm_sm80"),
+        ("fp8_block", MANY_TOKENS, 128, {}, "ext_grouped_gemm_sm100"),
+        ("fp8_block", MANY_TOKENS, 288, {}, "ext_grouped_gemm_sm100"),
         ("nvfp4", MANY_TOKENS, 96, {"quantize_x": True}, "ext_grouped_gemm_sm100"),
         ("int8", MANY_TOKENS, 128, {"quantize_x": True}, "ext_grouped_gemm_sm100"),
         ("fp8_row", MANY_TOKENS, 128, {}, "ext_grouped_gemm_sm100"),
@@ -134,6 +135,18 @@ def test_other_calls_round_neither_operand(format, rows, k, options, name, dtype
         found = multiply(x, out_dtype=F32, **options)
     last_launch(simulation, name)
     assert_accurate(found, x, weight, sizes)
+
+
+def test_fp16_tokens_by_int4_weights_beyond_its_range():
+    weight = quantize_weight(spread_weight(2, 1, 70, 192).float().mul(2.0**30).bfloat16(), "int4")
+    x, sizes = spread_tokens(2 * MANY_TOKENS, 192, F16), [MANY_TOKENS + 9, MANY_TOKENS - 9]
+    with simulate("sm100") as simulation:
+        found = multiplier(weight, sizes)(x, out_dtype=F32)
+    last_launch(simulation, "ext_grouped_gemm_sm100")
+    rounded = weight.dequantize()[:, 0].bfloat16()
+    assert_within(
+        found, products(x, rounded, sizes), products(x.abs(), rounded.abs(), sizes), 2**-13
+    )
 
 
 def test_tokens_that_are_not_aligned():

@@ -117,33 +117,59 @@ def add_upcasting_gemm(plan: Plan, problem: MxProblem, groups: GroupFilter) -> N
 
 
 def _dequantizes_weights_first(problem: MxProblem) -> bool:
-    """Whether that is worth it, to reach tcgen05. Block FP8 would be rounded again."""
-    format = problem.weight_format.name
+    """Whether that is worth it, to reach tcgen05."""
     return (
         problem.gpu.generation in GroupedGemmSm100.gpus
         and problem.has_many_tokens
-        and (problem.args.compute_dtype == torch.bfloat16 or format in _WITHIN_FP16)
-        and format != "fp8_block"
         and row_stride(problem.weights) is not None
     )
 
 
-def _add_dequantize_weights(plan: Plan, problem: MxProblem) -> TensorMeta:
-    """Leaves the rows' scales to the epilogue."""
+def _add_dequantize_weights(
+    plan: Plan, problem: MxProblem, dtype: torch.dtype, parts: int
+) -> TensorMeta:
+    """Returns the first part. Leaves the rows' scales to the epilogue."""
     args, format = problem.args, problem.weight_format
-    weights = plan.workspace([problem.experts, problem.columns, args.k_size], args.compute_dtype)
+    shape = problem.experts, problem.columns, args.k_size
+    weights = plan.workspace([parts * problem.experts, *shape[1:]], dtype)
     if args.format:
-        plan.launch(DequantizeWeights(args.scaled_weights().replace(row_scale=None), weights))
-        return weights.transposed()
-    rows = ScaleRows(
+        scaled = args.scaled_weights().replace(row_scale=None)
+        plan.launch(DequantizeWeights(scaled, weights, parts=parts))
+    else:
+        rows = ScaleRows(
+            _OP,
+            plain_shape=(*shape[:2], args.k_size // format.block_size),
+            scales=args.w_scale,
+            is_swizzled=True,
+            given_tiles=args.w_scale_tiles(),
+        )
+        plan.launch(Dequantize(plan.gpu, rows, data=problem.weights, format=format, out=weights))
+    return weights.view(shape, weights.strides).transposed()
+
+
+def _add_16_bit_gemm(plan: Plan, problem: MxProblem) -> None:
+    """An operand that would lose range or precision in the GEMM's type becomes two bf16 parts."""
+    args, x_parts, w_parts = problem.args, 1, 1
+    x, w = args.x, args.w
+    if args.x_scale:
+        x = _add_dequantize(plan, problem, EVERY_GROUP, reorders=False)
+    if args.w_format:
+        if x.dtype == torch.float16 and args.w_format.name not in _WITHIN_FP16:
+            parts = SplitHiLo.add_to(plan, x)
+            x, x_parts = parts.view(x.shape, parts.strides[1:]), 2
+        w_parts = 2 if args.w_format.name == "fp8_block" else 1
+        w = _add_dequantize_weights(plan, problem, dtype=x.dtype, parts=w_parts)
+    gemm = GroupedProblem(
         _OP,
-        plain_shape=(problem.experts, problem.columns, args.k_size // format.block_size),
-        scales=args.w_scale,
-        is_swizzled=True,
-        given_tiles=args.w_scale_tiles(),
+        a=x,
+        b=w,
+        offs=args.offs,
+        epilogue=problem.epilogue._replace(weight_factors=args.row_scale),
+        has_settled_offsets=problem.has_settled_offsets,
+        parts_of_a=x_parts,
+        parts_of_b=w_parts,
     )
-    plan.launch(Dequantize(plan.gpu, rows, data=problem.weights, format=format, out=weights))
-    return weights.transposed()
+    add_plain_gemm(plan, gemm)
 
 
 def describe(gpu: Gpu, args: RaggedMatmulArgs[TensorMeta], out: TensorMeta) -> MxProblem:
@@ -175,15 +201,7 @@ def add_gemm(plan: Plan, problem: MxProblem) -> None:
         groups = fast.add_for_mx_tokens(plan, problem) if fast.takes(problem) else EVERY_GROUP
         add_upcasting_gemm(plan, problem, groups)
     else:
-        x = _add_dequantize(plan, problem, EVERY_GROUP, reorders=False) if args.x_scale else args.x
-        w = _add_dequantize_weights(plan, problem) if args.w_format else args.w
-        epilogue = problem.epilogue._replace(weight_factors=args.row_scale)
-        add_plain_gemm(
-            plan,
-            GroupedProblem(
-                _OP, x, w, args.offs, epilogue, has_settled_offsets=problem.has_settled_offsets
-            ),
-        )
+        _add_16_bit_gemm(plan, problem)
 
 
 def plan_gemm(plan: Plan, args: RaggedMatmulArgs[TensorMeta]) -> Outcome:

@@ -180,6 +180,9 @@ class GroupedProblem(NamedTuple):
     splits: int = 1  # of K, on Hopper
     gathered: Gathered | None = None  # for a, on Hopper
     has_settled_offsets: bool = False  # see Schedule
+    # On Blackwell, a contiguous operand may be the first of several parts that add up to it.
+    parts_of_a: int = 1
+    parts_of_b: int = 1
 
 
 @dataclass
@@ -220,6 +223,9 @@ class GroupedGemm(Kernel):
 
     def resident_ctas(self) -> int:
         return 0
+
+    def summed_size(self, k_size: int) -> int:
+        return k_size
 
     @abc.abstractmethod
     def source(self, name: Literal["a", "b"], operand: TensorMeta) -> Value:
@@ -270,7 +276,7 @@ class GroupedGemm(Kernel):
     def params(self) -> Struct:
         gathered, b = self.problem.gathered, self.problem.b
         a = gathered.tokens if gathered else self.problem.a
-        sizes: Struct = {"columns": b.shape[-1], "k_size": a.shape[1]}
+        sizes: Struct = {"columns": b.shape[-1], "k_size": self.summed_size(a.shape[1])}
         return {
             "a": self.source("a", (a.transposed() if self.a_is_transposed else a).batched()),
             "b": self.source("b", (b if self.b_is_transposed else b.transposed()).batched()),

@@ -24,14 +24,19 @@ class DequantizeWeights(Kernel):
     header, struct = "quant/dequantize_weights.cuh", "mx::DequantizeWeights"
 
     args: ScaledWeightArgs[TensorMeta]
-    out: TensorMeta
+    out: TensorMeta  # [parts * E, N, K]
+    parts: int = 1
 
     def __post_init__(self) -> None:
         self.format = SCALED_FORMATS[self.args.format]
-        self.blocks = math.prod(self.out.shape) // self.format.block_size
+        self.blocks = math.prod(self.out.shape) // (self.parts * self.format.block_size)
 
     def config(self) -> Config:
-        return {"Format": self.format.element, "Element": CPP_TYPES[self.out.dtype]}
+        return {
+            "Format": self.format.element,
+            "Element": CPP_TYPES[self.out.dtype],
+            "kParts": self.parts,
+        }
 
     def params(self) -> Struct:
         args = self.args
