@@ -261,7 +261,8 @@ EXT_DEVICE Shared& dynamic_shared() {
   return *reinterpret_cast<Shared*>(shared_bytes);
 }
 
-// Whether what a copy reads is the first to leave L2.
+// Whether what a copy reads is the first to leave L2. Otherwise it is as if there were no hint,
+// whereas evict_normal costs up to a tenth of the bandwidth.
 struct CachePolicy {
   u64 bits;
 
@@ -269,7 +270,7 @@ struct CachePolicy {
     if (evict_first) {
       asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(bits));
     } else {
-      asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(bits));
+      asm("createpolicy.fractional.L2::evict_unchanged.b64 %0;" : "=l"(bits));
     }
   }
 };

@@ -70,7 +70,7 @@ Action arrive(Decoder& d) {
 }
 
 Action create_policy(Decoder& d) {
-  d.require({"fractional", "b64"}), d.take_one({"L2::evict_first", "L2::evict_normal"}), d.out();
+  d.require({"fractional", "b64"}), d.take_one({"L2::evict_first", "L2::evict_unchanged"}), d.out();
   return do_nothing();
 }
 
