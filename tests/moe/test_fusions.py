@@ -159,7 +159,9 @@ def test_gathering_while_quantising_changes_no_bit(kernel_device, form, is_out_o
         x[:100, :32] *= 2.0**-20
     _, offs, _, choice_of = ops.moe_dispatch(x, ids, 2, gathers=False)
     other = torch.randn(*((2, 96) if form == "M-grouped" else (450,)), 64).to(x)
-    a, b = {"M-grouped": (x, other), "K-grouped a": (x.T, other), "K-grouped b": (other.T, x)}[form]
+    a, b = {"M-grouped": (x, other), "K-grouped a": (x.T, other), "K-grouped b": (other.mT, x)}[
+        form
+    ]
     args = GatheredProductArgs(a, b, offs, choice_of, gathers="b" if b is x else "a")
     (expected,) = reference.gathered_product(args, run=run_by_name)
     with driver.watching() as kernels:

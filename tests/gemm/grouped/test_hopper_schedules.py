@@ -73,7 +73,7 @@ def test_a_cluster_splits_k_for_few_experts(
 ):
     """K ends within a step, and the steps do not divide evenly."""
     layer = random_layer(kernel_device, [9, 0, 3], 100, 2080, BF16, kind, tail=2, bias=True)
-    set_sms(sms)
+    set_sms(sms // 2 if kind == BF16 else sms)  # its tiles are twice as wide
     found = layer.run()
     assert_accurate(found, layer)
     assert len(planned_launches) == 1 and planned_launches[0].grid.cluster == splits

@@ -78,6 +78,7 @@ def planned(gpu, rows, n, k, experts=1, quantize_x=False):
         (H100, (32, 4096, 4096), 4),
         (H100, (256, 4096, 14336), 2),
         (H100, (256, 2048, 7168, 1, True), 4),
+        (H100, (13, 17024, 12544), 4),
         (A100, (1, 4096, 14336), 6),
         (A100, (32, 4096, 4096), 3),
     ],
@@ -90,7 +91,9 @@ def test_a_narrow_layer_fills_the_gpu(gpu, problem, splits):
 
 
 @pytest.mark.parametrize(
-    "problem", [(1, 14336, 4096), (4096, 4096, 4096), (32, 1024, 768), (32, 1024, 4096, 2)], ids=str
+    "problem",
+    [(1, 14336, 4096), (32, 14336, 4096), (4096, 4096, 4096), (32, 1024, 768), (32, 1024, 4096, 2)],
+    ids=str,
 )
 def test_many_tiles_a_short_k_and_several_groups_are_not_split(problem):
     assert len(planned(H100, *problem).launches) == 1

@@ -1,4 +1,4 @@
-"""Splits K where a GEMM has too few tiles to fill the GPU, and sums the parts."""
+"""Splits K where a GEMM has too few tiles to fill the GPU evenly, and sums the parts."""
 
 import contextlib
 from collections.abc import Iterator
@@ -19,18 +19,34 @@ _MOST_SPLITS = 16
 # A shorter part would not repay the sum's launch, or the filling of its own pipeline.
 _LEAST_K, _LEAST_WEIGHTS = 512, 2**16
 _THREADS = 256
+# With few rows, in the time that a CTA takes for one element of K.
+_TILE_COST, _SUM_COST, _SUMS_FOR_ONE = 640, 600, 1200
+_MOST_ROWS_IN_WAVES = 128  # with more, the sums cost what even waves save
 
 
 def choose_splits(
     problem: MxProblem, *, tile_tokens: int, tile_columns: int, ctas_per_sm: int
 ) -> int:
-    """Takes the most that run at once. With several groups, the host does not know the tiles."""
+    """Prefers the most that run at once. With several groups, the host knows no tiles."""
     if problem.experts > 1:
         return 1
     tiles = problem.dense_tiles(tile_tokens=tile_tokens, tile_columns=tile_columns)
     most_for_k = problem.args.k_size // max(_LEAST_K, _LEAST_WEIGHTS // tile_columns)
     most_for_gpu = ctas_per_sm * problem.gpu.sms // tiles
+    if most_for_gpu <= 1 and ctas_per_sm == 1 and problem.rows <= _MOST_ROWS_IN_WAVES:
+        return _splits_for_even_waves(problem, tiles)
     return maximum(minimum(_MOST_SPLITS, most_for_k, most_for_gpu), 1)
+
+
+def _splits_for_even_waves(problem: MxProblem, tiles: int) -> int:
+    """A last wave of few tiles takes as long as a full one, and splitting makes the waves short."""
+
+    def cost(splits: int) -> int:
+        waves = ceil_div(tiles, problem.gpu.sms // splits)
+        summing = _SUM_COST + splits * problem.rows * problem.columns // _SUMS_FOR_ONE
+        return waves * (problem.args.k_size // splits + _TILE_COST) + (splits > 1) * summing
+
+    return min((n for n in (1, 2, 3, 4, 6) if n <= problem.gpu.sms), key=cost)
 
 
 def choose_summing_ctas(tiles: int, *, room: int, k_size: int) -> int:

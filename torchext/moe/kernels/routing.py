@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 import torch
 
+from torchext.gemm.examples import training_example
 from torchext.gemm.kernels.grouped import Gathered, row_tokens_params
-from torchext.moe.args import CombineArgs, DispatchArgs, GatherArgs
+from torchext.moe.args import CombineArgs, DispatchArgs, GatherArgs, GatheredProductArgs
 from torchext.moe.kernels.rows import (
     a_thread_a_vector,
     a_warp_a_row,
@@ -155,6 +156,11 @@ class GatherTokens(Kernel):
     def examples(sms: int) -> Iterator[Example]:
         args = GatherArgs(torch.randn(9, 72).bfloat16(), torch.randperm(27).int(), top_k=3)
         yield Example("9 tokens", "moe_gather", args)
+        product = training_example(is_k_grouped=False)
+        rows, w, offs, _ = product.args
+        tokens, choice_of = rows[: len(rows) // 2], torch.randperm(len(rows)).int()
+        gathered = GatheredProductArgs(tokens, w, offs, choice_of, gathers="a")
+        yield Example("M-grouped", "moe_gathered_product", gathered, product.tolerance)
 
 
 def add_dispatch(plan: Plan, args: DispatchArgs[TensorMeta], results: Sequence[TensorMeta]) -> None:
