@@ -69,20 +69,22 @@ class PairScheduler : GroupedTileScheduler<Rows, AlignN, Columns, 1, /*InPairs=*
 
 // Waits for the previous kernel, and says whether there is anything to do. With settled offsets the
 // producer goes on, and waits once it has found its first tile.
+template <bool FollowsPrevious = true>
 EXT_DEVICE bool start_roles(const GroupedSchedule& schedule, bool is_producer) {
-  if (!is_producer || !schedule.is_settled) follow_previous_kernel();
+  if (FollowsPrevious && (!is_producer || !schedule.is_settled)) follow_previous_kernel();
   return !schedule.is_empty();
 }
 
 // For a whole warp. One lane calls load(tile, step, n) for item n of `stage_pipeline`.
 // With LoadsDirectly, the readers use ordinary loads, and not only the tensor cores. Returns the
 // number of items.
-template <bool LoadsDirectly, class Scheduler, int Stages, class StepsOf, class Load>
+template <bool LoadsDirectly, bool FollowsPrevious = true, class Scheduler, int Stages,
+          class StepsOf, class Load>
 EXT_DEVICE u32 produce_tiles(Scheduler scheduler, TilePipeline& tile_pipeline,
                              Pipeline<Stages>& stage_pipeline, StepsOf steps_of, Load load) {
   for (u32 tiles = 0, n = 0;; ++tiles) {
     const GroupedTile tile = scheduler.next();
-    if (!tiles) follow_previous_kernel();
+    if (FollowsPrevious && !tiles) follow_previous_kernel();
     tile_pipeline.wait_empty(tiles);
     if (elect_one()) tile_pipeline.tiles[tile_pipeline.stage(tiles)] = tile;
     tile_pipeline.full(tiles).arrive_as_warp();

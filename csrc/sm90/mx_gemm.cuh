@@ -84,7 +84,9 @@ struct MxGemm {
     }
     Config::kSummingCtas > 1 ? sync_cluster() : __syncthreads();
     if (warp == 0 && params.prefetched_bytes) prefetch(params);
-    if (!start_roles(params.problem.schedule, /*is_producer=*/warp == kWarps)) return;
+    if (!start_roles<Config::kFollowsPrevious>(params.problem.schedule,
+                                               /*is_producer=*/warp == kWarps))
+      return;
     if (warp >= kWarps) {
       if constexpr (Config::kConsumerRegisters > 0) setmaxnreg_dec<Config::kProducerRegisters>();
       if (warp == kWarps) load(params, shared);
@@ -118,7 +120,7 @@ struct MxGemm {
   }
 
   static EXT_DEVICE void load(const Params& params, Shared& shared) {
-    produce_tiles</*LoadsDirectly=*/true>(
+    produce_tiles</*LoadsDirectly=*/true, Config::kFollowsPrevious>(
         Scheduler(params.problem.schedule), shared.tile_pipeline, shared.stage_pipeline,
         [&](const GroupedTile& tile) { return steps_of(params.problem, tile); },
         [&](const GroupedTile& tile, int step, u32 n) {

@@ -286,17 +286,18 @@ def ragged_in_bf16():
     return [*_ragged([70, 9, 70], torch.bfloat16, torch.bfloat16), lambda: [layer.run()]]
 
 
-def _splitting_k(w_kind):
-    layer = mx.random_layer("cpu", [9, 3], 40, 4128, torch.bfloat16, w_kind, bias=True)
+def _splitting_k(w_kind, columns):
+    layer = mx.random_layer("cpu", [9, 3], columns, 4128, torch.bfloat16, w_kind, bias=True)
     return _listed(_in_one_width, layer.arguments())
 
 
 def ragged_splitting_k():
-    return _splitting_k("mxfp4")
+    return _splitting_k("mxfp4", columns=40)
 
 
 def bf16_splitting_k():
-    return _splitting_k(torch.bfloat16)
+    """A whole tile and a narrow one."""
+    return _splitting_k(torch.bfloat16, columns=168)
 
 
 def ragged_in_order():
@@ -327,7 +328,7 @@ def _expert_layers(format=None):
         x = in_fp8_blocks(x).bfloat16()
         return lambda: [experts(x, ids, shares)]
 
-    return [call(520, 768, inner=160), call(740, 32, inner=192)]
+    return [call(590, 768, inner=160), call(740, 32, inner=192)]
 
 
 def gathering():
@@ -546,7 +547,7 @@ TARGETS = [
     Target("sm90", "ext_grouped_gemm_sm90", ragged_in_bf16, _INIT, sms=1),
     Target("sm90", "ext_mx_gemm_sm90", ragged_in_order, _INIT, sms=1),
     Target("sm90", "ext_mx_gemm_sm90", ragged_splitting_k, _ONE_TILE | _NEVER_IDLE, sms=4),
-    Target("sm90", "ext_grouped_gemm_sm90", bf16_splitting_k, _ONE_TILE | _ONE_WARPGROUP, sms=4),
+    Target("sm90", "ext_grouped_gemm_sm90", bf16_splitting_k, _ONE_TILE | _ONE_WARPGROUP, sms=8),
     Target("sm90", "ext_grouped_gemm_sm90", wgrad_in_pairs, _PAIR, sms=2),
     Target("sm90", "ext_moe_activated_gemm_sm90", gathering, _INIT, sms=1),
     Target("sm90", "ext_moe_activated_fp8_gemm_sm90", gathering_in_fp8, _INIT, sms=1),

@@ -8,7 +8,12 @@ import torch
 from torch import Tensor
 
 from torchext.gemm.fp8_args import Fp8GemmArgs
-from torchext.gemm.grouped_args import QuantizedGemmArgs, RaggedMatmulArgs, RaggedOuterArgs
+from torchext.gemm.grouped_args import (
+    QuantizedGemmArgs,
+    RaggedMatmulArgs,
+    RaggedOuterArgs,
+    SiblingMatmulsArgs,
+)
 from torchext.gemm.integer_args import I8DotArgs, IntDotArgs, ScaledDotArgs
 from torchext.gemm.kernels.mx import MANY_TOKENS
 from torchext.quant.args import QuantizeArgs
@@ -73,6 +78,11 @@ def ragged_example(
     weights, w_scale = operand(w, [len(sizes), columns], offs=None)
     args = RaggedMatmulArgs(tokens, weights.mT, offs, x_scale, w_scale, **options)
     return Example(name, "ragged_matmul", args, FAST if args.fast else ROUNDED)
+
+
+def siblings_example() -> Example:
+    calls: list[Any] = [ragged_example("", [3], w="mxfp4", columns=n).args for n in (264, 60)]
+    return Example("siblings", "sibling_matmuls", SiblingMatmulsArgs.of(calls), ROUNDED)
 
 
 def sizes_for_pairs(sms: int) -> list[int]:
@@ -150,7 +160,7 @@ def upcast_examples() -> Iterator[Example]:
     yield ragged_example("bf16 x mxfp4", w="mxfp4")
     yield ragged_example("few tokens", sizes=(3, 0, 9), w="mxfp8", bias=torch.randn(3, 264))
     yield ragged_example("mxfp4 x mxfp8", sizes=(250, 100), x="mxfp4", w="mxfp8", k_size=160)
-    yield ragged_example("many tokens", sizes=(250, 150), x=torch.float16, w="mxfp8")
+    yield ragged_example("fp16 x mxfp8", sizes=(250, 100), x=torch.float16, w="mxfp8")
 
 
 def training_example(is_k_grouped: bool) -> Example:

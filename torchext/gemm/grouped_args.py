@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor
@@ -17,6 +17,7 @@ from torchext.runtime.checks import FLOATS, HALVES, check_choice, check_devices,
 from torchext.runtime.tensor_meta import TensorMeta, contiguous, meta_of
 
 ALL_ROWS = 2**31 - 1  # as an offset, since one counts as at most the number of rows
+_OF_EACH_SIBLING = ("w", "offs", "w_scale", "bias", "row_scale")
 
 
 def _operand_format(
@@ -103,6 +104,41 @@ class RaggedMatmulArgs(OpArgs[T]):
         assert format and self.w_scale is not None
         plain = self.w.shape[0], self.w.shape[2], format.blocks(op, "w", self.k_size)
         return swizzle.tiles_per_row(op, "w_scale", meta_of(self.w_scale), plain, is_ragged=False)
+
+
+@dataclass(eq=False)
+class SiblingMatmulsArgs(OpArgs[T]):
+    """Each list has the argument of each `ragged_matmul`. The last three may be empty."""
+
+    x: Annotated[T, TensorArg("..")]
+    w: Annotated[Sequence[T], TensorArg("")]
+    offs: Annotated[Sequence[T], TensorArg("")]
+    w_scale: Annotated[Sequence[T], TensorArg("")]
+    bias: Annotated[Sequence[T], TensorArg("")]
+    row_scale: Annotated[Sequence[T], TensorArg("")]
+    format: str
+    quantize_x: bool
+
+    @classmethod
+    def of(cls, calls: Sequence[RaggedMatmulArgs[T]]) -> "SiblingMatmulsArgs[T]":
+        lists = {
+            name: [getattr(each, name) for each in calls if getattr(each, name) is not None]
+            for name in _OF_EACH_SIBLING
+        }
+        return cls(x=calls[0].x, format=calls[0].format, quantize_x=calls[0].quantize_x, **lists)
+
+    def each(self) -> list[RaggedMatmulArgs[T]]:
+        lists = {name: getattr(self, name) for name in _OF_EACH_SIBLING}
+        lists = {name: given for name, given in lists.items() if given or name == "offs"}
+        for name, given in lists.items():
+            if len(given) != len(self.w):
+                counts = f"w has {len(self.w)} tensors, but {name} has {len(given)}"
+                raise ValueError(f"ext::sibling_matmuls: {counts}")
+        shared: dict[str, Any] = {"x": self.x, "format": self.format, "quantize_x": self.quantize_x}
+        return [
+            RaggedMatmulArgs(**shared, **{name: given[index] for name, given in lists.items()})
+            for index in range(len(self.w))
+        ]
 
 
 def ragged_matmul_results(args: RaggedMatmulArgs[TensorMeta]) -> list[TensorMeta]:

@@ -5,12 +5,22 @@ from typing import Any
 
 from torch import Tensor
 
-from torchext.gemm import fp8, gradients, integer, k_grouped, m_grouped, quantized, reference
+from torchext.gemm import (
+    fp8,
+    gradients,
+    integer,
+    k_grouped,
+    m_grouped,
+    quantized,
+    reference,
+    siblings,
+)
 from torchext.gemm.fp8_args import Fp8GemmArgs, fp8_gemm_results
 from torchext.gemm.grouped_args import (
     QuantizedGemmArgs,
     RaggedMatmulArgs,
     RaggedOuterArgs,
+    SiblingMatmulsArgs,
     quantized_gemm_results,
     ragged_matmul_results,
     ragged_outer_results,
@@ -51,6 +61,14 @@ RAGGED_MATMUL: Op[RaggedMatmulArgs[Tensor]] = Op(
     reference=reference.ragged_matmul,
     on_gpu=Runner("ragged_matmul", RaggedMatmulArgs, m_grouped.plan_gemm),
     autograd=gradients.RAGGED_MATMUL,
+)
+SIBLING_MATMULS: Op[SiblingMatmulsArgs[Tensor]] = Op(
+    name="sibling_matmuls",
+    args=SiblingMatmulsArgs,
+    returns="Tensor[]",
+    results=siblings.results,
+    reference=siblings.multiply_in_pytorch,
+    on_gpu=Runner("sibling_matmuls", SiblingMatmulsArgs, siblings.plan_gemms),
 )
 RAGGED_OUTER: Op[RaggedOuterArgs[Tensor]] = Op(
     name="ragged_outer",

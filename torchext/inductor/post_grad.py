@@ -14,6 +14,7 @@ from torchext.inductor.fp8 import swap_fp8_gemms
 from torchext.inductor.grouped import swap_grouped_gemms
 from torchext.inductor.integer import swap_integer_gemms
 from torchext.inductor.settings import Settings
+from torchext.inductor.siblings import join_sibling_linears
 from torchext.inductor.weight_only import swap_weight_only_linears
 from torchext.runtime.device import Gpu
 from torchext.runtime.torch_private import custom_graph_pass
@@ -44,6 +45,7 @@ class PostGradPass(_ToldOfInference or custom_graph_pass.CustomGraphPass):  # ty
         swap_weight_only_linears(graph, self.settings)
         swap_fp8_gemms(graph, self.settings)
         swap_grouped_gemms(graph, self.settings)
+        join_sibling_linears(graph)
 
     def uuid(self) -> Any:
         """Keys Inductor's caches. None turns them off, as a user's pass without a uuid would."""

@@ -31,6 +31,7 @@ class MxProblem:
     args: RaggedMatmulArgs[TensorMeta]
     epilogue: Epilogue
     has_settled_offsets: bool = False  # see Schedule
+    runs_beside_previous: bool = False  # on Hopper, where it is one launch
 
     def __post_init__(self) -> None:
         self.rows, (self.experts, _, self.columns) = self.args.x.shape[0], self.args.w.shape
@@ -128,7 +129,7 @@ class MxGemm(Kernel):
             rows=self.problem.rows,
             tile_rows=self.tile.tokens,
             column_tiles=ceil_div(self.problem.columns, self.tile.rows),
-            is_dynamic=self.is_dynamic,
+            is_dynamic=self.is_dynamic and not self.is_independent(),  # the counter is shared
             splits=self.splits,
             is_settled=self.problem.has_settled_offsets,
             resident=self.tile.ctas_per_sm * self.problem.gpu.sms,

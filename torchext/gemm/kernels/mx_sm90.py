@@ -3,7 +3,9 @@
 import functools
 from collections.abc import Iterator
 
-from torchext.gemm.examples import ragged_example, upcast_examples
+import torch
+
+from torchext.gemm.examples import ragged_example, siblings_example, upcast_examples
 from torchext.gemm.kernels import split_k
 from torchext.gemm.kernels.grouped import weights_leave_l2_first
 from torchext.gemm.kernels.mx import FEW_TOKENS, MxGemm, MxProblem, Tile, pipeline_stages
@@ -119,6 +121,12 @@ class MxGemmSm90(MxGemm):
             tokens = min(tokens, 128)
         return tile(warpgroups=2, tokens=tokens, align_n=32, lag=1, keeps_order=True)
 
+    def is_independent(self) -> bool:
+        return self.problem.runs_beside_previous
+
+    def config(self) -> Config:
+        return super().config() | {"kFollowsPrevious": not self.is_independent()}
+
     def _token_map(self, box_rows: int) -> TensorMap:
         parts, rows, k_size = self.tokens.shape
         return TensorMap(
@@ -160,7 +168,9 @@ class MxGemmSm90(MxGemm):
 
     @staticmethod
     def examples(sms: int) -> Iterator[Example]:
-        return upcast_examples()
+        yield from upcast_examples()
+        yield ragged_example("many tokens", sizes=(250, 150), x=torch.float16, w="mxfp8")
+        yield siblings_example()
 
 
 class MxFastGemmSm90(MxGemmSm90):
