@@ -40,6 +40,7 @@ benchmark: .venv/installed
 	$(BIN)/python benchmarks/integer.py
 	$(BIN)/python benchmarks/mx.py
 	$(BIN)/python benchmarks/layers.py
+	$(BIN)/python benchmarks/checkpoints.py
 	$(BIN)/python benchmarks/models.py
 	$(BIN)/python benchmarks/workloads.py
 	$(BIN)/python benchmarks/chart.py

@@ -5,8 +5,9 @@ compiled. Forwards are replayed as CUDA graphs. The figures are calls a second.
 """
 
 import functools
+import random
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -42,8 +43,7 @@ class Layer(NamedTuple):
 LAYERS = [Layer(32, 2880, 2880, 4), Layer(128, 2048, 768, 8)]  # gpt-oss's and Qwen3's
 
 
-@torch.compile(dynamic=False)
-def inductor_layer(x: Tensor, gate_up: Tensor, down: Tensor, ids: Tensor, shares: Tensor) -> Tensor:
+def eager_layer(x: Tensor, gate_up: Tensor, down: Tensor, ids: Tensor, shares: Tensor) -> Tensor:
     in_order, order = ids.flatten().sort()
     experts = torch.arange(len(down), device=x.device)
     offs = torch.searchsorted(in_order, experts, right=True, out_int32=True)
@@ -52,12 +52,16 @@ def inductor_layer(x: Tensor, gate_up: Tensor, down: Tensor, ids: Tensor, shares
     return (rows.view(*ids.shape, -1).float() * shares[..., None]).sum(1).to(x.dtype)
 
 
+inductor_layer = torch.compile(eager_layer, dynamic=False)
+
+
 def experts() -> None:
     ratios = defaultdict(list)
     for layer in LAYERS:
         weights = layer.weights()
         modules = {f: torchext.QuantizedExperts.from_float(*weights, f) for f in FORMATS}
         modules["MXExperts"] = torchext.MXExperts.from_float(*weights)
+        modules["fast"] = torchext.MXExperts.from_float(*weights, fast=True)
         for count in (1, 32, 512, 8192):
             x, *routing = layer.tokens(count)
             calls = {
@@ -65,6 +69,7 @@ def experts() -> None:
                 "bf16": functools.partial(torchext.moe, x, *weights, *routing),
             } | {name: functools.partial(each, x, *routing) for name, each in modules.items()}
             check("moe", calls["bf16"](), calls["Inductor"]())
+            check("fast", calls["fast"](), calls["MXExperts"](), TOLERANCES["fp8_block"])
             for name in FORMATS:
                 held = modules[name].dequantize(BF16)
                 check(name, calls[name](), inductor_layer(x, *held, *routing), TOLERANCES[name])
@@ -81,27 +86,79 @@ def training() -> None:
         learned = [each.requires_grad_() for each in operands if each.is_floating_point()]
         return torch.autograd.grad(run(*operands), learned, operands[0].detach())
 
-    fast = functools.partial(torchext.moe, fast=True)
+    fast, ratios = functools.partial(torchext.moe, fast=True), defaultdict(list)
     for layer in LAYERS:
         x, *routing = layer.tokens(16384)
         operands = x, *layer.weights(), *routing
         runs = {"Inductor": inductor_layer, "ours": torchext.moe, "fast": fast}
         calls = {name: functools.partial(step, run, *operands) for name, run in runs.items()}
         check("moe", calls["ours"](), calls["Inductor"](), tolerance=0.02)
-        report(f"{layer.experts} experts", 1000, calls)
+        speeds = report(f"{layer.experts} experts", 1000, calls)
+        for name, ratio in zip(list(calls)[1:], speeds, strict=True):
+            ratios[name].append(ratio)
+        routing[0].zero_()
+        report("  all on one expert", 1000, calls)
+    for label, each in ratios.items():
+        summarise(label, each)
 
 
-def linear() -> None:
-    weight = torch.randn(14336, 4096, device="cuda", dtype=BF16) / 64
+def _time_linear(n: int, k: int, all_rows: Sequence[int], is_brief: bool = False) -> list[float]:
+    """Returns each format's speed for the last of the rows."""
+    weight = torch.randn(n, k, device="cuda", dtype=BF16) / 64
     layers = {f: torchext.QuantizedLinear.from_float(weight, None, f) for f in FORMATS}
-    for rows in (1, 32, 256, 4096):
-        x = torch.randn(rows, 4096, device="cuda", dtype=BF16)
+    for rows in all_rows:
+        x = torch.randn(rows, k, device="cuda", dtype=BF16)
         calls = {"bf16": functools.partial(F.linear, x, weight)}
         for name, layer in layers.items():
             check(name, layer(x), F.linear(x, layer.dequantize(BF16)), TOLERANCES[name])
             calls[name] = functools.partial(layer, x)
-        report(f"{rows} rows", 1000, {name: replayed(call) for name, call in calls.items()})
+        graphs = {name: replayed(call) for name, call in calls.items()}
+        speeds = report(f"{rows} x {n} x {k}", 1000, graphs, is_brief=is_brief)
+    return speeds
+
+
+def linear() -> None:
+    _time_linear(14336, 4096, (1, 32, 256, 4096))
+
+
+def _log_uniform(draw: random.Random, low: int, high: int, multiple: int = 1) -> int:
+    return round(low * (high / low) ** draw.random() / multiple) * multiple
+
+
+def linear_sweep() -> None:
+    draw, speeds = random.Random(0), []
+    for _ in range(16):
+        n, k = _log_uniform(draw, 1024, 32768, 8), _log_uniform(draw, 1024, 16384, 128)
+        speeds.append(_time_linear(n, k, [_log_uniform(draw, 1, 4096)], is_brief=True))
+    for name, each in zip(FORMATS, zip(*speeds, strict=True), strict=True):
+        summarise(name, list(each))
+
+
+def experts_sweep() -> None:
+    """Over the layer that is not compiled. In every third, one expert gets most of the tokens."""
+    draw, speeds = random.Random(0), []
+    for case in range(12):
+        sizes = _log_uniform(draw, 1024, 5120, 128), _log_uniform(draw, 384, 3072, 128)
+        layer = Layer(_log_uniform(draw, 8, 160), *sizes, top_k=draw.choice([1, 2, 4, 6, 8]))
+        weights, (x, ids, shares) = layer.weights(), layer.tokens(_log_uniform(draw, 1, 16384))
+        if is_lopsided := case % 3 == 0:
+            ids[torch.rand_like(shares) < 0.8] = 1
+        calls = {
+            "eager": functools.partial(eager_layer, x, *weights, ids, shares),
+            "bf16": functools.partial(torchext.moe, x, *weights, ids, shares),
+        }
+        check("moe", calls["bf16"](), calls["eager"]())
+        for name in FORMATS[:2]:
+            module = torchext.QuantizedExperts.from_float(*weights, name)
+            calls[name] = functools.partial(module, x, ids, shares)
+            exact = eager_layer(x, *module.dequantize(BF16), ids, shares)
+            check(name, calls[name](), exact, TOLERANCES[name])
+        label = f"{tuple(layer)}, {len(x)}{', lopsided' * is_lopsided}"
+        graphs = {name: replayed(call) for name, call in calls.items()}
+        speeds.append(report(label, 1000, graphs, is_brief=True))
+    for name, each in zip(list(calls)[1:], zip(*speeds, strict=True), strict=True):
+        summarise(name, list(each))
 
 
 if __name__ == "__main__":
-    main([experts, training, linear])
+    main([experts, training, linear, experts_sweep, linear_sweep])
