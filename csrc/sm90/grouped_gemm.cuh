@@ -1,5 +1,5 @@
 // Grouped GEMMs of plain operands on Hopper (grouped_epilogue.cuh), in tiles of 128 x 256. Where
-// those would be too few they are 64 x 64, or in FP8 128 x 128.
+// those would be too few they are 64 x 128, or in FP8 128 x 128.
 //
 // In a K-grouped GEMM, TMA itself cuts a 16-bit operand off at a group's end. Its map starts `rows`
 // rows before the tensor, and has a further dimension that also steps by rows. Coordinate `end` in

@@ -16,7 +16,7 @@ from torchext.quant.swizzle import padded_rows
 from torchext.runtime.checks import check_sizes
 from torchext.runtime.copies import Copies, unless_aligned_columns, unless_aligned_rows
 from torchext.runtime.device import Gpu
-from torchext.runtime.op import OPS
+from torchext.runtime.op import run_by_name
 from torchext.runtime.plan import Plan
 from torchext.runtime.runner import Outcome, Runner
 from torchext.runtime.tensor_meta import TensorMeta, allocate, contiguous
@@ -68,8 +68,8 @@ def _multiply_widened(args: Fp8GemmArgs[Tensor]) -> Sequence[Tensor]:
         gemm = gemm.replace(format="fp8_block", w_scale=swizzled, row_scale=largest)
     if args.a_scale.shape[1] > 1:
         scales = reference.for_each_element(args.a_scale, dim=1, size=args.a.shape[1])
-        return OPS["ragged_matmul"].run(gemm.replace(x=gemm.x.mul_(scales), out_dtype=dtype))
-    (sums,) = OPS["ragged_matmul"].run(gemm)
+        return run_by_name("ragged_matmul", gemm.replace(x=gemm.x.mul_(scales), out_dtype=dtype))
+    (sums,) = run_by_name("ragged_matmul", gemm)
     is_in_a_group = torch.arange(len(sums), device=sums.device)[:, None] < args.offs.max()
     return [sums.mul_(args.a_scale.where(is_in_a_group, 0)).to(dtype)]
 

@@ -19,7 +19,7 @@ from torchext.gemm.kernels.integer_sm100 import IntegerGemmSm100
 from torchext.gemm.kernels.split_limbs import SplitLimbs
 from torchext.runtime.checks import check_sizes
 from torchext.runtime.kernel import choose_kernel
-from torchext.runtime.op import OPS
+from torchext.runtime.op import run_by_name
 from torchext.runtime.plan import Plan
 from torchext.runtime.runner import Outcome
 from torchext.runtime.sizes import maximum
@@ -31,8 +31,8 @@ KERNELS: list[type[IntegerGemm]] = [IntegerGemmSm100, IntegerGemmSm90, IntegerGe
 
 def _with_column_sums(args: ScaledDotArgs[Tensor]) -> Sequence[Tensor]:
     ones = args.b.new_ones(1, args.b.shape[-2], dtype=torch.int8)
-    (b_sums,) = OPS["i8_dot"].run(I8DotArgs(ones, args.b))
-    return OPS[args.op].run(args.replace(b_sums=b_sums))
+    (b_sums,) = run_by_name("i8_dot", I8DotArgs(ones, args.b))
+    return run_by_name(args.op, args.replace(b_sums=b_sums))
 
 
 def _as_matrices(out: TensorMeta, given: dict[str, TensorMeta]) -> dict[str, TensorMeta]:

@@ -18,7 +18,7 @@ from torchext.runtime.copies import (
     unless_dense,
 )
 from torchext.runtime.kernel import first_kernel
-from torchext.runtime.op import OPS
+from torchext.runtime.op import run_by_name
 from torchext.runtime.plan import Plan
 from torchext.runtime.runner import Outcome
 from torchext.runtime.tensor_meta import TensorMeta
@@ -58,7 +58,7 @@ def _plan_mx_gemm(plan: Plan, args: RaggedOuterArgs[TensorMeta], out: TensorMeta
         )
     )
     if not (problem and first_kernel([MxGemmSm100], plan.gpu, problem)):
-        return lambda args: OPS[_OP].run(dequantized(args))
+        return lambda args: run_by_name(_OP, dequantized(args))
     data = {"a": unless_aligned_rows(a), "b": unless_aligned_columns(b)}
     if copies := Copies(**data, a_scale=unless_dense(a_scale), b_scale=unless_dense(b_scale)):
         return copies

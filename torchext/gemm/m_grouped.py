@@ -32,7 +32,7 @@ from torchext.runtime.copies import (
 )
 from torchext.runtime.device import Gpu
 from torchext.runtime.kernel import choose_kernel
-from torchext.runtime.op import OPS
+from torchext.runtime.op import run_by_name
 from torchext.runtime.plan import Plan
 from torchext.runtime.runner import Outcome
 from torchext.runtime.sizes import round_up
@@ -56,7 +56,7 @@ def _multiply_zeros(args: RaggedMatmulArgs[Tensor]) -> Sequence[Tensor]:
         out_dtype=args.out_dtype or args.compute_dtype,
         swiglu=args.swiglu,
     )
-    return OPS[_OP].run(plain)
+    return run_by_name(_OP, plain)
 
 
 def needed_copies(problem: MxProblem) -> Copies:

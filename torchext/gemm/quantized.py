@@ -28,7 +28,7 @@ from torchext.runtime.copies import (
     unless_aligned_rows,
 )
 from torchext.runtime.device import Gpu
-from torchext.runtime.op import OPS
+from torchext.runtime.op import run_by_name
 from torchext.runtime.plan import Plan
 from torchext.runtime.runner import Outcome
 from torchext.runtime.tensor_meta import TensorMeta
@@ -46,11 +46,11 @@ def with_block_scales(args: QuantizedGemmArgs[Tensor]) -> Sequence[Tensor]:
             MX_ROUND_COLUMNS.run(RoundColumnsArgs(each, offs)) for each in (a.T, b)
         )
         outer = RaggedOuterArgs(a_rounded.T, b_rounded, offs, out_dtype=a.dtype)
-        return OPS["ragged_outer"].run(outer)
+        return run_by_name("ragged_outer", outer)
     x, x_scale = MX_QUANTIZE.run(QuantizeArgs(a, "mxfp8", swizzle=True, offs=offs))
     w, w_scale = MX_QUANTIZE.run(QuantizeArgs(b.mT, "mxfp8", swizzle=True))
     gemm = RaggedMatmulArgs(x, w.mT, offs, x_scale, w_scale, out_dtype=a.dtype, fast=args.fast)
-    return OPS["ragged_matmul"].run(gemm)
+    return run_by_name("ragged_matmul", gemm)
 
 
 def needed_copies(args: QuantizedGemmArgs[TensorMeta]) -> Copies:

@@ -31,8 +31,8 @@ def _views_of_input(node: fx.Node) -> list[fx.Node] | None:
     return None if earlier is None else [*earlier, node]
 
 
-def _operands(args: Any) -> list[fx.Node]:
-    return [each for each in (args.offs, args.w, args.w_scale, args.bias, args.row_scale) if each]
+def _own_operands(node: fx.Node) -> list[fx.Node]:
+    return [each for each in node.all_input_nodes if each is not _arguments(node).x]
 
 
 def _family(node: fx.Node) -> Hashable | None:
@@ -45,7 +45,7 @@ def _family(node: fx.Node) -> Hashable | None:
     is_dense = hint(w.shape[0]) == 1 and w.dtype.itemsize == 1
     if x.dtype != torch.bfloat16 or not is_dense or hint(x.shape[0]) > FEW_TOKENS:
         return None
-    if any(_views_of_input(each) is None for each in _operands(args)):
+    if any(_views_of_input(each) is None for each in _own_operands(node)):
         return None
     source = args.x.args[0] if args.x.target in RESHAPES else args.x
     absent = tuple(each is None for each in (args.w_scale, args.bias, args.row_scale))
@@ -54,7 +54,7 @@ def _family(node: fx.Node) -> Hashable | None:
 
 def _join(nodes: list[fx.Node]) -> None:
     first, calls = Replacement(nodes[0]), [_arguments(node) for node in nodes]
-    for operand in (each for call in calls[1:] for each in _operands(call)):
+    for operand in (each for node in nodes[1:] for each in _own_operands(node)):
         for view in _views_of_input(operand) or ():
             if view > first.node:
                 first.node.prepend(view)

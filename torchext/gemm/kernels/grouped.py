@@ -81,10 +81,10 @@ class Schedule:
             m_tiles = groups * ceil_div(self.wgrad_rows, self.tile_rows)
         return m_tiles * self.column_tiles
 
-    def ctas(self, resident: int, in_clusters: bool = False) -> int:
+    def ctas(self, in_clusters: bool = False) -> int:
         """A cluster that adds up its own splits takes one tile at most."""
-        tiles = self.max_tiles if in_clusters else minimum(self.max_tiles, resident // self.splits)
-        return tiles * self.splits
+        at_once = self.max_tiles if in_clusters else self.resident // self.splits
+        return minimum(self.max_tiles, at_once) * self.splits
 
     def params(self) -> Struct:
         check_sizes(

@@ -24,9 +24,11 @@ class GroupedGemmSm80(GroupedGemm):
         group_stride, row_stride, _ = map(I64, operand.strides)
         return {"data": operand, "group_stride": group_stride, "row_stride": row_stride}
 
+    def resident_ctas(self) -> int:
+        return self.gpu.sms * (self.gpu.shared_bytes // _SHARED_BYTES)
+
     def grid(self) -> Grid:
-        resident = self.gpu.sms * (self.gpu.shared_bytes // _SHARED_BYTES)
-        return Grid(self.schedule.ctas(resident), threads=128, shared_bytes=_SHARED_BYTES)
+        return Grid(self.schedule.ctas(), threads=128, shared_bytes=_SHARED_BYTES)
 
     @staticmethod
     def examples(sms: int) -> Iterator[Example]:

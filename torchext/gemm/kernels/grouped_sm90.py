@@ -170,7 +170,7 @@ class GroupedGemmSm90(GroupedGemm):
             pairs = minimum(self.schedule.max_tiles, self.gpu.sms // 2)
             return Grid(ctas=2 * pairs, threads=384, shared_bytes=self.shared_bytes(), cluster=2)
         return Grid(
-            ctas=self.schedule.ctas(self.resident_ctas(), in_clusters=self.summing_ctas > 1),
+            ctas=self.schedule.ctas(in_clusters=self.summing_ctas > 1),
             threads=160 if self.is_small else 384,
             shared_bytes=self.shared_bytes(),
             cluster=self.summing_ctas,

@@ -167,9 +167,8 @@ class MxGemm(Kernel):
 
     def grid(self) -> Grid:
         tile = self.tile
-        resident = tile.ctas_per_sm * self.problem.gpu.sms
         return Grid(
-            ctas=self.schedule.ctas(resident, in_clusters=tile.summing_ctas > 1),
+            ctas=self.schedule.ctas(in_clusters=tile.summing_ctas > 1),
             threads=tile.threads,
             shared_bytes=tile.shared_bytes,
             cluster=tile.summing_ctas,
