@@ -29,7 +29,7 @@ struct Dequantize {
     Rows<Config::kLayout> rows(params.problem);
     rows.for_each_item(blockIdx.x, gridDim.x, [&](int index, int segment) {
       const int place = segment * 32 * kVectors + lane;
-      const int first = Config::kReorders ? place / 16 * 16 + lane % 4 * 4 + lane / 4 % 4 : place;
+      const int first = Config::kReorders ? vector_to_reorder(place) : place;
       const auto* data = reinterpret_cast<const Eight*>(params.data + index * params.row_stride);
       Eight codes[kVectors];
       u32 scales[kVectors];
@@ -52,9 +52,7 @@ struct Dequantize {
           for (int j = 0; j < 4; ++j) {
             vector[j] = first + 32 * i < vectors ? bf16::pack(values[2 * j], values[2 * j + 1]) : 0;
           }
-#pragma unroll
-          for (int j = 0; j < 4; ++j) words[j] = token_pair<typename Config::Weights>(vector, j);
-          transpose_quad(words, lane % 4);
+          reorder_in_quad<typename Config::Weights>(words, vector);
           store_16_bytes_if(place + 32 * i < width, out + 256 * i, words);
         } else if (place + 32 * i < width) {
           EightOf<Element>::store(out + 256 * i, values);

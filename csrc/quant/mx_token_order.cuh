@@ -9,7 +9,7 @@
 //   4       8 9  40 41  72 73  104 105        8 12 40 44  72 76  104 108
 #pragma once
 
-#include "common/ptx.cuh"
+#include "common/fragment.cuh"
 
 namespace ext::mx {
 
@@ -18,6 +18,19 @@ template <class Weights>
 EXT_DEVICE u32 token_pair(const u32 (&vector)[4], int i) {
   if (Weights::kBits == 8) return vector[i];
   return permute(vector[i / 2], vector[2 + i / 2], i % 2 ? 0x7632 : 0x5410);
+}
+
+// The vector of a row that a lane loads, so as to get vector `place` from reorder_in_quad.
+EXT_DEVICE int vector_to_reorder(u32 place) {
+  return place / 16 * 16 + place % 4 * 4 + place / 4 % 4;
+}
+
+// For a whole warp, whose lanes have neighbouring places.
+template <class Weights>
+EXT_DEVICE void reorder_in_quad(u32 (&words)[4], const u32 (&vector)[4]) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) words[i] = token_pair<Weights>(vector, i);
+  transpose_quad(words, threadIdx.x % 4);
 }
 
 // For a whole warp: reorders eight rows in place. They lie in two swizzle atoms of 64 of K, and

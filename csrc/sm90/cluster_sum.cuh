@@ -3,6 +3,7 @@
 #pragma once
 
 #include "sm90/cluster.cuh"
+#include "sm90/partial_sums.cuh"
 
 namespace ext::sm90 {
 
@@ -26,30 +27,18 @@ class ClusterSum {
       for (int i = 0; i < Count; i += 4) {
         const u32 words[] = {__float_as_uint(sums[i]), __float_as_uint(sums[i + 1]),
                              __float_as_uint(sums[i + 2]), __float_as_uint(sums[i + 3])};
-        send_16_bytes(in_cta(0, shared_address(&part(blockIdx.x % Ctas, warp, i))), words,
+        send_16_bytes(in_cta(0, shared_address(&parts_.at(blockIdx.x % Ctas, warp, i))), words,
                       in_cta(0, received.address()));
       }
       return;
     }
     if (elect_one()) received.arrive_expecting((Ctas - 1) * 32 * sizeof(sums));
     received.wait(0);
-#pragma unroll
-    for (int rank = 1; rank < Ctas; ++rank) {
-#pragma unroll
-      for (int i = 0; i < Count; i += 4) {
-        const float4 theirs = part(rank, warp, i);
-        sums[i] += theirs.x, sums[i + 1] += theirs.y;
-        sums[i + 2] += theirs.z, sums[i + 3] += theirs.w;
-      }
-    }
+    parts_.add_to(sums, warp);
   }
 
  private:
-  EXT_DEVICE float4& part(int rank, int warp, int value) {
-    return parts_[(((rank - 1) * Warps + warp) * Values + value) * 8 + threadIdx.x % 32];
-  }
-
-  Buffers<float4, (Ctas - 1) * Warps * Values * 8> parts_;
+  PartialSums<Ctas, Warps, Values> parts_;
   Buffers<Barrier, (Ctas > 1) * Warps> received_;
 };
 

@@ -4,10 +4,13 @@
 // weights in registers (mx_weights.cuh). The tokens are the MMA's N, and each multiple of kAlignN
 // has its own code, so that a short group costs no more than it must. There are three loops:
 //   few       bf16 on mma.sync, where memory is the limit
-//   upcast    bf16 on wgmma. With many tokens it keeps K's order, and else it reorders the tokens
+//   upcast    bf16 on wgmma. With many tokens it keeps K's order. Else the tokens are reordered:
+//             here with kReorders, or by an earlier launch
 //   row-wise  e4m3 on wgmma. Its accumulator keeps only 13 bits, so each stage is added up in fp32
 //
-// With few tokens and few tiles, a cluster of kSummingCtas splits K (cluster_sum.cuh).
+// Short MMAs leave the warps waiting on their own latencies. So that more of them share a tile, each
+// of kSlices sets of warpgroups can take its own chunk of every stage (slice_sum.cuh).
+// With few tiles, a cluster of kSummingCtas splits K (cluster_sum.cuh).
 //
 // Roles
 //   consumers      kGroups warpgroups   16 x kFragments rows of weights a warp
@@ -30,6 +33,7 @@
 #include "sm90/cluster_sum.cuh"
 #include "sm90/grouped_producer.cuh"
 #include "sm90/mx_rowwise_weights.cuh"
+#include "sm90/slice_sum.cuh"
 
 namespace ext::sm90 {
 
@@ -39,7 +43,8 @@ struct MxGemm {
   using Problem = mx::GemmProblem<Config>;
 
   static constexpr int kWarps = 4 * Config::kGroups, kFragments = Config::kFragments;
-  static constexpr int kRows = 16 * kFragments * kWarps, kBoxRows = kRows < 128 ? kRows : 128;
+  static constexpr int kSlices = Config::kSlices, kSliceWarps = kWarps / kSlices;
+  static constexpr int kRows = 16 * kFragments * kSliceWarps, kBoxRows = kRows < 128 ? kRows : 128;
   static constexpr int kTokens = Config::kTokens, kAlignN = Config::kAlignN;
   static constexpr int kStages = Config::kStages, kChunks = Config::kChunks;
   static constexpr int kTokenParts =
@@ -47,11 +52,13 @@ struct MxGemm {
   static constexpr int kAtomK = Config::kFast ? 128 : 64, kAtoms = 128 * kChunks / kAtomK;
   static constexpr int kLag = Config::kLag, kPermuteWarps = Config::kReorders ? 3 : 0;
 
+  static_assert(!Config::kReorders || kChunks == 1, "the permute warps take one chunk a stage");
+
   using Weights = mx::WeightTile<Format, kRows, kChunks>;
   using Scales = mx::ScalesOf<Format, kRows, kChunks>;
   using Atom = Tile<kTokens, 64>;
   using Split = SplitK<Config::kSplitK, 128 * kChunks, (Config::kSummingCtas > 1)>;
-  using Sum = ClusterSum<Config::kSummingCtas, kWarps, kFragments * kTokens / 2>;
+  using Sum = ClusterSum<Config::kSummingCtas, kSliceWarps, kFragments * kTokens / 2>;
   using Scheduler = GroupedTileScheduler<kTokens, kAlignN, kRows, Split::kSharingCtas>;
 
   // Every map counts bytes. The tokens have one with boxes of kAlignN rows, and one of 4 x that.
@@ -70,6 +77,7 @@ struct MxGemm {
     Pipeline<kStages> stage_pipeline;
     Barrier ordered[kStages];
     Sum sum;
+    SliceSum<kSlices, kSliceWarps, kFragments * kTokens / 2> slice_sum;
   };
   static_assert(sizeof(Shared) <= Config::kSharedBytes, "the launch has too little shared memory");
 
@@ -79,7 +87,7 @@ struct MxGemm {
     if (warp == kWarps && elect_one()) {
       shared.tile_pipeline.init(kWarps + kPermuteWarps), shared.stage_pipeline.init(kWarps);
       for (int i = 0; i < kStages * Config::kReorders; ++i) shared.ordered[i].init(kPermuteWarps);
-      shared.sum.init();
+      shared.sum.init(), shared.slice_sum.init();
       fence_barrier_init();
     }
     Config::kSummingCtas > 1 ? sync_cluster() : __syncthreads();
@@ -93,7 +101,8 @@ struct MxGemm {
       if (Config::kReorders && warp > kWarps) reorder(params.problem, shared, warp - kWarps - 1);
     } else {
       if constexpr (Config::kConsumerRegisters > 0) setmaxnreg_inc<Config::kConsumerRegisters>();
-      Consumer{params.problem, shared, 16 * kFragments * warp}.run();
+      const int slice = kSlices > 1 ? warp / kSliceWarps : 0;
+      Consumer{params.problem, shared, slice, 16 * kFragments * (warp - slice * kSliceWarps)}.run();
     }
   }
 
@@ -202,8 +211,8 @@ struct MxGemm {
   struct Consumer {
     const Problem& problem;
     Shared& shared;
-    const int warp_row;
-    u32 n = 0;
+    const int slice, warp_row;
+    u32 n = 0, sums_done = 0;
 
     EXT_DEVICE void run() {
       for (u32 tiles = 0;; ++tiles) {
@@ -233,29 +242,31 @@ struct MxGemm {
       }
     }
 
+    EXT_DEVICE void pass_stage() {
+      await_stage();
+      shared.stage_pipeline.empty(n++).arrive_as_warp();
+    }
+
     EXT_DEVICE void pass_over(const GroupedTile& tile) {
-      if constexpr (Config::kSplitK) {
-        if (Sum::is_first()) problem.store_zeros(stored(tile), warp_row);
-      } else {
-        problem.store_zeros(tile, warp_row);
-      }
+      if (slice == 0 && Sum::is_first()) problem.store_zeros(stored(tile), warp_row);
 #pragma unroll 1
-      for (const u32 end = n + __shfl_sync(kAllLanes, steps_of(problem, tile), 0); n != end; ++n) {
-        await_stage();
-        shared.stage_pipeline.empty(n).arrive_as_warp();
-      }
+      for (const u32 end = n + __shfl_sync(kAllLanes, steps_of(problem, tile), 0); n != end;)
+        pass_stage();
     }
 
     template <int Values, class Upcast>
     EXT_DEVICE void finish(const GroupedTile& tile, float (&acc)[kFragments][Values],
                            const Upcast& weights) {
-      if constexpr (Config::kSummingCtas > 1) {
+      if constexpr (Config::kSummingCtas > 1 || kSlices > 1) {
         auto& sums = reinterpret_cast<float (&)[kFragments * Values]>(acc);
 #pragma unroll
         for (int i = 0; i < kFragments * Values; ++i)
           sums[i] *= weights.row_factor(i / Values * 2 + i / 2 % 2);
-        shared.sum.add_to_first(sums, warp_row / (16 * kFragments));
-        if (Sum::is_first()) problem.store(tile, warp_row, acc, [](int) { return 1.f; });
+        const int warp = warp_row / (16 * kFragments);
+        if constexpr (kSlices > 1) shared.slice_sum.add_to_first(sums, slice, warp, sums_done++);
+        if (slice > 0) return;
+        if constexpr (Config::kSummingCtas > 1) shared.sum.add_to_first(sums, warp);
+        if (Sum::is_first()) problem.store(stored(tile), warp_row, acc, [](int) { return 1.f; });
       } else {
         problem.store(stored(tile), warp_row, acc, [&](int j) { return weights.row_factor(j); });
       }
@@ -311,23 +322,25 @@ struct MxGemm {
     // With kLag, the second half of a chunk is converted while the first is multiplied.
     template <int N>
     EXT_DEVICE void multiply_upcast(const GroupedTile& tile) {
-      static_assert(kChunks == 1 && kFragments == 1);
-      mx::UpcastWeights<Format, kRows, 1, 1, Config::kKeepsOrder> weights(tile.column, warp_row);
+      static_assert(kChunks == kSlices && kFragments == 1);
+      mx::UpcastWeights<Format, kRows, kChunks, 1, Config::kKeepsOrder> weights(tile.column,
+                                                                                warp_row);
       float acc[1][N / 2] = {};
       u32 operands[1 + kLag][4][4];
       fence_operand(acc);
-      int blocks_left = Split::k_size(problem) / 32;
+      int blocks_left = Split::k_size(problem) / 32 - 4 * slice;
 #pragma unroll 1
-      do {
+      for (; blocks_left > 0; blocks_left -= 4 * kSlices) {
         const u32 stage = shared.stage_pipeline.stage(n);
-        const u32 tokens = Atom::descriptor(shared.tokens, stage * kAtoms * kTokenParts);
+        const u32 tokens =
+            Atom::descriptor(shared.tokens, (stage * kAtoms + 2 * slice) * kTokenParts);
         await_stage();
-        weights.start_chunk(shared.scales[stage], 0, blocks_left);
+        weights.start_chunk(shared.scales[stage], slice, blocks_left);
         if constexpr (Format::kHasMantissas)
           fence_operand(acc), weights.rescale(acc), fence_operand(acc);
         const auto multiply_half = [&](int half) __attribute__((always_inline)) {
           auto& operand = operands[half * kLag];
-          weights.convert(operand, shared.weights[stage], 0, half, 0);
+          weights.convert(operand, shared.weights[stage], slice, half, 0);
           if (weights.has_large()) weights.enlarge(operand, half, 0);
           fence_operand(operand);
           wgmma_fence();
@@ -343,7 +356,8 @@ struct MxGemm {
         multiply_half(0), multiply_half(1);
         wgmma_wait<0>();
         shared.stage_pipeline.empty(n++).arrive_as_warp();
-      } while ((blocks_left -= 4) > 0);
+      }
+      if (blocks_left + 4 * slice > 0) pass_stage();  // the last, if K ends before this slice
       fence_operand(acc);
       finish(tile, acc, weights);
     }

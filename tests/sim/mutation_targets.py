@@ -300,6 +300,15 @@ def bf16_splitting_k():
     return _splitting_k(torch.bfloat16, columns=168)
 
 
+def ragged_in_slices():
+    """K ends before the second slice. Short tiles let that slice run ahead of the first."""
+    layers = (
+        mx.random_layer("cpu", [9], columns, k_size, torch.bfloat16, "mxfp4", tail=1)
+        for columns, k_size in ((300, 1632), (1300, 160))
+    )
+    return _listed(_in_one_width, *(each.arguments() for each in layers))
+
+
 def ragged_in_order():
     return _ragged([250, 140], torch.bfloat16, "mxfp4")
 
@@ -546,6 +555,7 @@ TARGETS = [
     Target("sm90", "ext_mx_fast_gemm_sm90", ragged_requantized, _INIT, sms=1),
     Target("sm90", "ext_grouped_gemm_sm90", ragged_in_bf16, _INIT, sms=1),
     Target("sm90", "ext_mx_gemm_sm90", ragged_in_order, _INIT, sms=1),
+    Target("sm90", "ext_mx_gemm_sm90", ragged_in_slices, _INIT, sms=1),
     Target("sm90", "ext_mx_gemm_sm90", ragged_splitting_k, _ONE_TILE | _NEVER_IDLE, sms=4),
     Target("sm90", "ext_grouped_gemm_sm90", bf16_splitting_k, _ONE_TILE | _ONE_WARPGROUP, sms=8),
     Target("sm90", "ext_grouped_gemm_sm90", wgrad_in_pairs, _PAIR, sms=2),

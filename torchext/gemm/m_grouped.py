@@ -1,5 +1,6 @@
 """Plans `ragged_matmul`, the M-grouped GEMM."""
 
+import dataclasses
 from collections.abc import Sequence
 
 import torch
@@ -16,6 +17,7 @@ from torchext.gemm.kernels.grouped_sm100 import GroupedGemmSm100
 from torchext.gemm.kernels.mx import MxGemm, MxProblem
 from torchext.gemm.kernels.mx_sm80 import MxGemmSm80
 from torchext.gemm.kernels.mx_sm90 import MxGemmSm90
+from torchext.gemm.kernels.reorder_tokens import ReorderTokens
 from torchext.gemm.kernels.split_hi_lo import SplitHiLo
 from torchext.quant.groups import EVERY_GROUP, GroupFilter
 from torchext.quant.kernels.dequantize_weights import DequantizeWeights
@@ -104,6 +106,9 @@ def add_upcasting_gemm(plan: Plan, problem: MxProblem, groups: GroupFilter) -> N
         tokens = _add_dequantize(plan, problem, groups, reorders=tile.needs_reordered_tokens)
     elif tokens.dtype == torch.float16:
         tokens = SplitHiLo.add_to(plan, tokens)
+    elif tile.needs_reordered_tokens:
+        tokens = ReorderTokens.add_to(plan, tokens, problem.weight_format)
+        problem = dataclasses.replace(problem, has_settled_offsets=True)
     if tile.summing_ctas > 1:
         plan.launch(kernel(problem, tile, tokens, problem.epilogue, groups, tile.summing_ctas))
         return

@@ -1,5 +1,6 @@
 """Compiles the ragged products' tiles, and reads the compiler's reports."""
 
+import json
 import re
 
 import pytest
@@ -8,7 +9,8 @@ import torch
 from tests import kernels
 from tests.planning import A100, H100, L4, meta, plan_of
 from torchext.gemm.grouped_args import QuantizedGemmArgs, RaggedMatmulArgs, RaggedOuterArgs
-from torchext.quant.formats import FORMATS
+from torchext.quant.formats import FORMATS, SCALED_FORMATS
+from torchext.quant.swizzle import padded_rows
 
 BF16, U8 = torch.bfloat16, torch.uint8
 E, N, K = 8, 1024, 1024
@@ -65,3 +67,29 @@ def test_the_gemms_of_training(is_k_grouped):
     a, b = (x.T, x) if is_k_grouped else (x, meta(BF16, E, K, N))
     call = QuantizedGemmArgs(a, b, meta(torch.int32, E), fast=True)
     assert_compiles_cleanly(plan_of("mx_quantized_product", call), H100)
+
+
+def dense_layer(format, rows, n, k):
+    kind = (FORMATS | SCALED_FORMATS)[format]
+    w = meta(kind.dtype, 1, n, k // kind.per_byte)
+    scales = meta(U8, 1, padded_rows(n) * k // 32 * kind.scale_words)
+    call = RaggedMatmulArgs(meta(BF16, rows, k), w.mT, meta(torch.int32, 1), w_scale=scales)
+    if format in SCALED_FORMATS:
+        call = call.replace(format=format, row_scale=meta(torch.float32, 1, n))
+    return plan_of("ragged_matmul", call)
+
+
+@pytest.mark.parametrize("rows", [32, 64, 128])
+@pytest.mark.parametrize("format", ["mxfp4", "nvfp4", "int4_g128"])
+def test_a_large_layer_by_reordered_tokens(format, rows):
+    plan = dense_layer(format, rows, 14336, 4096)
+    assert plan.launches[0].source.name == "ext_mx_reorder_tokens"
+    assert_compiles_cleanly(plan, H100)
+
+
+@pytest.mark.parametrize(
+    ("rows", "n", "tokens"), [(4096, 4096, 256), (600, 14336, 256), (3550, 2440, 192)]
+)
+def test_smaller_tiles_only_where_they_fill_the_last_wave(rows, n, tokens):
+    (launch,) = dense_layer("mxfp4", rows, n, 4096).launches
+    assert json.loads(launch.source.config)["kTokens"] == tokens

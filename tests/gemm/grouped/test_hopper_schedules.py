@@ -12,6 +12,7 @@ from tests.gemm.grouped.accuracy import assert_accurate, assert_within, offsets,
 from tests.gemm.grouped.test_quantized_linear import assert_linear, spread_weight
 from tests.gemm.grouped.token_rounding import spread_tokens
 from torchext import QuantizedLinear
+from torchext.gemm.kernels import split_k
 from torchext.quant.standard import quantize_weight
 
 pytestmark = [pytest.mark.usefixtures("guard_bands"), pytest.mark.only_on("sm90")]
@@ -107,3 +108,42 @@ def test_each_tile_of_a_dense_layer(kernel_device, set_sms, format, group_size, 
     x = torch.randn(rows, 384).add(1).to(weight)
     set_sms(3)
     assert_linear(layer(x), x, layer.dequantize(), format=format)
+
+
+@pytest.mark.parametrize("k", [1568, 1728, 1792], ids="K = {}".format)
+@pytest.mark.parametrize(("rows", "slices_of_4_bits"), [(9, 2), (32, 2), (50, 2), (100, 1)])
+@pytest.mark.parametrize("format", ["nvfp4", "int4", "mxfp4", "int8"])
+def test_a_large_layer_reorders_its_tokens_once(
+    kernel_device, set_sms, planned_launches, format, rows, slices_of_4_bits, k
+):
+    """K ends in a stage's first slice, in its second, or with it. The last tile is narrow."""
+    weight, bias = spread_weight(300, k, device=kernel_device), torch.randn(300)
+    layer = QuantizedLinear.from_float(weight, bias.to(weight), format)
+    x = torch.randn(rows, k + 8).add(1).to(weight)[:, 8:]
+    set_sms(2)
+    assert_linear(layer(x), x, layer.dequantize(), bias.to(weight), format)
+    names = [each.source.name for each in planned_launches]
+    config = json.loads(planned_launches[names.index("ext_mx_gemm_sm90")].source.config)
+    is_ahead = format != "int8" or rows > 32
+    assert ("ext_mx_reorder_tokens" in names, config["kReorders"]) == (is_ahead, not is_ahead)
+    assert config["kSlices"] == (1 if format == "int8" else slices_of_4_bits)
+
+
+@pytest.mark.parametrize(("size", "splits"), [(20, 1), (20, 3), (20, 9), (0, 1)])
+def test_slices_with_split_k_and_rows_past_the_offset(
+    kernel_device, set_sms, monkeypatch, size, splits
+):
+    monkeypatch.setattr(split_k, "choose_splits", lambda problem, **tile: splits)
+    layer = random_layer(kernel_device, [size], 1100, 1632, BF16, "mxfp4", tail=11, bias=True)
+    set_sms(9)
+    assert_accurate(layer.run(), layer)
+
+
+@pytest.mark.parametrize("size", [0, 3])
+def test_the_clusters_of_a_dense_layer_also_clear_its_tail(
+    kernel_device, set_sms, planned_launches, size
+):
+    layer = random_layer(kernel_device, [size], 130, 2048, BF16, "mxfp4", tail=4)
+    set_sms(12)
+    assert_accurate(layer.run(), layer)
+    assert planned_launches[-1].grid.ctas == 3 * planned_launches[-1].grid.cluster == 12

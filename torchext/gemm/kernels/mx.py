@@ -87,7 +87,7 @@ class Tile(NamedTuple):
     config: Config
     summing_ctas: int = 1  # a cluster of so many splits K, and adds up the parts itself
     splits_in_workspace: bool = True  # or else it splits K only in that way
-    needs_reordered_tokens: bool = False  # wgmma reads them in the order of mx_token_order.cuh
+    needs_reordered_tokens: bool = False  # given in the order of mx_token_order.cuh
 
 
 def pipeline_stages(
@@ -166,9 +166,13 @@ class MxGemm(Kernel):
         }
 
     def grid(self) -> Grid:
-        tile = self.tile
+        problem, tile = self.problem, self.tile
+        ctas = self.schedule.ctas(in_clusters=tile.summing_ctas > 1)
+        if tile.summing_ctas > 1 and problem.experts == 1:  # any more tiles only get zeros
+            tiles = problem.dense_tiles(tile_tokens=tile.tokens, tile_columns=tile.rows)
+            ctas = tiles * tile.summing_ctas
         return Grid(
-            ctas=self.schedule.ctas(in_clusters=tile.summing_ctas > 1),
+            ctas=ctas,
             threads=tile.threads,
             shared_bytes=tile.shared_bytes,
             cluster=tile.summing_ctas,

@@ -21,6 +21,8 @@ _MIN_FAST_TOKENS = 24
 # For setmaxnreg: those of the producer and of a consumer, by the number of consumer warpgroups.
 _REGISTERS = {1: (0, 0), 2: (40, 232), 4: (32, 112)}
 _PREFETCHED_WEIGHTS = 2**16  # by each CTA. More would hold up its first loads
+LARGE_WEIGHTS_OF_AN_SM = 3 * 2**16  # so many repay a launch that reorders the tokens
+_CONVERSION_IN_TOKENS = 110  # a tile takes as long to convert its weights as to multiply so many
 
 
 def make_tile(
@@ -33,19 +35,23 @@ def make_tile(
     chunks: int = 1,  # of 128 elements of K, in a stage
     lag: int = 0,
     keeps_order: bool = False,  # of K, so that the tokens need no reordering
+    slices: int = 1,  # of the warpgroups, each with its own chunk of a stage
+    reorders_ahead: bool = False,  # in a launch before this one, as dequantising tokens always does
     summing_ctas: int = 1,
     is_fast: bool = False,
 ) -> Tile:
     format, is_few = problem.weight_format, warpgroups == 1
-    rows, token_bytes = 64 * warpgroups * fragments, 1 if is_fast else 2 * problem.token_parts
+    rows, chunks = 64 * warpgroups // slices * fragments, chunks * slices
+    token_bytes = 1 if is_fast else 2 * problem.token_parts
     data_bytes = 128 * (rows // format.per_byte + tokens * token_bytes)
     stage = chunks * (data_bytes + problem.scale_bytes * ceil_div(rows, TILE_ROWS))
-    sum_bytes = (summing_ctas - 1) * rows * tokens * 4
+    sum_bytes = (summing_ctas - 1 + slices - 1) * rows * tokens * 4
     fit = functools.partial(pipeline_stages, problem.gpu, stage, other_bytes=sum_bytes)
     ctas_per_sm = next(n for n in ((3, 2) if is_few else (1,)) if fit(n)[0] >= 2)
     stages, shared_bytes = fit(ctas_per_sm)
     producer_registers, consumer_registers = _REGISTERS[warpgroups]
-    needs_reordered_tokens = not (is_few or keeps_order)
+    reorders = not (is_few or keeps_order)
+    reorders_ahead = reorders and (reorders_ahead or problem.args.x_scale is not None)
     config: Config = {
         "kGroups": warpgroups,
         "kFragments": fragments,
@@ -53,8 +59,9 @@ def make_tile(
         "kChunks": chunks,
         "kStages": stages,
         "kFew": is_few,
-        "kReorders": needs_reordered_tokens and not problem.args.x_scale,  # dequantising does that
+        "kReorders": reorders and not reorders_ahead,
         "kKeepsOrder": keeps_order,
+        "kSlices": slices,
         "kSummingCtas": summing_ctas,
         "kLag": lag,
         "kProducerRegisters": producer_registers,
@@ -71,7 +78,7 @@ def make_tile(
         config=config,
         summing_ctas=summing_ctas,
         splits_in_workspace=not is_few,
-        needs_reordered_tokens=needs_reordered_tokens,
+        needs_reordered_tokens=reorders_ahead,
     )
 
 
@@ -94,6 +101,44 @@ def _tile_for_few_tokens(problem: MxProblem) -> Tile:
     )
 
 
+def _gains_from_reordering_ahead(problem: MxProblem) -> bool:
+    """Each tile would otherwise reorder the same tokens. Memory bounds 8-bit weights by a few."""
+    args = problem.args
+    is_large = problem.columns * args.k_size >= LARGE_WEIGHTS_OF_AN_SM * problem.gpu.sms
+    converts_slowly = problem.weight_format.per_byte == 2 or problem.rows > 32
+    return problem.experts == 1 and args.x.dtype == torch.bfloat16 and is_large and converts_slowly
+
+
+def _tile_for_reordered_tokens(problem: MxProblem) -> Tile:
+    tokens = next(n for n in (32, 64, 128) if problem.rows <= n)
+    slices = 2 if tokens <= 64 and problem.weight_format.per_byte == 2 else 1  # if the stages fit
+    return make_tile(
+        problem,
+        warpgroups=2 * slices,
+        slices=slices,
+        tokens=tokens,
+        align_n=16 if tokens <= 64 else 32,
+        lag=1,
+        reorders_ahead=True,
+    )
+
+
+def _choose_many_tokens(problem: MxProblem) -> int:
+    """Takes the most that leave three stages, unless smaller tiles fill the last wave better."""
+    most = (256 if problem.weight_format.per_byte == 2 else 192) // problem.token_parts
+    if problem.rows <= 128 or problem.fills_half_at_most(tile_tokens=most, tile_columns=128):
+        return min(most, 128)
+    if problem.experts > 1 or most <= 128:
+        return most
+
+    def time(tokens: int) -> int:
+        tiles = problem.dense_tiles(tile_tokens=tokens, tile_columns=128)
+        mean_tokens = problem.rows // ceil_div(problem.rows, tokens)
+        return ceil_div(tiles, problem.gpu.sms) * (mean_tokens + _CONVERSION_IN_TOKENS)
+
+    return most - 64 if 16 * time(most - 64) < 15 * time(most) else most
+
+
 class MxGemmSm90(MxGemm):
     name = "ext_mx_gemm_sm90"
     summary = "M-grouped GEMM that upcasts quantised weights to bf16"
@@ -107,6 +152,8 @@ class MxGemmSm90(MxGemm):
         tile, parts = functools.partial(make_tile, problem), problem.token_parts
         if problem.has_few_tokens:
             return _tile_for_few_tokens(problem)
+        if problem.rows <= 128 and _gains_from_reordering_ahead(problem):
+            return _tile_for_reordered_tokens(problem)
         # Tiles of 256 rows would leave SMs idle.
         is_narrow = problem.experts == 1 and ceil_div(problem.columns, 256) < problem.gpu.sms
         if not (problem.has_many_tokens or is_narrow):
@@ -115,10 +162,7 @@ class MxGemmSm90(MxGemm):
             return tile(warpgroups=2, tokens=32 if problem.rows <= 32 else 64, align_n=16, lag=1)
         if problem.args.x_scale:
             return tile(warpgroups=2, tokens=192, align_n=32, lag=1)
-        most = 256 if problem.weight_format.per_byte == 2 else 192  # that leave three stages
-        tokens = most // parts
-        if problem.rows <= 128 or problem.fills_half_at_most(tile_tokens=tokens, tile_columns=128):
-            tokens = min(tokens, 128)
+        tokens = _choose_many_tokens(problem)
         return tile(warpgroups=2, tokens=tokens, align_n=32, lag=1, keeps_order=True)
 
     def is_independent(self) -> bool:
