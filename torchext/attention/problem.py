@@ -346,8 +346,9 @@ class Problem:
         common: Struct = {"counter": counter, "heads": heads, "section_heads": section_heads}
         # Two rounds of tiles in order of length are enough to level out the longest one.
         last_tiles = 2 * ctas_per_sm * self.gpu.sms if self.is_uneven else 1
-        if self.is_uneven and tile.by_keys:
-            # After other sections, a second round costs the backward more in L2 than it saves.
+        passes_a_group = self.gqa_group > 1 and tile.splits == 1 and not self.is_packed
+        if self.is_uneven and tile.by_keys and not passes_a_group:
+            # After other sections, a second round of short tiles costs more in L2 than it saves.
             count = 2 * last_tiles if self.is_packed else self.tile_count(tile)
             last_tiles //= 1 + minimum(count // (last_tiles + 1), 1)
         if self.is_packed:
