@@ -11,6 +11,8 @@ import torchext
 from tests.attention import catalogue
 from tests.attention.accuracy import assert_accurate, poison_free_memory, random_qkv
 from tests.attention.planning import empty_call, planned
+from tests.planning import H100, plan_with
+from torchext.attention import plain
 from torchext.attention.paged import padded
 from torchext.runtime import driver
 
@@ -74,6 +76,18 @@ def test_parts_of_very_different_weight(kernel_device):
         return s + bias[h, kv]
 
     assert_accurate(attend(q, k, v, mod), q, k, v, mod)
+
+
+@pytest.mark.parametrize(
+    ("batch", "keys", "splits", "splits_if_host_bound"),
+    [(1, 500, 1, 1), (1, 1000, 8, 1), (1, 9000, 16, 16), (6, 1000, 2, 1), (16, 9000, 1, 1)],
+)
+def test_splits_fill_one_wave_unless_a_launch_costs_more(batch, keys, splits, splits_if_host_bound):
+    call = empty_call((batch, 8, 1, keys))
+    plain_call = plain._PlainArgs(call.q, call.k, call.v, scale=None, causal=False)
+    plans = planned(call), plan_with(plain._RUNNER, plain_call, H100)
+    found = [plan.launches[0].grid.ctas // (8 * batch) for plan in plans]
+    assert found == [splits, splits_if_host_bound]
 
 
 def test_a_growing_cache_compiles_nothing_new():

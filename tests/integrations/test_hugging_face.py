@@ -18,6 +18,7 @@ from tests.inductor import families
 from tests.inductor.families import FAMILIES, GENERATORS, build, errors, inputs_for, layers_of, step
 from tests.sim import simulate
 from torchext import flex_attention
+from torchext.attention import plain
 from torchext.integrations import hugging_face
 from torchext.integrations.hugging_face import attention_layers
 
@@ -86,15 +87,43 @@ def test_a_decoding_step_has_a_mod_only_if_it_may_hide_keys(name, side, needs_ma
     ("name", "side", "is_short"),
     [("llama", "none", True), ("llama", "left", False), ("gemma2", "none", False)],
 )
-def test_later_layers_of_a_plain_step_take_the_short_way(name, side, is_short, kernel_device):
+def test_plain_steps_take_the_short_way(name, side, is_short, kernel_device):
+    """The prompt's first layer looks for documents instead."""
     model = build(name, "ext", generates=True).to(kernel_device, torch.bfloat16)
     inputs = {name: each.to(kernel_device) for name, each in families.padded(side).items()}
-    short_way = mock.Mock(wraps=attention_layers._attend_to_all)
-    with mock.patch.object(attention_layers, "_attend_to_all", short_way):
+    with mock.patch.object(plain, "_RUNNER", wraps=plain._RUNNER) as short_way:
         found = families.generated(model, inputs, "dynamic")
-    assert short_way.call_count == is_short * (len(found) - 1) * (layers_of(name) - 1)
-    with mock.patch.object(attention_layers, "_attend_to_all", return_value=None):
+    assert short_way.call_count == is_short * (len(found) * layers_of(name) - 1)
+    with mock.patch.object(plain, "try_attend", return_value=None):
         assert torch.equal(families.generated(model, inputs, "dynamic"), found)
+
+
+@pytest.mark.only_on("sm90")
+@pytest.mark.parametrize("name", ["llama", "mistral", "bert"])
+@pytest.mark.parametrize("case", ["ones", "packed", "padded", "fp32", "autocast"])
+def test_the_short_way_changes_no_forward(name, case, kernel_device):
+    dtype = torch.float32 if case in ("fp32", "autocast") else torch.bfloat16
+    model = build(name, "ext").to(kernel_device, dtype).eval()
+    inputs = {
+        "input_ids": torch.randint(3, 50, (1, 40)),
+        "attention_mask": torch.ones(1, 40).long(),
+    }
+    if case == "packed":
+        inputs["position_ids"] = torch.arange(40)[None] % 25
+    inputs["attention_mask"][0, -1] = case != "padded"
+    inputs = {name: each.to(kernel_device) for name, each in inputs.items()}
+    with torch.no_grad(), torch.autocast(kernel_device, torch.bfloat16, enabled=case == "autocast"):
+        found = model(**inputs).last_hidden_state
+        with mock.patch.object(plain, "try_attend", return_value=None):
+            assert torch.equal(model(**inputs).last_hidden_state, found)
+
+
+@pytest.mark.parametrize("is_padded", [False, True])
+def test_a_mask_of_ones_needs_no_mod(is_padded):
+    real = torch.ones(2, 9, dtype=torch.bool)
+    real[1, 0] = not is_padded
+    mask = hugging_face.mask(batch_size=2, q_length=9, kv_length=9, attention_mask=real)
+    assert ("mask_mod" in mask.flex_options()) == is_padded
 
 
 @pytest.mark.parametrize("kind", [torch.bool, torch.float32])

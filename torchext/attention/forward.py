@@ -27,7 +27,7 @@ _KERNELS: list[type[ForwardKernel]] = [Decode, ForwardSm100, WideForward, Forwar
 _UPCAST_KERNELS: list[type[ForwardKernel]] = [Decode, ForwardSm80]
 
 
-def _plan(plan: Plan, args: AttentionArgs[TensorMeta], wanted: Wanted) -> Outcome:
+def plan_forward(plan: Plan, args: AttentionArgs[TensorMeta], wanted: Wanted) -> Outcome:
     check_forward(args)
     limits.require_kernels(plan.gpu, args.q.dtype, args.q.shape[3], args.v.shape[3])
     is_fp8 = args.q.dtype == FP8
@@ -63,7 +63,7 @@ RUNNERS, _UPCAST_RUNNERS = (
         wanted: Runner("flex_attn", AttentionArgs, functools.partial(planner, wanted=wanted))
         for wanted in typing.get_args(Wanted)
     }
-    for planner in (_plan, _plan_upcast)
+    for planner in (plan_forward, _plan_upcast)
 )
 
 

@@ -1,7 +1,7 @@
 """Registers `torch.ops.ext.flex_attn`, its form with max_scores, and its backward."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -105,10 +105,10 @@ _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _INDICES = torch.int32  # which have no gradient, and no lazy negation
 
 
-def attend(args: Any, wanted: Wanted) -> Sequence[Tensor]:
-    """Runs the op, around the dispatcher where that would only add host time."""
-    op, records = op_for(args, wanted), torch.is_grad_enabled()
-    for tensor in op.signature.tensors(args):
+def needs_dispatcher(tensors: Iterable[Tensor | None]) -> bool:
+    """Whether it would do more than add host time to an op on these tensors."""
+    records = torch.is_grad_enabled()
+    for tensor in tensors:
         if tensor is not None and (
             type(tensor) not in _PLAIN_TYPES
             or (
@@ -116,8 +116,14 @@ def attend(args: Any, wanted: Wanted) -> Sequence[Tensor]:
                 and (tensor.is_neg() or (records and tensor.requires_grad))
             )
         ):
-            return op(args)
-    if not args.q.is_cuda or is_intercepted():
+            return True
+    return is_intercepted()
+
+
+def attend(args: Any, wanted: Wanted) -> Sequence[Tensor]:
+    """Runs the op, around the dispatcher if it can."""
+    op = op_for(args, wanted)
+    if needs_dispatcher(op.signature.tensors(args)) or not args.q.is_cuda:
         return op(args)
     return attend_eagerly(args, wanted) if op is PAGED_ATTN else forward.RUNNERS[wanted](args)
 

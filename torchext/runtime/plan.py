@@ -77,6 +77,7 @@ class Plan:
     kernels: list[type[Kernel]] = field(default_factory=list)  # of those launches
     buffers: list[Buffer] = field(default_factory=list)
     results: Sequence[TensorMeta] = ()  # among the buffers
+    is_host_bound: bool = False  # so that one more launch costs ten microseconds or more
 
     def buffer(self, meta: TensorMeta, zeroed: bool = False) -> TensorMeta:
         """Has each call allocate such a tensor."""

@@ -18,7 +18,9 @@ from torchext.runtime.sizes import ceil_div, maximum, minimum, round_up
 
 MAX_QUERIES = 16
 _TILE_ROWS = 16
-_CHUNKS_PER_WARP = 4  # fewer would not repay a split's start and its combining
+# Chunks of a warp. Splitting fewer would not repay the combining, or its launch on a busy host.
+_MOST_UNSPLIT_CHUNKS, _MOST_UNSPLIT_CHUNKS_ON_HOST = 4, 16
+_LEAST_CHUNKS_IN_WAVES = 4  # that repay a split's start, if it has to wait for an SM
 
 
 def _choose_splits(tiles: int, sms: int, most: int) -> int:
@@ -81,8 +83,17 @@ class Decode(ForwardKernel):
         self.packed_heads = 1 if has_lists_by_head else problem.gqa_group
         self.tiles_per_pack = ceil_div(self.packed_heads * problem.q_len, _TILE_ROWS)
         self.tiles = problem.batch * problem.heads // self.packed_heads * self.tiles_per_pack
-        most = ceil_div(_most_keys_seen(problem), self.keys * self.warps * _CHUNKS_PER_WARP)
-        self.combine = SplitKvCombine(problem, _choose_splits(self.tiles, problem.gpu.sms, most))
+        self.combine = SplitKvCombine(problem, self._count_splits())
+
+    def _count_splits(self) -> int:
+        problem, sms = self.problem, self.problem.gpu.sms
+        chunks = ceil_div(_most_keys_seen(problem), self.keys * self.warps)
+        is_host_bound = problem.plan.is_host_bound
+        if chunks <= (_MOST_UNSPLIT_CHUNKS_ON_HOST if is_host_bound else _MOST_UNSPLIT_CHUNKS):
+            return 1
+        in_one_wave = minimum(chunks, sms // self.tiles)
+        most = maximum(in_one_wave, ceil_div(chunks, _LEAST_CHUNKS_IN_WAVES))
+        return _choose_splits(self.tiles, sms, most)
 
     def definitions(self) -> str:
         return self.problem.mod_definitions(*self.problem.forward_mods())

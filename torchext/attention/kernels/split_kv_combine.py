@@ -11,7 +11,7 @@ from torchext.attention.examples import forward_example
 from torchext.attention.problem import row_tensor
 from torchext.runtime.kernel import Config, Example, Grid, Kernel
 from torchext.runtime.params import I64, Struct
-from torchext.runtime.sizes import ceil_div
+from torchext.runtime.sizes import ceil_div, round_up
 
 if TYPE_CHECKING:
     from torchext.attention.kernels.forward import ForwardProblem
@@ -31,12 +31,12 @@ class SplitKvCombine(Kernel):
     def __post_init__(self) -> None:
         problem = self.problem
         self.rows, self.stats, self.values = 0, None, None
-        if self.splits > 1:  # even an empty workspace would cost the host some microseconds
+        if self.splits > 1:  # each workspace costs the host some microseconds
             self.rows = problem.batch * problem.heads * problem.q_len
-            self.stats, self.values = (
-                problem.plan.workspace((self.rows, self.splits, width), torch.float32)
-                for width in (2, problem.v_dim)
-            )
+            parts = self.rows * self.splits
+            stats_size = round_up(2 * parts, 8)
+            self.stats = problem.plan.workspace([stats_size + parts * problem.v_dim], torch.float32)
+            self.values = self.stats._replace(offset=4 * stats_size)
 
     def config(self) -> Config:
         return self.problem.config()

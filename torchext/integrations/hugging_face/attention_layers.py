@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from torchext.attention import calls, limits
+from torchext.attention import limits, plain
 from torchext.attention.api import flex_attention
 from torchext.attention.traced import Mod
 from torchext.attention.varlen import varlen_attention
@@ -145,14 +145,6 @@ def _attend_packed(
     return out.unflatten(0, (len(tensors[0]), -1))
 
 
-def _attend_to_all(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor | None:
-    """Takes the shortest way to the kernels, if there are any, since the host bounds decoding."""
-    q, k, v = calls.autocast(query, key, value)
-    given = {"q": q, "k": k, "v": v, "scale": scale and calls.number("scale", scale)}
-    results = calls.try_kernels(given, score_mod=None, mask_mod=None, wanted="out")
-    return None if isinstance(results, str) else results[0].transpose(1, 2).contiguous()
-
-
 def attention(
     module: torch.nn.Module,
     query: Tensor,
@@ -186,14 +178,13 @@ def attention(
     scores = batch, heads, q_len, key.shape[2]
     if (
         isinstance(mask, LazyMask)
-        and mask.is_known_to_hide_nothing(scores)
         and softcap is s_aux is sinks is position_bias is indices is None
         and cu_seq_lens_q is cu_seq_lens_k is None
         and not dropout
-        and devices.gpu_of(query.device)
-        and (out := _attend_to_all(query, key, value, scaling)) is not None
+        and (kind := mask.plain_kind(scores))
+        and (out := plain.try_attend(query, key, value, scaling, kind == "causal")) is not None
     ):
-        return out, None
+        return out.transpose(1, 2).contiguous(), None
 
     is_causal = bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
     is_causal = is_causal and keywords.is_causal_reliable(type(module).__module__)

@@ -1,7 +1,8 @@
 """The mask that a model gets: eager's additive tensor, computed only if the model reads it."""
 
 from collections.abc import Callable
-from typing import Any
+from operator import itemgetter
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -13,6 +14,8 @@ from torchext.runtime import torch_private
 from torchext.runtime.torch_private import CompileContext, tree_map_only
 
 _NO_SKIPS = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+_SHAPE = itemgetter("batch_size", "q_length", "kv_length")
+_PLAIN_KINDS: dict[Any, Any] = {(None, None): "full", (None, 0): "causal"}  # by window
 _PROPERTIES = ("shape", "ndim", "dtype", "device", "layout", "requires_grad", "is_cuda", "grad_fn")
 _NEEDS_NO_VALUES = (
     *(getattr(Tensor, name).__get__ for name in _PROPERTIES),
@@ -32,6 +35,10 @@ def _is_compiler_looking() -> bool:
     return not torch.compiler.is_dynamo_compiling() and CompileContext.try_get() is not None
 
 
+def can_read_on_host(tensor: Tensor) -> bool:
+    return not (tensor.is_meta or masking_utils.is_tracing(tensor))
+
+
 class LazyMask(Tensor):
     """[batch, 1, queries, keys]. Most models only hand it on, and `function` then stands for it.
 
@@ -43,6 +50,7 @@ class LazyMask(Tensor):
     pattern: Pattern | None  # of its function, without the padding
     materialised: Tensor | None
     documents: tuple[Any] | None  # once a layer has looked for them
+    has_padding: bool | None  # likewise
     for_sdpa: tuple[Tensor | None] | None
 
     def dense(self) -> Tensor:
@@ -61,6 +69,15 @@ class LazyMask(Tensor):
             function = masking_utils.add_offsets_to_mask_function(function, *offsets)
         return function
 
+    def may_have_padding(self) -> bool:
+        """Looks once if the host can, since tokenizers give a mask even where nothing is padded."""
+        real = self.given["attention_mask"]
+        if real is None or not can_read_on_host(real):
+            return real is not None
+        if self.has_padding is None:
+            self.has_padding = not real.all()
+        return self.has_padding
+
     def flex_options(self) -> dict[str, Any]:
         """Gives `flex_attention` a mod only for what it cannot do natively."""
         given, pattern = self.given, self.pattern
@@ -74,8 +91,8 @@ class LazyMask(Tensor):
             options["causal"] = "bottom_right"
         elif shift != 0 and options["window"] != (None, None):
             return {"mask_mod": self.function()}
-        if (real := given["attention_mask"]) is not None:
-            real_keys = real[:, kv_offset:]
+        if self.may_have_padding():
+            real_keys = given["attention_mask"][:, kv_offset:]
             options["mask_mod"] = lambda batch, head, q, kv: real_keys[batch, kv]
         return options
 
@@ -86,13 +103,18 @@ class LazyMask(Tensor):
             self.for_sdpa = found
         return found[0], self.given.get("allow_is_causal_skip", True)
 
-    def is_known_to_hide_nothing(self, scores: tuple[int, ...]) -> bool:
-        """Whether an earlier layer found so, in a decoding step of this shape."""
-        if not self.for_sdpa or self.for_sdpa[0] is not None or self.materialised is not None:
-            return False
+    def plain_kind(self, scores: tuple[int, ...]) -> Literal["full", "causal"] | None:
+        """Says what the mask is for scores of this shape, if it is no more than that."""
         given, (batch, _, q_len, kv_len) = self.given, scores
-        is_one_row = q_len == given["q_length"] == 1
-        return is_one_row and batch == given["batch_size"] and kv_len == given["kv_length"]
+        is_own_shape = (batch, q_len, kv_len) == _SHAPE(given)
+        if torch.compiler.is_compiling() or self.materialised is not None or not is_own_shape:
+            return None
+        if q_len == 1:
+            return "full" if self.sdpa_arguments()[0] is None else None
+        if self.documents != (None,):  # the first layer looks for them
+            return None
+        options = self.flex_options()
+        return _PLAIN_KINDS.get(options["window"]) if options.keys() == {"window"} else None
 
     @classmethod
     def __torch_function__(
@@ -128,6 +150,7 @@ def mask(**given: Any) -> Tensor:
     dtype, device = given.get("dtype", torch.float32), given.get("device")
     nothing = torch.full((), torch.nan, dtype=dtype, device=device)
     lazy = nothing.expand(given["batch_size"], 1, q_length, kv_length).as_subclass(LazyMask)
-    lazy.given, lazy.materialised, lazy.documents, lazy.for_sdpa = given, None, None, None
+    lazy.given = given
+    lazy.materialised = lazy.documents = lazy.has_padding = lazy.for_sdpa = None
     lazy.pattern = pattern_of(given.get("mask_function", masking_utils.causal_mask_function))
     return lazy

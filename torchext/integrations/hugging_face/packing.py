@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchext.integrations.hugging_face.lazy_mask import LazyMask
+from torchext.integrations.hugging_face.lazy_mask import LazyMask, can_read_on_host
 
 _KEEP_THEIR_POSITIONS = ("modernbert",)  # they give position_ids only to the rotary embedding
 
@@ -31,15 +31,9 @@ class Documents(NamedTuple):
         return of_queries.view(batch, q_len), of_keys.masked_fill(is_spare, -1).view(batch, kv_len)
 
 
-def _can_read_on_host(tensor: Tensor) -> bool:
-    if torch.compiler.is_compiling() or tensor.is_meta:
-        return False
-    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
-
-
 def _from_labels(labels: Tensor) -> Documents | None:
     """Counts the documents on the host if it can, since workspaces grow with their number."""
-    if not _can_read_on_host(labels):
+    if not can_read_on_host(labels):
         return Documents(labels=labels, has_padding=True)
     starts = labels.diff(prepend=labels[:, :1] - 1).flatten() != 0
     offsets = torch.cat([starts, starts.new_ones(1)]).nonzero().flatten()
