@@ -105,7 +105,7 @@ def test_what_the_kernels_lack_raises(kernel_device):
 @pytest.mark.only_on("gpu")
 def test_tensors_on_two_devices_raise():
     q, k, v = random_qkv("cuda", 8)
-    with pytest.raises(ValueError, match="k is on cpu, but q is on cuda"):
+    with pytest.raises(ValueError, match="k is on cpu, but must be with q on cuda"):
         flex_attn(q, k.cpu(), v)
 
 

@@ -11,7 +11,7 @@ from torch.nn.attention.flex_attention import AuxOutput, AuxRequest, BlockMask
 from torchext.attention import calls, fallback
 from torchext.attention.args import FP8, Wanted
 from torchext.attention.calls import Window
-from torchext.attention.traced import Mod, check_mod
+from torchext.attention.traced import Mod, check_mods
 
 WHOLE_LENGTH_BLOCK = 2**30  # the block size of PyTorch's stand-in for no BlockMask
 
@@ -141,10 +141,7 @@ def flex_attention(
     wanted: Wanted = "lse" if return_lse else "out"
     if return_aux is not None:
         wanted = _wanted(return_lse, return_aux)
-    if score_mod is not None:
-        check_mod("score_mod", score_mod)
-    if mask_mod is not None:
-        check_mod("mask_mod", mask_mod)
+    check_mods(score_mod, mask_mod)
     if scale is not None:
         scale = calls.number("scale", scale)
     query, key, value = calls.autocast(query, key, value)

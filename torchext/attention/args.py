@@ -69,6 +69,10 @@ class AttentionArgs(OpArgs[T]):
         return all(size != 0 for size in (self.sequences, *self.q.shape[1:3], self.k.shape[2]))
 
     @property
+    def must_be_deterministic(self) -> bool:
+        return self.deterministic or torch.are_deterministic_algorithms_enabled()
+
+    @property
     def is_packed(self) -> bool:
         return self.cu_seqlens_q is not None
 
@@ -133,6 +137,11 @@ def output_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.bfloat16 if dtype == FP8 else dtype
 
 
+def accumulator_dtype(dtype: torch.dtype) -> torch.dtype:
+    """That of lse, and of the references' arithmetic."""
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
 def is_bshd(tensor: TensorMeta) -> bool:
     """Whether it is stored as [batch, length, heads, dim]."""
     return 0 < tensor.strides[1] < tensor.strides[2]
@@ -156,8 +165,7 @@ def forward_results(args: AttentionArgs[TensorMeta], wanted: Wanted) -> list[Ten
     """Describes out, lse and max_scores, up to the one that is wanted."""
     q = args.q
     out = rows_like(q, args.v.shape[3], always_bshd=args.is_packed)
-    dtype = torch.float64 if q.dtype == torch.float64 else torch.float32
-    per_row = contiguous(q.shape[:3], dtype, q.device)
+    per_row = contiguous(q.shape[:3], accumulator_dtype(q.dtype), q.device)
     return {"out": [out], "lse": [out, per_row], "max_scores": [out, per_row, per_row]}[wanted]
 
 

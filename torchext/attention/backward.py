@@ -124,7 +124,7 @@ def _differentiate_and_finish(args: BackwardArgs[Tensor], deterministic: bool) -
 
 def differentiate(args: BackwardArgs[Tensor]) -> Sequence[Tensor]:
     """Returns the gradients of `args.differentiated()`."""
-    deterministic = args.deterministic or torch.are_deterministic_algorithms_enabled()
+    deterministic = args.must_be_deterministic
     if deterministic and args.learned:
         torch_private.alert_not_deterministic(
             "ext::flex_attn_backward, for the gradients of tensors that the score_mod captures,"

@@ -29,6 +29,12 @@ def number(name: str, value: Any) -> Any:
     raise TypeError(f"{name} must be a number, but is a {type(value).__name__}")
 
 
+def flag(name: str, value: Any) -> bool:
+    if isinstance(value, Tensor) or value not in (False, True):
+        raise ValueError(f"{name} must be a bool, but is {value!r}")
+    return bool(value)
+
+
 def window_arguments(window: Window | None) -> dict[str, int]:
     if window is None:
         return {}

@@ -14,6 +14,7 @@ from torchext.attention.args import (
 )
 from torchext.attention.mods import program
 from torchext.attention.mods.program import Program
+from torchext.runtime.checks import check_devices
 from torchext.runtime.sizes import ceil_div
 from torchext.runtime.tensor_meta import TensorMeta
 
@@ -185,9 +186,7 @@ def check_mods_and_options(args: _Args) -> None:
 def check_forward(args: _Args) -> None:
     """Raises unless the call has a meaning."""
     _check_operands(args.q, args.k, args.v)
-    for name, tensor in args.tensors().items():
-        if tensor.device != args.q.device:
-            raise _fail(f"{name} is on {tensor.device}, but q is on {args.q.device}")
+    check_devices("flex_attn", args.tensors())
     _check_packing(args)
     _check_lists(args)
     check_mods_and_options(args)

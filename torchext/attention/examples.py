@@ -8,11 +8,10 @@ from torch import Tensor
 from torchext.attention import reference
 from torchext.attention.args import FP8, AttentionArgs, BackwardArgs
 from torchext.attention.traced import Mod, with_mods
-from torchext.runtime.kernel import Example
+from torchext.runtime.kernel import TILES_PER_CTA, Example
 from torchext.runtime.sizes import ceil_div
 
 BATCH, Q_LEN, KV_LEN = 2, 400, 560
-TILES_PER_CTA = 3  # CTAs are persistent, and their pipelines run on from tile to tile
 
 
 def forward_example(

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from torchext.attention import reference
-from torchext.attention.args import SCALE_NAMES, AttentionArgs, output_dtype
+from torchext.attention import calls, reference
+from torchext.attention.args import SCALE_NAMES, AttentionArgs, Wanted, output_dtype
 from torchext.attention.checks import check_forward
 from torchext.attention.sequences import Part, parts_of
 from torchext.attention.traced import Given, Mod
@@ -96,20 +96,31 @@ def attend(
 
 
 @assume_constant_result
-def _warn(message: str, function: str = "flex_attention") -> None:
-    warnings.warn(f"torchext.{function}: {message}", stacklevel=4)
+def _warn(message: str, function: str = "flex_attention", depth: int = 0) -> None:
+    warnings.warn(f"torchext.{function}: {message}", stacklevel=4 + depth)
 
 
 def to_reference(
-    given: Given, score_mod: Mod | None, mask_mod: Mod | None, reason: str
+    given: Given, score_mod: Mod | None, mask_mod: Mod | None, reason: str, depth: int = 0
 ) -> Sequence[Tensor]:
+    """`depth` counts the calls between the public function and this one, for the warning."""
     tensors = {name: meta_of(each) for name, each in given.items() if isinstance(each, Tensor)}
     check_forward(AttentionArgs(**{**given, **tensors}))
     _warn(
         f"{reason}. Using the plain reference, which holds every score in memory.",
         function="varlen_attention" if "cu_seqlens_q" in given else "flex_attention",
+        depth=depth,
     )
     return attend(given, score_mod, mask_mod)
+
+
+def on_kernels_or_reference(
+    given: Given, score_mod: Mod | None, mask_mod: Mod | None, wanted: Wanted
+) -> Sequence[Tensor]:
+    results = calls.try_kernels(given, score_mod, mask_mod, wanted)
+    if isinstance(results, str):
+        return to_reference(given, score_mod, mask_mod, reason=results, depth=1)
+    return results
 
 
 def to_pytorch(call: Callable[[], Any], reason: str) -> Sequence[Tensor | None]:

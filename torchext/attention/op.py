@@ -147,9 +147,7 @@ def compile_ahead(args: AttentionArgs[TensorMeta], learned: Sequence[int] | None
     if learned is not None and isinstance(plans[0], Plan):
         out, lse = forward_results(args, "lse")
         given = BackwardArgs(d_out=out, d_lse=None, out=out, lse=lse, learned=learned, **vars(args))
-        runner = backward.LAUNCH_RUNNERS[
-            args.deterministic or torch.are_deterministic_algorithms_enabled()
-        ]
+        runner = backward.LAUNCH_RUNNERS[args.must_be_deterministic]
         plans.append(runner.plan(gpu, given))
     for plan in plans:
         if isinstance(plan, Plan):

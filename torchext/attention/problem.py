@@ -107,11 +107,8 @@ class Problem:
         self.lists, self.is_packed = args.block_lists(), args.is_packed
         self._tile_tables: dict[tuple[int, bool], Struct] = {}
         # What the mods read. A plan may add a table of its own, and change the mask to read it.
-        self.tables, self.ints, self.mask = (
-            [*(args.captures or ())],
-            [*(args.ints or ())],
-            args.mask,
-        )
+        self.tables, self.ints = [*(args.captures or ())], [*(args.ints or ())]
+        self.mask = args.mask
         # The softmax applies a plain scale for free, provided that it keeps the scores' order.
         self.scale = float(args.softmax_scale)
         is_plain = args.score is None and 1e-15 < self.scale < 1e15
@@ -173,6 +170,10 @@ class Problem:
                 f"parameters, and at most {limits.MAX_ARGUMENT_BYTES} fit; put numbers in a tensor"
             )
         return values
+
+    @property
+    def has_lists_by_head(self) -> bool:
+        return any(each.shape[1] > 1 for pair in self.lists for each in pair)
 
     @property
     def has_scales(self) -> bool:

@@ -7,7 +7,13 @@ import torch
 from torch import Tensor
 
 from torchext.attention import dropout
-from torchext.attention.args import UNBOUNDED, AttentionArgs, Wanted, forward_results
+from torchext.attention.args import (
+    UNBOUNDED,
+    AttentionArgs,
+    Wanted,
+    accumulator_dtype,
+    forward_results,
+)
 from torchext.attention.mods.evaluate import evaluate
 from torchext.attention.sequences import Part, parts_of
 from torchext.runtime.sizes import ceil_div
@@ -61,7 +67,7 @@ def _lengths(args: _Args) -> Tensor | int:
 
 def operands(args: _Args) -> list[Tensor]:
     """Returns q, k and v upcast and scaled, with q's heads and with zeros beyond the valid keys."""
-    dtype = torch.float64 if args.q.dtype == torch.float64 else torch.float32
+    dtype = accumulator_dtype(args.q.dtype)
 
     def scaled(tensor: Tensor, scale: Tensor | None) -> Tensor:
         return tensor.to(dtype) if scale is None else tensor.to(dtype) * scale[..., None, None]

@@ -17,6 +17,14 @@ def check_mod(name: str, mod: Any) -> None:
         raise TypeError(f"{name} must be a function, but is a {type(mod).__name__}")
 
 
+def check_mods(score_mod: Any, mask_mod: Any) -> None:
+    """Either may be None."""
+    if score_mod is not None:
+        check_mod("score_mod", score_mod)
+    if mask_mod is not None:
+        check_mod("mask_mod", mask_mod)
+
+
 def without_mods(given: Given) -> Any:
     """Returns the record of the op that takes those arguments."""
     return PagedArgs(**given) if "page_table" in given else AttentionArgs(**given)
@@ -26,11 +34,7 @@ def with_programs(given: Given, score: str, mask: str, read: Arguments) -> Any:
     """Adds two programs, and the tensors and numbers that they read."""
     args = without_mods(given)  # merging more keywords into those would be slower
     args.score_program, args.mask_program = score, mask
-    args.captures, args.ints, args.floats = (
-        read.captures or None,
-        read.ints or None,
-        read.floats or None,
-    )
+    args.captures, args.ints, args.floats = read.lists()
     return args
 
 

@@ -5,8 +5,9 @@ from typing import Any
 from torch import Tensor
 
 from torchext.attention import calls, fallback
+from torchext.attention.args import Wanted
 from torchext.attention.calls import Window
-from torchext.attention.traced import Mod, check_mod
+from torchext.attention.traced import Mod, check_mods
 
 
 def as_one_batch_entry(name: str, tensor: Tensor) -> Tensor:
@@ -72,18 +73,13 @@ def varlen_attention(
     )
     if not isinstance(cu_seqlens_q, Tensor):
         raise TypeError(f"cu_seqlens_q must be a tensor, but is a {type(cu_seqlens_q).__name__}")
-    if isinstance(causal, Tensor) or causal not in (False, True):
-        raise ValueError(f"causal must be a bool, but is {causal!r}")
-    if score_mod is not None:
-        check_mod("score_mod", score_mod)
-    if mask_mod is not None:
-        check_mod("mask_mod", mask_mod)
+    check_mods(score_mod, mask_mod)
     given = {
         "q": q,
         "k": k,
         "v": v,
         "scale": None if scale is None else calls.number("scale", scale),
-        "causal": bool(causal),
+        "causal": calls.flag("causal", causal),
         "cu_seqlens_q": cu_seqlens_q,
         **calls.tensor_arguments(
             cu_seqlens_k=cu_seqlens_k,
@@ -95,7 +91,6 @@ def varlen_attention(
         **calls.window_arguments(window),
         **calls.dropout_arguments(dropout_p, q.device),
     }
-    results = calls.try_kernels(given, score_mod, mask_mod, "lse" if return_lse else "out")
-    if isinstance(results, str):
-        results = fallback.to_reference(given, score_mod, mask_mod, reason=results)
+    wanted: Wanted = "lse" if return_lse else "out"
+    results = fallback.on_kernels_or_reference(given, score_mod, mask_mod, wanted)
     return (by_token(results[0]), by_token(results[1])) if return_lse else by_token(results[0])

@@ -25,6 +25,11 @@ def weights_of(experts: Any) -> list[Tensor]:
     return [each.mT if experts.is_transposed else each for each in weights]
 
 
+def biases_of(experts: Any) -> list[Tensor | None]:
+    names = weight_names(experts)
+    return [getattr(experts, f"{name}_bias") if experts.has_bias else None for name in names]
+
+
 def has_split_gate(experts: Any) -> bool:
     return bool(experts.has_gate and experts.is_concatenated)
 
@@ -55,7 +60,7 @@ class ModelExperts(QuantizedExperts):
         from torchext.integrations.hugging_face.expert_layers import activation_options
 
         names, options = weight_names(experts), activation_options(experts)
-        biases = [getattr(experts, f"{n}_bias") if experts.has_bias else None for n in names]
+        biases = biases_of(experts)
         activation = activation_of(**options) if options else _OwnActivation(experts)
         super().__init__(Projection(first, biases[0]), Projection(down, biases[1]), activation)
         self.weight_names = names

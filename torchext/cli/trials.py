@@ -122,10 +122,8 @@ def _int_mm(shape: GemmShape, device: torch.device) -> Sides:
 
 
 def _grouped_mm(shape: GemmShape, device: torch.device) -> Sides:
-    x, w = (
-        _random(device, _GROUPS * shape.rows, shape.k),
-        _random(device, _GROUPS, shape.n, shape.k),
-    )
+    x = _random(device, _GROUPS * shape.rows, shape.k)
+    w = _random(device, _GROUPS, shape.n, shape.k)
     return Sides(torch_private.grouped_mm, _ops.ragged_matmul, (x, w.mT, _offsets(shape, device)))
 
 

@@ -80,10 +80,8 @@ def _run_trials(gpu: devices.Gpu, device: torch.device) -> tuple[tuning.Speedups
     for number, trial in enumerate(every, start=1):
         try:
             pytorch, ours = _microseconds(trial, device)
-            speedup, cells = (
-                pytorch / ours,
-                (f"{pytorch:.1f}", f"{ours:.1f}", f"{pytorch / ours:.2f}"),
-            )
+            speedup = pytorch / ours
+            cells = f"{pytorch:.1f}", f"{ours:.1f}", f"{speedup:.2f}"
         except _NotComparedError as error:
             speedup, cells = tuning.NOT_COMPARED, ("", "", str(error))
             faults += error.is_our_fault

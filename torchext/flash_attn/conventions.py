@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from torchext.attention import calls
 from torchext.attention.calls import Window
 from torchext.attention.traced import Mod
 
@@ -16,6 +18,13 @@ def window_of(window_size: Sequence[int | None]) -> Window:
         raise ValueError(f"window_size must be (left, right), but is {window_size!r}")
     left, right = (None if side is None or side < 0 else side for side in window_size)
     return left, right
+
+
+def mask_arguments(causal: bool, window_size: Sequence[int | None]) -> dict[str, Any]:
+    """Returns the op's, with the last query at the last key."""
+    window = window_of(window_size)
+    is_aligned = bool(causal) or window != (None, None)
+    return {"causal": bool(causal), "bottom_right": is_aligned, **calls.window_arguments(window)}
 
 
 def score_mod_of(

@@ -125,7 +125,11 @@ def flash_attn_with_kvcache(
         table = table * page_size + cache_leftpad[:, None] + count(page_size)
         lengths = lengths.clamp(max=page_size) - cache_leftpad
     out, lse = paged_attention(
-        *(q.flatten(0, 1), k_cache, v_cache, table, lengths),
+        q.flatten(0, 1),
+        k_cache,
+        v_cache,
+        page_table=table,
+        kv_lengths=lengths,
         cu_seqlens_q=None if q_len == 1 else count(batch + 1) * q_len,
         causal=causal,
         window=window,

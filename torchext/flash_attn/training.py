@@ -9,7 +9,13 @@ from torchext.attention import calls, fallback
 from torchext.attention.paged.api import paged_attention
 from torchext.attention.traced import Mod
 from torchext.attention.varlen import as_one_batch_entry, by_token
-from torchext.flash_attn.conventions import flash_lse, require_rank, score_mod_of, window_of
+from torchext.flash_attn.conventions import (
+    flash_lse,
+    mask_arguments,
+    require_rank,
+    score_mod_of,
+    window_of,
+)
 
 
 def _attend(
@@ -22,19 +28,13 @@ def _attend(
     window_size: Sequence[int],
     deterministic: bool,
 ) -> Sequence[Tensor]:
-    window = window_of(window_size)
     given = given | {
         "scale": None if softmax_scale is None else calls.number("softmax_scale", softmax_scale),
-        "causal": bool(causal),
-        "bottom_right": bool(causal) or window != (None, None),
         "deterministic": bool(deterministic),
-        **calls.window_arguments(window),
+        **mask_arguments(causal, window_size),
         **calls.dropout_arguments(dropout_p, given["q"].device),
     }
-    results = calls.try_kernels(given, score_mod, None, wanted="lse")
-    if isinstance(results, str):
-        return fallback.to_reference(given, score_mod, None, reason=results)
-    return results
+    return fallback.on_kernels_or_reference(given, score_mod, mask_mod=None, wanted="lse")
 
 
 def _returned(out: Tensor, lse: Tensor, return_attn_probs: bool) -> Any:
@@ -129,7 +129,12 @@ def flash_attn_varlen_func(
         if dropout_p:
             raise ValueError(f"with a block_table, dropout_p must be 0, but is {dropout_p}")
         out, lse = paged_attention(
-            *(q, k, v, block_table, cu_seqlens_k.diff(), cu_seqlens_q),
+            q,
+            k,
+            v,
+            page_table=block_table,
+            kv_lengths=cu_seqlens_k.diff(),
+            cu_seqlens_q=cu_seqlens_q,
             causal=causal,
             window=window_of(window_size),
             scale=softmax_scale,

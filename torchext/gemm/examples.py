@@ -19,12 +19,10 @@ from torchext.gemm.kernels.mx import MANY_TOKENS
 from torchext.quant.args import QuantizeArgs
 from torchext.quant.reference import e2m1_values, quantize
 from torchext.quant.standard import quantize_weight
-from torchext.runtime.kernel import Example
+from torchext.runtime.kernel import ROUNDED, TILES_PER_CTA, Example
 from torchext.runtime.sizes import ceil_div
 
-TILES_PER_CTA = 3  # the CTAs are persistent, and their pipelines run on from tile to tile
-ROUNDED = 2**-8  # the error of a bf16 result
-FAST = 2**-7  # and with that of an FP8 accumulator
+FAST = 2**-7  # the error of a bf16 result from an FP8 accumulator
 
 
 def integer_operands(dtype: torch.dtype, m: int, n: int, k: int) -> tuple[Tensor, Tensor]:

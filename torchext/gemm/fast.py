@@ -79,10 +79,8 @@ def add_for_mx_tokens(plan: Plan, problem: MxProblem) -> GroupFilter:
 
 def add_for_16_bit_tokens(plan: Plan, problem: MxProblem, gathered: Gathered | None) -> GroupFilter:
     """Quantises them in one pass, with no MX form in between."""
-    args, scales = (
-        problem.args,
-        RowwiseScales.add_to(plan, problem.experts, problem.rows, problem.columns),
-    )
+    args = problem.args
+    scales = RowwiseScales.add_to(plan, problem.experts, problem.rows, problem.columns)
     assert scales.flags
     tokens = add_rowwise_quantize(
         plan,

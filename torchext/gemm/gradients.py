@@ -54,6 +54,14 @@ def weight_gradient(
     return k_grouped_gemm(d_out.T, x, offs).mT
 
 
+def bias_gradient(d_out: Tensor, offs: Tensor, factors: Tensor | None = None) -> Tensor:
+    """Sums each group's rows in fp32, with a factor for each row if they are given."""
+    column = d_out.new_ones(len(d_out), 8)  # so wide for aligned columns
+    if factors is not None:
+        column = column * factors[:, None].to(column.dtype)
+    return _ops.ragged_outer(column[:, :1].T, d_out, offs, out_dtype=torch.float32)[:, 0]
+
+
 def _ragged_matmul_forward(
     args: RaggedMatmulArgs[Tensor], record: Callable[..., Sequence[Tensor]]
 ) -> Sequence[Tensor]:
@@ -89,8 +97,7 @@ def _ragged_matmul_backward(args: RaggedMatmulArgs[Tensor], given: Backward) -> 
     if "w" in given.wanted:
         gradients["w"] = weight_gradient(w, x, d_out, offs, _ops.ragged_outer)
     if "bias" in given.wanted:
-        ones = d_out.new_ones(len(d_out), 8)[:, :1].T  # with aligned columns
-        gradients["bias"] = _ops.ragged_outer(ones, d_out, offs, out_dtype=torch.float32)[:, 0]
+        gradients["bias"] = bias_gradient(d_out, offs)
     return gradients
 
 

@@ -39,6 +39,12 @@ def _unpacked(size: int, format: QuantFormat | None) -> int:
     return size * format.per_byte if format else size
 
 
+def check_swiglu(op: str, constants: Sequence[float]) -> None:
+    if len(constants) != 3 or not constants[1] > 0:
+        wanted = "[alpha, limit, up_offset], with a positive limit"
+        raise ValueError(f"ext::{op}: swiglu is {list(constants)}, but must be {wanted}")
+
+
 def _check_k(op: str, operands: dict[str, TensorMeta], k_sizes: tuple[int, int]) -> None:
     if k_sizes[0] != k_sizes[1]:
         (a_name, a), (b_name, b) = operands.items()
@@ -170,9 +176,7 @@ def ragged_matmul_results(args: RaggedMatmulArgs[TensorMeta]) -> list[TensorMeta
             shapes = f"{list(args.bias.shape)}, but must be {[experts, columns]}"
             raise ValueError(f"ext::{op}: bias has shape {shapes}: a row for each expert")
     if args.swiglu is not None:
-        if len(args.swiglu) != 3 or not args.swiglu[1] > 0:
-            wanted = "[alpha, limit, up_offset], with a positive limit"
-            raise ValueError(f"ext::{op}: swiglu is {list(args.swiglu)}, but must be {wanted}")
+        check_swiglu(op, args.swiglu)
         if columns % 2:
             raise ValueError(f"ext::{op}: w has N = {columns}, which swiglu needs to be even")
         columns //= 2

@@ -19,18 +19,12 @@ from torchext.quant.standard import (
     rows_in_turn,
 )
 from torchext.runtime import torch_private
+from torchext.runtime.autocast import working_dtype
 from torchext.runtime.checks import HALVES
+from torchext.runtime.tensor_meta import METADATA_QUERIES
 
 STATE_VERSION = 1
 _gemm = RAGGED_MATMUL.overload
-_METADATA = ("shape", "ndim", "dtype", "device", "layout", "requires_grad", "is_cuda", "is_meta")
-_QUERIES = (
-    Tensor.size,
-    Tensor.dim,
-    Tensor.numel,
-    Tensor.is_floating_point,
-    *(getattr(Tensor, name).__get__ for name in _METADATA),
-)
 _PRODUCTS = (F.linear, torch.matmul, Tensor.matmul, Tensor.__matmul__)
 
 
@@ -41,6 +35,9 @@ class WeightHolder(nn.Module):
     those that the GEMMs read.
     """
 
+    data_bytes: Tensor
+    gemm_scale: Tensor | None
+    row_scale_bits: Tensor | None
     quantize_activations: bool  # `ragged_matmul`'s quantize_x, which may be changed at any time
 
     def hold(self, weight: QuantizedWeight) -> None:
@@ -75,13 +72,11 @@ class WeightHolder(nn.Module):
         return QuantizedWeight(self.format, **views)
 
     def gemm_operands(self) -> GemmOperands:
-        data, scale, bits = (
-            getattr(self, n) for n in ("data_bytes", "gemm_scale", "row_scale_bits")
-        )
+        data, bits = self.data_bytes, self.row_scale_bits
         return GemmOperands(
             data=(data[None] if data.ndim == 2 else rows_in_turn(data)).view(self.gemm_dtype),
             format=self.gemm_format,
-            scale=scale,
+            scale=self.gemm_scale,
             row_scale=None if bits is None else bits.view(torch.float32),
         )
 
@@ -97,7 +92,9 @@ class WeightHolder(nn.Module):
             x = F.pad(x, (0, padding))
             data = F.pad(data.view(torch.uint8), (0, padding // self.per_byte)).view(data.dtype)
         return _gemm(
-            *(x, data.mT, offs),
+            x,
+            data.mT,
+            offs,
             w_scale=scale,
             bias=bias,
             swiglu=swiglu,
@@ -172,7 +169,7 @@ class _NotStored(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _PRODUCTS:
             args = [x.layer.dequantize(x.dtype) if isinstance(x, cls) else x for x in args]
-        elif func not in _QUERIES:
+        elif func not in METADATA_QUERIES:
             raise RuntimeError(
                 "a QuantizedLinear holds no floating-point weight: call its dequantize(), or leave "
                 "this layer out of quantising"
@@ -255,8 +252,8 @@ class QuantizedLinear(WeightHolder, nn.Linear):
 
     def forward(self, x: Tensor) -> Tensor:
         """Takes [..., K]. Other types than bf16 and fp16 meet a dequantised copy of the weight."""
-        if torch.is_autocast_enabled(x.device.type):
-            x = x.to(torch.get_autocast_dtype(x.device.type))
+        if (dtype := working_dtype(x.device, x.dtype)) != x.dtype:
+            x = x.to(dtype)
         if x.dtype not in HALVES:
             bias = None if self.bias is None else self.bias.to(x.dtype)
             return F.linear(x, self.dequantize(x.dtype), bias)

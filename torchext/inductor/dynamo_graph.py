@@ -68,6 +68,11 @@ def fixed(node: Any) -> Any:
     return guard_scalar(example(node))
 
 
+def fixed_float(node: Any) -> float | None:
+    """As `fixed`, for an argument such as a scale, which may be None."""
+    return None if node is None else float(fixed(node))
+
+
 def _spelling(node: fx.Node) -> str:
     target = node.target
     if node.op == "call_method":

@@ -61,10 +61,8 @@ def _swap(node: fx.Node, arguments: dict[str, Any]) -> None:
     with declining_what_ops_refuse():
         if offs is None and ranks == (2, 2):
             offs = replacement.one_group()
-            b, bias = (
-                call(aten.unsqueeze.default, b, 0),
-                bias and call(aten.reshape.default, bias, [1, -1]),
-            )
+            b = call(aten.unsqueeze.default, b, 0)
+            bias = bias and call(aten.reshape.default, bias, [1, -1])
             ranks = (2, 3)
         if ranks == (2, 3):
             swapped = call(RAGGED_MATMUL.overload, a, b, offs, *scales, bias, result.dtype, fast)

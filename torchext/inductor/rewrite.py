@@ -80,6 +80,11 @@ class Edits:
         self.writes = Writes(nodes)
         self.mode_changes = [self.writes.order[node] for node in nodes if changes_a_mode(node)]
         self.shared: dict[Hashable, list[tuple[Any, fx.Node]]] = {}
+        self._modules: set[Any] = {node.graph.owning_module for node in nodes}
+
+    def recompile(self) -> None:
+        for module in self._modules:
+            module.recompile()
 
 
 class Rewrite:

@@ -10,12 +10,11 @@ import torch
 from torch import Tensor
 from torch.nn.attention import register_flash_attention_impl
 
-from torchext.attention import calls
 from torchext.attention.args import AttentionArgs, BackwardArgs
 from torchext.attention.op import FLEX_ATTN, FLEX_ATTN_BACKWARD
 from torchext.attention.paged.api import paged_attention
 from torchext.attention.traced import with_mods
-from torchext.flash_attn.conventions import score_mod_of, window_of
+from torchext.flash_attn.conventions import mask_arguments, score_mod_of, window_of
 
 
 def _by_head(tensor: Tensor) -> Tensor:
@@ -37,14 +36,12 @@ def _given(
     scale: float | None,
     window_size: tuple[int | None, int | None],
 ) -> dict[str, Any]:
-    window, is_packed = window_of(window_size), tensors[0].ndim == 3
+    is_packed = tensors[0].ndim == 3
     return {
         **dict(zip("qkv", map(_by_head, tensors), strict=True)),
         **({"cu_seqlens_q": offsets[0], "cu_seqlens_k": offsets[1]} if is_packed else {}),
-        **calls.window_arguments(window),
+        **mask_arguments(is_causal, window_size),
         "scale": scale,
-        "causal": is_causal,
-        "bottom_right": is_causal or window != (None, None),
     }
 
 
@@ -83,14 +80,12 @@ def _forward(
             block_table = cum_seq_k[:-1, None] + torch.arange(max_k, device=q.device)
             k, v = k[:, None], v[:, None]
         out, lse = paged_attention(
-            *(
-                q,
-                k,
-                v,
-                block_table,
-                cum_seq_k.diff() if seqused_k is None else seqused_k,
-                cum_seq_q,
-            ),
+            q,
+            k,
+            v,
+            page_table=block_table,
+            kv_lengths=cum_seq_k.diff() if seqused_k is None else seqused_k,
+            cu_seqlens_q=cum_seq_q,
             causal=is_causal,
             window=window_of(window_size),
             scale=scale,

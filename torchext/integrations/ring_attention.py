@@ -177,6 +177,7 @@ class RingAttention:
     def _call(self, args: _Args, queries: _Run, keys: _Run, kv: Sequence[Tensor]) -> _Args:
         first_query, first_key = queries.positions.start, keys.positions.start
         left, right = first_key - first_query - self.lower, self.upper + first_query - first_key
+        own_bits = (first_query << 40 ^ first_key << 16) % 2**63  # so that parts drop differently
         return compose.shifted(args, {"q": first_query, "kv": first_key}).replace(
             q=queries.of(args.q),
             k=keys.of(kv[0]),
@@ -187,9 +188,7 @@ class RingAttention:
             window_right=right if right < len(keys.positions) - 1 else UNBOUNDED,
             sinks=None,
             kv_lengths=None if args.kv_lengths is None else args.kv_lengths - first_key,
-            seed=None
-            if args.seed is None
-            else args.seed ^ (first_query << 40 ^ first_key << 16) % 2**63,
+            seed=None if args.seed is None else args.seed ^ own_bits,
         )
 
     def _balanced_call(self) -> Any:

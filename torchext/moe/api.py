@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 
-import torch
 from torch import Tensor
 
 from torchext.gemm.api import mx_grouped_mm
@@ -20,6 +19,7 @@ from torchext.moe.routing import (
 )
 from torchext.moe.training import ExpertLayer, bias_of_rows
 from torchext.quant.formats import MXFP8
+from torchext.runtime.autocast import working_dtype
 from torchext.runtime.checks import HALVES, check_choice
 
 _gemm, _forward = RAGGED_MATMUL.overload, MOE_FORWARD.overload
@@ -103,10 +103,7 @@ def moe(
         if bias is not None and bias.shape != weights.shape[:2]:
             shapes = f"{list(bias.shape)}, but must be {list(weights.shape[:2])}"
             raise ValueError(f"moe: {name}_bias is {shapes}")
-    if torch.is_autocast_enabled(x.device.type):
-        x, gate_up, down = (
-            t.to(torch.get_autocast_dtype(x.device.type)) for t in (x, gate_up, down)
-        )
+    x, gate_up, down = (t.to(working_dtype(x.device, t.dtype)) for t in (x, gate_up, down))
     check_choice("moe", "x", x.dtype, HALVES)
     check_choice("moe", "gate_up, to go with x,", gate_up.dtype, [x.dtype])
     check_choice("moe", "down, to go with x,", down.dtype, [x.dtype])

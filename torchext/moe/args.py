@@ -10,6 +10,7 @@ import torch
 from torchext.gemm.grouped_args import (
     QuantizedGemmArgs,
     RaggedMatmulArgs,
+    check_swiglu,
     quantized_gemm_results,
     ragged_matmul_results,
     transposed,
@@ -181,11 +182,8 @@ class GatheredProductArgs(OpArgs[T]):
 
     def gather(self) -> GatherArgs[T]:
         tokens = transposed(self.a) if self._is_transposed else getattr(self, self.gathers)
-        return GatherArgs(
-            tokens,
-            self.choice_of,
-            self.choice_of.shape[0] // count if (count := tokens.shape[0]) else 0,
-        )
+        top_k = self.choice_of.shape[0] // tokens.shape[0] if tokens.shape[0] else 0
+        return GatherArgs(tokens, self.choice_of, top_k)
 
     def product(self, rows: T) -> QuantizedGemmArgs[T]:
         operand = {self.gathers: transposed(rows) if self._is_transposed else rows}
@@ -247,9 +245,7 @@ def activate_results(args: ActivateArgs[TensorMeta]) -> list[TensorMeta]:
     inputs = _check_rows(op, args, "inputs")
     check_choice(op, "function", args.function, FUNCTIONS)
     check_choice(op, "layout", args.layout, LAYOUTS)
-    if len(args.constants) != 3 or not args.constants[1] > 0:
-        wanted = "[alpha, limit, up_offset], with a positive limit"
-        raise ValueError(f"ext::{op}: swiglu is {list(args.constants)}, but must be {wanted}")
+    check_swiglu(op, args.constants)
     if args.layout != "ungated" and inputs.shape[1] % 2:
         raise ValueError(f"ext::{op}: a gate needs even columns, but there are {inputs.shape[1]}")
     return [contiguous((inputs.shape[0], args.width), inputs.dtype, inputs.device)]

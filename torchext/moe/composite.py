@@ -11,6 +11,7 @@ from torchext.moe.api import run_layer
 from torchext.moe.parallel import Operands
 from torchext.moe.routing import Activation
 from torchext.runtime.args import OpArgs, T, TensorArg
+from torchext.runtime.autocast import working_dtype
 from torchext.runtime.checks import HALVES
 from torchext.runtime.op import define_composite
 
@@ -34,9 +35,8 @@ class LayerArgs(OpArgs[T]):
 
 def _run(args: LayerArgs[Tensor]) -> Tensor:
     """Weights of more than 16 bits take autocast's type."""
-    dtype, device = args.gate_up.dtype, args.x.device.type
-    if dtype not in HALVES and torch.is_autocast_enabled(device):
-        dtype = torch.get_autocast_dtype(device)
+    dtype = args.gate_up.dtype
+    dtype = dtype if dtype in HALVES else working_dtype(args.x.device, dtype)
     operands = Operands(
         x=args.x.to(dtype),
         expert_ids=args.expert_ids,

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from torchext.gemm.op import RAGGED_MATMUL
+from torchext.moe.api import check_expert_shapes
 from torchext.moe.args import GPT_OSS, SILU
 from torchext.moe.op import MOE_FORWARD
 from torchext.moe.routing import Activation, Routes, check_routing, needs_gradient, through_experts
@@ -60,13 +61,8 @@ class MXExperts(nn.Module):
     ) -> None:
         super().__init__()
         per_byte = FORMATS[down.format].per_byte
-        experts, twice_inner, hidden = *gate_up.data.shape[:2], gate_up.data.shape[2] * per_byte
-        found = [*down.data.shape[:2], down.data.shape[2] * per_byte]
-        if twice_inner % 2 or found != [experts, hidden, twice_inner // 2]:
-            raise ValueError(
-                f"MXExperts: gate_up is {[experts, twice_inner, hidden]} and down is {found}, but "
-                "they must be [E, 2 * I, H] and [E, H, I]"
-            )
+        shapes = [(*each.data.shape[:2], each.data.shape[2] * per_byte) for each in (gate_up, down)]
+        check_expert_shapes("MXExperts", shapes[0], shapes[1], gated=True)
         self.gate_up, self.down, self.swiglu, self.fast = gate_up, down, list(swiglu), fast
 
     @classmethod
@@ -95,11 +91,7 @@ class MXExperts(nn.Module):
             fast: Whether activations are quantised too.
         """
         check_choice("MXExperts", "format", format, FORMATS)
-        if gate_up.dim() != 3 or down.dim() != 3 or gate_up.shape[1] % 2:
-            raise ValueError(
-                f"MXExperts: gate_up is {list(gate_up.shape)} and down is {list(down.shape)}, but "
-                "they must be [E, 2 * I, H] and [E, H, I]"
-            )
+        check_expert_shapes("MXExperts", gate_up.shape, down.shape, gated=True)
 
         def quantized(weights: Tensor) -> tuple[Tensor, Tensor]:
             data, scales = _quantize(weights, format)
@@ -159,7 +151,11 @@ class MXExperts(nn.Module):
         gate_up, down = self.gate_up, self.down
         if not needs_gradient(x, expert_weights, gate_up.bias, down.bias):
             return _forward(
-                *(x, expert_ids, expert_weights, gate_up.codes(), down.codes()),
+                x,
+                expert_ids,
+                expert_weights,
+                gate_up.codes(),
+                down.codes(),
                 *Activation("silu", "interleaved", self.swiglu),
                 gate_up_bias=gate_up.bias,
                 down_bias=down.bias,

@@ -64,10 +64,8 @@ class _Forward:
 
     def needs_steps(self) -> bool:
         """Whether it takes separate ops, which copy what they must and have every route."""
-        x, gemms = (
-            self.args.x,
-            (self._first(self.rows, self.inputs), self._second(self.inner, self.rows)),
-        )
+        x = self.args.x
+        gemms = self._first(self.rows, self.inputs), self._second(self.inner, self.rows)
         return (
             0 in (*self.inputs.shape, x.shape[1])
             or self.offs.shape[0] > MAX_SORTED_EXPERTS

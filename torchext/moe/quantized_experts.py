@@ -18,6 +18,7 @@ from torchext.moe.routing import (
 )
 from torchext.quant.formats import MXFP8
 from torchext.quant.standard import QuantizedWeight, quantize_weight, rows_in_turn, stack_weights
+from torchext.runtime.autocast import working_dtype
 from torchext.runtime.checks import HALVES, check_choice
 
 _forward = MOE_FORWARD.overload
@@ -132,7 +133,12 @@ class QuantizedExperts(nn.Module):
             return through_experts(x, expert_ids, expert_weights, self.num_experts, self._compute)
         gate_up, down = self.gate_up.gemm_operands(), self.down.gemm_operands()
         return _forward(
-            *(x, expert_ids, expert_weights, gate_up.data, down.data, *function),
+            x,
+            expert_ids,
+            expert_weights,
+            gate_up.data,
+            down.data,
+            *function,
             gate_up_bias=self.gate_up.bias_in_turn(),
             gate_up_format=gate_up.format,
             gate_up_scale=gate_up.scale,
@@ -154,8 +160,7 @@ class QuantizedExperts(nn.Module):
             expert_weights: [T, top_k], of a floating-point type.
         """
         check_routing("QuantizedExperts", x, expert_ids, expert_weights)
-        device = x.device.type
-        tokens = x.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else x
+        tokens = x.to(working_dtype(x.device, x.dtype))
         check_choice("QuantizedExperts", "x", tokens.dtype, HALVES)
         return self._run(tokens, expert_ids, expert_weights).to(x.dtype)
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from torchext.gemm.gradients import has_x_first, weight_gradient
+from torchext.gemm.gradients import bias_gradient, has_x_first, weight_gradient
 from torchext.gemm.op import MX_QUANTIZED_PRODUCT, RAGGED_MATMUL, RAGGED_OUTER
 from torchext.moe import op
 from torchext.moe.routing import Activation, Routes
@@ -62,14 +62,6 @@ class Gemms(NamedTuple):
         gemm = functools.partial(self._quantized, gathers=gathers) if self.fast else _k_grouped
         return weight_gradient(w, rows, other, self.routes.offs, gemm)
 
-    def bias_gradient(self, d_results: Tensor, factors: Tensor | None = None) -> Tensor:
-        column = d_results.new_ones(len(d_results), 8)  # so wide for aligned columns
-        if factors is not None:
-            column = column * factors[:, None].to(column.dtype)
-        return _k_grouped(column[:, :1].T, d_results, self.routes.offs, out_dtype=torch.float32)[
-            :, 0
-        ]
-
 
 def bias_of_rows(bias: Tensor, offs: Tensor, rows: int) -> Tensor:
     """The rows that have no expert get zeros."""
@@ -99,7 +91,12 @@ class ExpertLayer(torch.autograd.Function):
             out = _combine(results, gemms.routes.row_of, expert_weights)
         else:
             out, pre_activation, *routes = _forward(
-                *(x, expert_ids, expert_weights, gate_up, down, *activation),
+                x,
+                expert_ids,
+                expert_weights,
+                gate_up,
+                down,
+                *activation,
                 gate_up_bias=gate_up_bias,
                 down_bias=down_bias,
                 keeps_inputs=True,
@@ -126,7 +123,7 @@ class ExpertLayer(torch.autograd.Function):
         if ctx.fast and down_bias is not None:
             d_rows = routes.gather(d_out)
         if wants_biases[1]:
-            d_down_bias = gemms.bias_gradient(d_rows, routes.for_each_row(weights))
+            d_down_bias = bias_gradient(d_rows, routes.offs, routes.for_each_row(weights))
         if wants_weights and down_bias is not None:
             column = down_bias.to(x.dtype)[..., None]
             dots = _m_grouped(d_rows, column, routes.offs, out_dtype=torch.float32)[:, 0]
@@ -138,6 +135,6 @@ class ExpertLayer(torch.autograd.Function):
             rows = x if ctx.fast else routes.gather(x)
             d_gate_up = gemms.weight_gradient(gate_up.mT, rows, d_pre_activation).mT
         if wants_biases[0]:
-            d_gate_up_bias = gemms.bias_gradient(d_pre_activation)
+            d_gate_up_bias = bias_gradient(d_pre_activation, routes.offs)
         d_router = d_weights.to(weights.dtype) if wants_weights else None
         return d_x, d_gate_up, d_down, d_router, d_gate_up_bias, d_down_bias, None, None, None

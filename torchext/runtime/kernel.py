@@ -46,6 +46,9 @@ class Example(NamedTuple):
     tolerance: float = 0  # for each row, in proportion to its norm; zero asks for equal bits
 
 
+TILES_PER_CTA = 3  # of an example, since a persistent CTA's pipelines run on from tile to tile
+ROUNDED = 2**-8  # the error of a bf16 result
+
 KERNELS: list[type["Kernel"]] = []
 
 

@@ -6,6 +6,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+_PROPERTIES = ["shape", "ndim", "dtype", "device", "layout", "is_cuda", "is_meta"]
+_PROPERTIES += ["requires_grad", "grad_fn"]
+# What `__torch_function__` is asked that needs none of a tensor's values.
+METADATA_QUERIES = (
+    *(getattr(Tensor, name).__get__ for name in _PROPERTIES),
+    Tensor.size,
+    Tensor.dim,
+    Tensor.numel,
+    Tensor.is_floating_point,
+)
+
 
 class TensorMeta(NamedTuple):
     """A tensor's metadata and, in a plan, where a call's launches find its address."""

@@ -13,7 +13,7 @@ from torchext.attention.backward_passes import ALL_SEPARATE, Division, Pass
 from torchext.attention.kernels.tile_table import QUERY_PADDING, SPARE_SEQUENCES
 from torchext.attention.mods import functor
 from torchext.attention.mods.functor import Functor
-from torchext.attention.problem import Problem, TileShape, slice_width
+from torchext.attention.problem import Problem, TileShape, row_bytes, slice_width
 from torchext.runtime.kernel import Config, Grid, Kernel
 from torchext.runtime.params import I64, Struct
 from torchext.runtime.plan import Plan
@@ -56,9 +56,8 @@ class BackwardProblem(Problem):
         self._gradient_slots = tuple((slot, first + i) for i, slot in enumerate(args.learned))
         self.tables += self.table_gradients
         self.padded_queries = self.batch * self.heads * self.padded_q_len
-        readable = (
-            self.padded_queries + _MOST_QUERIES
-        )  # not every width of step divides the padding
+        # Not every width of step divides the padding.
+        readable = self.padded_queries + _MOST_QUERIES
         self.stats = plan.workspace((readable, 2), torch.float32)
         self.row_maxima = plan.workspace((readable + _CONTROL_WORDS,), torch.float32)
         self.control = self.row_maxima._replace(offset=4 * readable)
@@ -159,6 +158,10 @@ class BackwardProblem(Problem):
             "log2_scale": self.log2_scale,
             "mod_args": self.mod_args(),
         }
+
+    def resident_row_bytes(self, gradients: Pass) -> int:
+        """Returns the shared memory for each row of a pass's tile. dV alone needs no V."""
+        return row_bytes(self.qk_dim) + gradients.has_qk_gradient * row_bytes(self.v_dim)
 
     def accumulator_registers(self, gradients: Pass, columns: int) -> int:
         """Counts a thread's registers for one fragment of the gradients, of S and of dP."""

@@ -49,7 +49,7 @@ def _shared_bytes(
     problem: BackwardProblem, gradients: Pass, columns: int, buffers: _Buffers
 ) -> int:
     qk_row, v_row = row_bytes(problem.qk_dim), row_bytes(problem.v_dim)
-    resident_row = qk_row + v_row if gradients.has_qk_gradient else qk_row
+    resident_row = problem.resident_row_bytes(gradients)
     staged = _STEP_SLOTS * sum(mod.column_bytes for mod in problem.mods(gradients))
     per_column = buffers.qk_columns * (qk_row + 8) + buffers.v_columns * v_row + staged
     size = buffers.rows * _ROWS * resident_row + columns * per_column + _BARRIER_BYTES

@@ -72,7 +72,7 @@ class BackwardSm80(BackwardKernel):
         for shape in _shapes(problem, gradients, score.active):
             rows, columns, stages, fragments, warps_per_row = shape
             threads, width = 2 * rows * warps_per_row * slices // fragments, fragments * columns
-            per_row = qk_row + v_row if gradients.has_qk_gradient else qk_row
+            per_row = problem.resident_row_bytes(gradients)
             registers = fragments * problem.accumulator_registers(gradients, columns)
             fits = registers // warps_per_row <= accumulator_budget(score) or width == 32
             if gradients.fuses_dq:

@@ -34,9 +34,8 @@ class _Stages(NamedTuple):
 
 
 _DEPTHS = [_Stages(rows, qk_columns=n, v_columns=n) for rows in (2, 1) for n in (3, 2)]
-_SHALLOWEST = _Stages(
-    rows=1, qk_columns=2, v_columns=1
-)  # not for dV, which holds v to a step's end
+# Not for dV, which holds v to a step's end.
+_SHALLOWEST = _Stages(rows=1, qk_columns=2, v_columns=1)
 
 
 class BackwardSm90(BackwardKernel):
@@ -52,7 +51,7 @@ class BackwardSm90(BackwardKernel):
         score, mask = problem.mods(gradients)
         has_dropout = problem.args.dropout_p > 0
         qk_row, v_row = row_bytes(problem.qk_dim), row_bytes(problem.v_dim)
-        resident_row = qk_row + v_row if gradients.has_qk_gradient else qk_row
+        resident_row = problem.resident_row_bytes(gradients)
         staged = _STEP_SLOTS * (score.column_bytes + mask.column_bytes)
         widths = (64, 32) if score.active or has_dropout else (128, 64, 32)
         if gradients.dk and gradients.dv and not gradients.dq and problem.is_plain:

@@ -79,8 +79,7 @@ class Decode(ForwardKernel):
             if self.shared_bytes <= problem.gpu.shared_bytes:
                 break
         # The heads of a tile have to share one block list.
-        has_lists_by_head = any(each.shape[1] > 1 for pair in problem.lists for each in pair)
-        self.packed_heads = 1 if has_lists_by_head else problem.gqa_group
+        self.packed_heads = 1 if problem.has_lists_by_head else problem.gqa_group
         self.tiles_per_pack = ceil_div(self.packed_heads * problem.q_len, _TILE_ROWS)
         self.tiles = problem.batch * problem.heads // self.packed_heads * self.tiles_per_pack
         self.combine = SplitKvCombine(problem, self._count_splits())

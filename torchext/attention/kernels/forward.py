@@ -76,7 +76,7 @@ def choose_tile_heads(problem: ForwardProblem, rows: int) -> int:
     """Packs heads that share keys, unless they would differ in their blocks or staged columns."""
     score, _ = problem.forward_mods(streams=True)
     if (
-        any(each.shape[1] > 1 for pair in problem.lists for each in pair)
+        problem.has_lists_by_head
         or (problem.mask and problem.mask.reads("head"))
         or (problem.score and problem.score.reads("head") and score.column_bytes)
     ):

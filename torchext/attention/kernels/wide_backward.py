@@ -36,7 +36,7 @@ class WideBackward(BackwardKernel):
     @staticmethod
     def fit(problem: BackwardProblem, gradients: Pass, least_columns: int) -> Tiling | None:
         qk_row, v_row = row_bytes(problem.qk_dim), row_bytes(problem.v_dim)
-        resident_row = qk_row + v_row if gradients.has_qk_gradient else qk_row
+        resident_row = problem.resident_row_bytes(gradients)
         score, mask = problem.mods(gradients)
         budget = accumulator_budget(score) - _FEWER_REGISTERS
         for columns in (64, 32):

@@ -80,6 +80,10 @@ class Arguments:
         self.captures.append(tensor)
         return slot
 
+    def lists(self) -> tuple[Any, ...]:
+        """Returns an op's captures, ints and floats."""
+        return self.captures or None, self.ints or None, self.floats or None
+
     def compute(self, function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
         """Runs a tensor operation for the tracer. A graph rewrite records it instead."""
         return function(*args, **kwargs)

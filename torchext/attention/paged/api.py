@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torchext.attention import calls
 from torchext.attention.calls import Window
-from torchext.attention.traced import Mod, check_mod
+from torchext.attention.traced import Mod, check_mods
 
 
 def _scale(name: str, scale: Tensor | float | None, like: Tensor) -> Any:
@@ -76,13 +76,8 @@ def paged_attention(
     )
     # Only what is given is examined, since a decoding step's time may be that of the host.
     if causal is not True:
-        if isinstance(causal, Tensor) or causal not in (False, True):
-            raise ValueError(f"causal must be a bool, but is {causal!r}")
-        given["causal"] = bool(causal)
-    if score_mod is not None:
-        check_mod("score_mod", score_mod)
-    if mask_mod is not None:
-        check_mod("mask_mod", mask_mod)
+        given["causal"] = calls.flag("causal", causal)
+    check_mods(score_mod, mask_mod)
     if scale is not None:
         given["scale"] = calls.number("scale", scale)
     if batch_invariant:

@@ -7,8 +7,9 @@ from typing import Annotated, Any
 import torch
 
 from torchext.attention import checks
-from torchext.attention.args import FP8, UNBOUNDED, AttentionArgs
+from torchext.attention.args import FP8, UNBOUNDED, AttentionArgs, accumulator_dtype
 from torchext.runtime.args import AT_RUN_TIME, OpArgs, SymInt, T, TensorArg
+from torchext.runtime.checks import check_devices
 from torchext.runtime.tensor_meta import TensorMeta, contiguous
 
 _INDEX_TYPES = (torch.int32, torch.int64)
@@ -86,12 +87,7 @@ def as_packed(args: PagedArgs[TensorMeta]) -> AttentionArgs[TensorMeta]:
 class _Checker:
     def __init__(self, op: str, args: OpArgs[TensorMeta]) -> None:
         self.op, self.tensors = op, args.tensors()
-        (first_name, first), *others = self.tensors.items()
-        for name, tensor in others:
-            if tensor.device != first.device:
-                raise self.error(
-                    f"{name} is on {tensor.device}, but {first_name} is on {first.device}"
-                )
+        check_devices(op, self.tensors)
 
     def error(self, reason: str, kind: type[Exception] = ValueError) -> Exception:
         return kind(f"ext::{self.op}: {reason}")
@@ -147,7 +143,7 @@ def paged_results(args: PagedArgs[TensorMeta]) -> list[TensorMeta]:
     check.scale("k_scale", k)
     check.scale("v_scale", v)
     checks.check_mods_and_options(as_packed(args).replace(k_scale=None, v_scale=None))
-    dtype = torch.float64 if q.dtype == torch.float64 else torch.float32
+    dtype = accumulator_dtype(q.dtype)
     lse = contiguous((heads, tokens), dtype, q.device).view((tokens, heads), (1, tokens))
     return [contiguous((tokens, heads, v.shape[3]), q.dtype, q.device), lse]
 

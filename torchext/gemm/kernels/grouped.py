@@ -252,10 +252,8 @@ class GroupedGemm(Kernel):
         plain = self._plain_map(operand, box_rows)
         if name == "a" or not self.problem.epilogue.split_gate:
             return plain
-        (k_size, rows, matrices, _), (row_stride, matrix_stride, _) = (
-            plain.sizes,
-            plain.byte_strides,
-        )
+        k_size, rows, matrices, _ = plain.sizes
+        row_stride, matrix_stride, _ = plain.byte_strides
         return replace(
             plain,
             sizes=(k_size, 2, rows // 2, matrices),

@@ -78,10 +78,8 @@ class GroupedGemmSm90(GroupedGemm):
         if box == 64 or not (self.a_is_transposed if name == "a" else self.b_is_transposed):
             return self.tensor_map(name, operand, box_rows=box)
         plain = self.tensor_map(name, operand, box_rows=64)
-        (columns, rows, matrices, _), (row_stride, matrix_stride, _) = (
-            plain.sizes,
-            plain.byte_strides,
-        )
+        columns, rows, matrices, _ = plain.sizes
+        row_stride, matrix_stride, _ = plain.byte_strides
         return replace(
             plain,
             sizes=(64, rows, columns // 64, matrices),

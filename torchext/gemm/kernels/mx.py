@@ -94,10 +94,8 @@ def pipeline_stages(
     gpu: Gpu, stage_bytes: int, ctas_per_sm: int, other_bytes: int = 0
 ) -> tuple[int, int]:
     """Returns the stages that fit, and all the shared memory."""
-    room, other_bytes = (
-        gpu.shared_bytes_for_each(ctas_per_sm) // 1024 * 1024,
-        other_bytes + _BARRIER_BYTES,
-    )
+    room = gpu.shared_bytes_for_each(ctas_per_sm) // 1024 * 1024
+    other_bytes += _BARRIER_BYTES
     stages = min((room - other_bytes) // stage_bytes, 8)
     return stages, round_up(stages * stage_bytes + other_bytes, 1024)
 
@@ -115,14 +113,8 @@ class MxGemm(Kernel):
 
     def __post_init__(self) -> None:
         self.tokens = self.tokens.batched()
-        element_bytes, (part_stride, token_stride, _) = (
-            self.tokens.dtype.itemsize,
-            self.tokens.strides,
-        )
-        self.part_bytes, self.token_bytes = (
-            part_stride * element_bytes,
-            token_stride * element_bytes,
-        )
+        element_bytes = self.tokens.dtype.itemsize
+        self.part_bytes, self.token_bytes, _ = (element_bytes * n for n in self.tokens.strides)
         self.schedule = Schedule(
             op="ragged_matmul",
             offs=self.problem.args.offs,

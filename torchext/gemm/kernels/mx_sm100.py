@@ -12,7 +12,7 @@ from torchext.quant.formats import QuantFormat
 from torchext.quant.swizzle import TILE_BYTES, TILE_ROWS
 from torchext.runtime.checks import check_sizes
 from torchext.runtime.device import BLACKWELL, Gpu
-from torchext.runtime.kernel import Config, Example, Grid, Kernel
+from torchext.runtime.kernel import ROUNDED, Config, Example, Grid, Kernel
 from torchext.runtime.params import PADDED_NIBBLES, Pointer, Struct, TensorMap
 from torchext.runtime.sizes import ceil_div, maximum, minimum, round_up
 from torchext.runtime.tensor_meta import TensorMeta
@@ -177,4 +177,4 @@ class MxGemmSm100(Kernel):
         for format in ("fp8_block", "fp8_row", "nvfp4"):
             yield examples.scaled_weights_example(format, sms, quantize_x=True)
         yield examples.mx_wgrad_example()
-        yield examples.training_example(is_k_grouped=True)._replace(tolerance=examples.ROUNDED)
+        yield examples.training_example(is_k_grouped=True)._replace(tolerance=ROUNDED)

@@ -188,10 +188,8 @@ class MxGemmSm90(MxGemm):
 
     def params(self) -> Struct:
         weights, config = self.problem.weights, self.tile.config
-        (experts, columns, row_bytes), (expert_stride, row_stride, _) = (
-            weights.shape,
-            weights.strides,
-        )
+        experts, columns, row_bytes = weights.shape
+        expert_stride, row_stride, _ = weights.strides
         stage_bytes = 128 * int(config["kChunks"]) // self.problem.weight_format.per_byte
         return {
             "weights": TensorMap(

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 import torch
 
-from torchext.gemm.examples import ROUNDED, training_example
+from torchext.gemm.examples import training_example
 from torchext.quant.formats import MXFP8
 from torchext.quant.groups import groups_params
 from torchext.quant.swizzle import TILE_BYTES, TILE_ROWS
 from torchext.runtime.checks import check_sizes
 from torchext.runtime.device import BLACKWELL, Gpu
-from torchext.runtime.kernel import CPP_TYPES, Config, Example, Grid, Kernel
+from torchext.runtime.kernel import CPP_TYPES, ROUNDED, Config, Example, Grid, Kernel
 from torchext.runtime.params import I64, Struct
 from torchext.runtime.plan import Plan
 from torchext.runtime.sizes import ceil_div, maximum, minimum

@@ -93,12 +93,8 @@ class QuantizeColumnwise(_RowwiseKernel):
     struct = "mx::QuantizeColumnwise"
 
     def __post_init__(self) -> None:
-        self.warps = (
-            16
-            if self.source.shape[1]
-            <= _SHORT_COLUMN * (self.offs.shape[0] if self.data.ndim == 2 else 1)
-            else 32
-        )
+        groups = self.offs.shape[0] if self.data.ndim == 2 else 1
+        self.warps = 16 if self.source.shape[1] <= _SHORT_COLUMN * groups else 32
 
     def config(self) -> Config:
         return super().config() | {"kWarps": self.warps}

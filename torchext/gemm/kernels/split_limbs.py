@@ -41,9 +41,8 @@ class _Split:
         self.operand, self.limbs = operand, operand.dtype.itemsize
         (*outer, k_size), strides = operand.shape, operand.broadcast_strides
         own = [size if stride else 1 for size, stride in zip(outer, strides, strict=False)]
-        self.source = coalesced({"source": operand.view([*own, k_size], strides)})[
-            "source"
-        ].batched()
+        merged = coalesced({"source": operand.view([*own, k_size], strides)})
+        self.source = merged["source"].batched()
         *self.batch, rows, _ = self.source.shape
         self.vectors = maximum(1, ceil_div(k_size, 16))
         self.limb = contiguous([*own, 16 * self.vectors], torch.uint8, operand.device)

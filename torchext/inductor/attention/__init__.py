@@ -1,7 +1,5 @@
 """Swaps attention in Dynamo's graph, where it is still a few nodes, for `ext::flex_attn`."""
 
-from typing import Any
-
 from torch import fx
 
 from torchext.inductor.attention import fused, packed, sharded, spellings, written
@@ -64,7 +62,6 @@ def swap_attention(module: fx.GraphModule, settings: Settings) -> list[Swap]:
     sites = {site.node: site for site in found}
     edits = Edits(list(sites))
     edits.writes.follow_in_place_results()
-    owners: set[Any] = {node.graph.owning_module for node in sites}
     swaps = []
     for node in sites:
         span = None if torch_private.is_erased(node) else find_span(node)
@@ -74,6 +71,5 @@ def swap_attention(module: fx.GraphModule, settings: Settings) -> list[Swap]:
         with reporting_failure(node, settings), rewrite.undone_unless_it_works():
             swaps.append(_swap(rewrite, span, settings))
             report_swap(node, swaps[-1])
-    for owner in owners:
-        owner.recompile()
+    edits.recompile()
     return swaps

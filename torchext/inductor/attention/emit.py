@@ -1,8 +1,9 @@
 """Puts `ext::flex_attn` in the place of a node."""
 
+import contextlib
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from torchext.inductor.dynamo_graph import (
     argument,
     example,
     fixed,
+    fixed_float,
     hint,
     hinted,
     is_same,
@@ -36,6 +38,18 @@ def require_kernel(gpu: Gpu | None, dtype: torch.dtype, qk_dim: Any, v_dim: Any)
         raise Declined(f"its result is {dtype}, and ours would be torch.bfloat16")
     if gpu and (reason := limits.limitation(gpu, dtype, qk_dim, v_dim)):
         raise Declined(reason, "use bf16, fp16 or autocast" if dtype.itemsize > 2 else "")
+
+
+def qkv_nodes(node: fx.Node) -> list[fx.Node]:
+    return [argument(node, at, name) for at, name in enumerate(("query", "key", "value"))]
+
+
+@contextlib.contextmanager
+def _declining_unsupported_mods() -> Iterator[None]:
+    try:
+        yield
+    except UnsupportedModError as error:
+        raise Declined(str(error), "keep to the operations in docs/mods.md") from None
 
 
 def _compile_ahead(args: AttentionArgs[Tensor], trains: bool) -> None:
@@ -61,10 +75,8 @@ def attend(
     """Adds the op to the graph. Returns out, all its results, and the swap."""
     dtype = rewrite.result.dtype  # differs under autocast, which custom ops do not follow
     cast = {n: rewrite.method("to", given[n], dtype) for n in "qkv" if given[n].dtype != dtype}
-    try:
+    with _declining_unsupported_mods():
         args = with_mods({**given, **cast}, score_mod, mask_mod, read=GraphArguments(rewrite))
-    except UnsupportedModError as error:
-        raise Declined(str(error), "keep to the operations in docs/mods.md") from None
     with declining_what_ops_refuse():
         check_forward(args.described())
     learns = rewrite.result.requires_grad and any(t.requires_grad for t in args.captures or ())
@@ -82,10 +94,8 @@ def attend(
 
 def split_scores(rewrite: Rewrite, tensors: Sequence[Tensor], scores: masks.Scores) -> masks.Masked:
     q, k, _ = tensors
-    try:
+    with _declining_unsupported_mods():
         return masks.masked(rewrite, scores, (*q.shape[:3], k.shape[2]))
-    except UnsupportedModError as error:
-        raise Declined(str(error), "keep to the operations in docs/mods.md") from None
 
 
 def attend_to_scores(
@@ -112,10 +122,9 @@ def attend_to_scores(
 def sdpa_options(rewrite: Rewrite) -> dict[str, Any]:
     """Returns the op's arguments for the scale, causality and dropout of an SDPA node."""
     node = rewrite.node
-    scale = argument(node, 6, "scale")
     dropout_p = float(fixed(argument(node, 4, "dropout_p", default=0.0)))
     return {
-        "scale": None if scale is None else float(fixed(scale)),
+        "scale": fixed_float(argument(node, 6, "scale")),
         "causal": bool(fixed(argument(node, 5, "is_causal", default=False))),
         "dropout_p": dropout_p,
         "seed": rewrite.call(dropout.new_seed, rewrite.result.device) if dropout_p else None,

@@ -20,7 +20,7 @@ from torchext.inductor.attention.elements import Elements
 from torchext.inductor.attention.operands import Operand, as_heads, without_copies
 from torchext.inductor.attention.terms import BATCH, HEAD, KV, SCORE, Q, make
 from torchext.inductor.decisions import Declined, Swap, require_a_win, require_gpu
-from torchext.inductor.dynamo_graph import argument, example, fixed, is_same
+from torchext.inductor.dynamo_graph import argument, example, fixed, fixed_float, is_same
 from torchext.inductor.rewrite import Rewrite
 from torchext.inductor.settings import Settings
 from torchext.runtime import torch_private
@@ -93,7 +93,7 @@ def _swap_sdpa(
     if gpu and (is_plain or not masked.skips_blocks):
         kind: workloads.AttentionNode = "SDPA" if is_plain else "SDPA with a bias"
         require_a_win(gpu, settings, _workload(kind, tensors[0], tensors[2], trains))
-    scale = None if (given := argument(node, 6, "scale")) is None else float(fixed(given))
+    scale = fixed_float(argument(node, 6, "scale"))
     dropout_p = float(fixed(argument(node, 4, "dropout_p", default=0.0)))
     out, swap = emit.attend_to_scores(rewrite, tensors, scale, masked, dropout_p)
     for _ in range(4 - rewrite.result.ndim):
@@ -114,7 +114,7 @@ def _swap_flash(
     require_a_win(gpu, settings, _workload("SDPA", q, v, trains))
     is_causal = bool(fixed(argument(node, 4, "is_causal", default=False)))
     dropout_p = float(fixed(argument(node, 3, "dropout_p", default=0.0)))
-    scale = None if (given := node.kwargs.get("scale")) is None else float(fixed(given))
+    scale = fixed_float(node.kwargs.get("scale"))
     masked = masks.Masked(SCORE, terms.TRUE, is_causal, is_causal, blocks={}, needs_nan=False)
     out, swap = emit.attend_to_scores(rewrite, tensors, scale, masked, dropout_p)
     emit.replace_first_result(rewrite, out)
@@ -171,7 +171,7 @@ def _swap_flex(rewrite: Rewrite) -> Swap:
 
 def swap(rewrite: Rewrite, settings: Settings) -> Swap:
     node = rewrite.node
-    nodes = [argument(node, at, name) for at, name in enumerate(("query", "key", "value"))]
+    nodes = emit.qkv_nodes(node)
     gpu = require_gpu(rewrite.result.device, settings)
     emit.require_kernel(gpu, rewrite.result.dtype, *(example(nodes[at]).shape[-1] for at in (0, 2)))
     if is_flash(node):

@@ -161,10 +161,8 @@ def _part(rewrite: Rewrite, scores: Scores, shape: tuple[Any, ...]) -> _Parted:
         chain, conditions = Chain(filling.without(outright, chain.term), shape), narrowed
 
     fills = chain.fills()
-    rest, narrowed = (
-        filling.without(fills, chain.term),
-        [*conditions, *filling.conditions_of(fills)],
-    )
+    rest = filling.without(fills, chain.term)
+    narrowed = [*conditions, *filling.conditions_of(fills)]
     other_bias = chain.bias_of(rest)
     negligible = min(chain.bounds.of(other_bias).low, 0) + mask_ops.HUGE
     is_proved = all(fill.ceiling < negligible or fill.ceiling == -math.inf for fill in fills)

@@ -11,7 +11,7 @@ from torch import Tensor, fx
 from torchext.attention.args import UNBOUNDED
 from torchext.inductor.attention import emit
 from torchext.inductor.decisions import Declined, Swap, require_a_win, require_gpu
-from torchext.inductor.dynamo_graph import argument, example, fixed
+from torchext.inductor.dynamo_graph import argument, example, fixed, fixed_float
 from torchext.inductor.rewrite import Rewrite
 from torchext.inductor.settings import Settings
 from torchext.runtime import torch_private
@@ -51,10 +51,9 @@ def swap_varlen_attn(rewrite: Rewrite, settings: Settings) -> Swap:
             raise Declined(f"it has a {name}", "call torchext.paged_attention")
     q, k, v, of_queries, of_keys = (rewrite.value(each) for each in node.args[:5])  # type: ignore[arg-type]
     _require_kernel(rewrite, q, v, settings)
-    scale = argument(node, 8, "scale")
     left, right = map(fixed, argument(node, 9, "window_size") or (UNBOUNDED, UNBOUNDED))
     given = _as_one_batch_entry(rewrite, (q, k, v)) | {
-        "scale": None if scale is None else float(fixed(scale)),
+        "scale": fixed_float(argument(node, 8, "scale")),
         "causal": bool(fixed(argument(node, 7, "is_causal", default=False))),
         "window_left": max(left, UNBOUNDED),
         "window_right": max(right, UNBOUNDED),
@@ -88,8 +87,7 @@ def _jagged_like(query: Tensor, values: Tensor) -> Tensor:
 
 def swap_jagged_sdpa(rewrite: Rewrite, settings: Settings) -> Swap:
     node = rewrite.node
-    names = enumerate(("query", "key", "value"))
-    q, k, v = tensors = [rewrite.value(argument(node, at, name)) for at, name in names]
+    q, k, v = tensors = [rewrite.value(each) for each in emit.qkv_nodes(node)]
     for each in tensors:
         if each.ndim != 4 or not torch_private.is_jagged_size(each.shape[2]):
             raise Declined("a jagged tensor is not [batch, heads, ragged length, dim]")

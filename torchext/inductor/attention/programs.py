@@ -24,9 +24,6 @@ class GraphArguments(Arguments):
         super().__init__(rewrite.result.device)
         self.compute = rewrite.call  # type: ignore[method-assign]
 
-    def lists(self) -> tuple[Any, ...]:
-        return self.captures or None, self.ints or None, self.floats or None
-
 
 def _table(rewrite: Rewrite, load: Term) -> tuple[Tensor, list[Term]]:
     """Captures a table. One with a value for each score gets contiguous keys, for speed."""

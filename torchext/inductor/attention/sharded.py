@@ -20,8 +20,7 @@ def has_sharded_result(node: fx.Node) -> bool:
 
 def swap_sdpa(rewrite: Rewrite, settings: Settings) -> Swap:
     node, result = rewrite.node, rewrite.result
-    names = enumerate(("query", "key", "value"))
-    q, k, v = tensors = [rewrite.value(argument(node, at, name)) for at, name in names]
+    q, k, v = tensors = [rewrite.value(each) for each in emit.qkv_nodes(node)]
     if argument(node, 3, "attn_mask") is not None:
         raise Declined(
             "SDPA of DTensors has a mask", "call torchext.flex_attention with a mask_mod"

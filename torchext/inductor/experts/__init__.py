@@ -128,6 +128,4 @@ def swap_expert_layers(module: fx.GraphModule, settings: Settings) -> None:
         if _would_swap_its_gemms(first, settings):
             with reporting_failure(second, settings), _leaving_the_gemms():
                 report_swap(second, _swap(first, second, sites, edits))
-    owners: set[Any] = {node.graph.owning_module for node in sites}
-    for owner in owners:
-        owner.recompile()
+    edits.recompile()

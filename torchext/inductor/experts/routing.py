@@ -153,10 +153,8 @@ class Routing:
 
     def _has_a_bin_for_each_id(self, histc: fx.Node) -> bool:
         """The last bin takes `max` too, and equal limits stand for those of the data."""
-        least, most = (
-            number(argument(histc, 2, "min", default=0)),
-            number(argument(histc, 3, "max")),
-        )
+        least = number(argument(histc, 2, "min", default=0))
+        most = number(argument(histc, 3, "max"))
         last = number(self.experts) - 1
         return least == 0 and (most == last > 0 or (most == last + 1 and self._are_ids_in_range()))
 

@@ -17,6 +17,7 @@ from torchext.integrations.hugging_face.lazy_mask import LazyMask
 from torchext.integrations.hugging_face.mask_patterns import Pattern
 from torchext.integrations.hugging_face.packing import Documents, find_documents
 from torchext.runtime import device as devices
+from torchext.runtime.autocast import working_dtype
 from torchext.runtime.dynamo_marks import assume_constant_result
 
 
@@ -33,8 +34,7 @@ def has_kernel(device: torch.device, dtype: torch.dtype, qk_dim: int, v_dim: int
 
 
 def _working_dtype(query: Tensor) -> torch.dtype:
-    is_cast = torch.is_autocast_enabled(query.device.type) and query.dtype != torch.float64
-    return torch.get_autocast_dtype(query.device.type) if is_cast else query.dtype
+    return query.dtype if query.dtype == torch.float64 else working_dtype(query.device, query.dtype)
 
 
 def _checked(table: Tensor, scores: tuple[int, ...]) -> Tensor:

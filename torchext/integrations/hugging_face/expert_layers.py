@@ -8,10 +8,12 @@ from torch import Tensor
 from transformers import activations
 from transformers.integrations import finegrained_fp8, moe
 
+from torchext.checkpoints.experts import biases_of, weights_of
 from torchext.gemm.op import RAGGED_MATMUL
 from torchext.moe.api import moe as run_layer
 from torchext.moe.routing import Routes, through_experts
 from torchext.runtime import device as devices
+from torchext.runtime.autocast import working_dtype
 from torchext.runtime.checks import HALVES
 from torchext.runtime.dynamo_marks import assume_constant_result
 
@@ -56,19 +58,12 @@ def activation_options(experts: Any) -> dict[str, Any] | None:
 
 
 def experts(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    device, dtype = hidden_states.device.type, self.down_proj.dtype
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else dtype
+    dtype = working_dtype(hidden_states.device, self.down_proj.dtype)
     if reason := _limitation(hidden_states.device, dtype):
         _warn(reason)
         return moe.grouped_mm_experts_forward(self, hidden_states, top_k_index, top_k_weights)
-    x, names = (
-        hidden_states.to(dtype),
-        ("gate_up_proj" if self.has_gate else "up_proj", "down_proj"),
-    )
-    first, down = (getattr(self, name).to(dtype) for name in names)
-    if self.is_transposed:
-        first, down = first.mT, down.mT
-    first_bias, down_bias = (getattr(self, f"{n}_bias") if self.has_bias else None for n in names)
+    x, first, down = (each.to(dtype) for each in (hidden_states, *weights_of(self)))
+    first_bias, down_bias = biases_of(self)
     has_norm, options = getattr(self, "has_post_expert_norm", False), activation_options(self)
     if options is not None and not has_norm:
         options |= {"gate_up_bias": first_bias, "down_bias": down_bias}

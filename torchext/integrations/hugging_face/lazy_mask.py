@@ -11,19 +11,12 @@ from transformers import masking_utils
 from torchext.attention.traced import Mod
 from torchext.integrations.hugging_face.mask_patterns import Pattern, pattern_of
 from torchext.runtime import torch_private
+from torchext.runtime.tensor_meta import METADATA_QUERIES
 from torchext.runtime.torch_private import CompileContext, tree_map_only
 
 _NO_SKIPS = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
 _SHAPE = itemgetter("batch_size", "q_length", "kv_length")
 _PLAIN_KINDS: dict[Any, Any] = {(None, None): "full", (None, 0): "causal"}  # by window
-_PROPERTIES = ("shape", "ndim", "dtype", "device", "layout", "requires_grad", "is_cuda", "grad_fn")
-_NEEDS_NO_VALUES = (
-    *(getattr(Tensor, name).__get__ for name in _PROPERTIES),
-    Tensor.size,
-    Tensor.dim,
-    Tensor.numel,
-    Tensor.is_floating_point,
-)
 
 
 def _eager_mask(given: dict[str, Any]) -> Tensor:
@@ -121,7 +114,7 @@ class LazyMask(Tensor):
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func in _NEEDS_NO_VALUES or _is_compiler_looking():
+        if func in METADATA_QUERIES or _is_compiler_looking():
             with torch_private.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
         # `generate`, checkpointing and device maps apply these to all that they hand on.

@@ -15,7 +15,7 @@ from torchext.moe.kernels.rows import (
     vector_rows,
     vector_size,
 )
-from torchext.runtime.kernel import CPP_TYPES, Config, Example, Grid, Kernel
+from torchext.runtime.kernel import CPP_TYPES, ROUNDED, Config, Example, Grid, Kernel
 from torchext.runtime.params import Struct
 from torchext.runtime.tensor_meta import TensorMeta
 
@@ -62,7 +62,7 @@ class Activate(Kernel):
     @staticmethod
     def examples(sms: int) -> Iterator[Example]:
         args = ActivateArgs(torch.randn(9, 144).bfloat16(), "silu", "split", SILU)
-        yield Example("SwiGLU", "moe_activate", args, tolerance=2**-8)
+        yield Example("SwiGLU", "moe_activate", args, tolerance=ROUNDED)
 
 
 @dataclass
@@ -108,4 +108,4 @@ class ActivateBackward(Kernel):
             weights=torch.rand(9, 3),
             choice_of=torch.randperm(27).int(),
         )
-        yield Example("gpt-oss", "moe_activate_backward", args, tolerance=2**-8)
+        yield Example("gpt-oss", "moe_activate_backward", args, tolerance=ROUNDED)

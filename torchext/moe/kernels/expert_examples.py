@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from torchext.gemm.examples import ROUNDED, ragged_example, sizes_for_pairs
+from torchext.gemm.examples import ragged_example, sizes_for_pairs
 from torchext.gemm.grouped_args import RaggedMatmulArgs
 from torchext.moe.args import GPT_OSS, SILU, ActivatedMatmulBackwardArgs, ForwardArgs
 from torchext.quant.standard import quantize_weight
-from torchext.runtime.kernel import Example
+from torchext.runtime.kernel import ROUNDED, Example
 
 _TWO_ROUNDINGS = 3 * ROUNDED  # the references round the sums, before the activation doubles that
 _TWICE_IN_FP8 = 0.1  # the reference keeps its activations in 16 bits

@@ -20,7 +20,7 @@ from torchext.moe.kernels.rows import (
 )
 from torchext.quant.groups import EVERY_GROUP, GroupFilter, groups_params
 from torchext.runtime.device import Gpu
-from torchext.runtime.kernel import CPP_TYPES, Config, Example, Grid, Kernel
+from torchext.runtime.kernel import CPP_TYPES, ROUNDED, Config, Example, Grid, Kernel
 from torchext.runtime.params import Struct
 from torchext.runtime.plan import Plan
 from torchext.runtime.sizes import ceil_div, minimum
@@ -208,4 +208,4 @@ class CombineRows(Kernel):
     def examples(sms: int) -> Iterator[Example]:
         row_of = torch.randperm(27).int().view(9, 3) - 1
         args = CombineArgs(torch.randn(27, 72).bfloat16(), row_of, torch.rand(9, 3))
-        yield Example("9 tokens", "moe_combine", args, tolerance=2**-8)
+        yield Example("9 tokens", "moe_combine", args, tolerance=ROUNDED)

@@ -9,7 +9,7 @@ import torch
 from torchext.quant.formats import SCALED_FORMATS
 from torchext.quant.scaled import ScaledWeightArgs
 from torchext.quant.standard import quantize_weight
-from torchext.runtime.kernel import CPP_TYPES, Config, Example, Grid, Kernel
+from torchext.runtime.kernel import CPP_TYPES, ROUNDED, Config, Example, Grid, Kernel
 from torchext.runtime.params import I64, Struct
 from torchext.runtime.sizes import ceil_div
 from torchext.runtime.tensor_meta import TensorMeta
@@ -61,4 +61,4 @@ class DequantizeWeights(Kernel):
         for name in ("int4", "nvfp4", "fp8_block", "fp8_row", "int8"):
             operands = quantize_weight(torch.randn(2, 1, 150, 160), name).for_gemms()
             args = ScaledWeightArgs(*operands, dtype=torch.bfloat16)
-            yield Example(name, "dequantize_weights", args, tolerance=2**-8)
+            yield Example(name, "dequantize_weights", args, tolerance=ROUNDED)
