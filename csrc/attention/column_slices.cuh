@@ -7,13 +7,13 @@ namespace ext {
 
 template <int First, int Dim>
 struct ColumnRange {
-  static constexpr int kFirst = First, kDim = Dim, kColumns = (Dim + 15) / 16 * 16;
+  static constexpr int kFirst = First, kDim = Dim, kColumns = round_up(Dim, 16);
 };
 
 // The first slice is the wider, and has whole swizzle atoms.
 template <int Dim, int Slices>
 struct ColumnSlices {
-  static constexpr int kHalf = (Dim + 127) / 128 * 64;
+  static constexpr int kHalf = ceil_div(Dim, 128) * 64;
   static constexpr int kWidth = Slices == 1 || Dim < kHalf ? Dim : kHalf;
 
   using First = ColumnRange<0, kWidth>;

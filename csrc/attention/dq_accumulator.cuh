@@ -4,8 +4,12 @@
 #include "attention/column_slices.cuh"
 #include "attention/epilogue.cuh"
 #include "attention/score_gradients.cuh"
+#include "common/predicated.cuh"
 
 namespace ext {
+
+template <class Config>
+constexpr int kDqAccDimOf = round_up(Config::kQkDim, 64);
 
 // Each 16 queries are stored as a warp holds them, so that its additions are contiguous:
 // [Dim / 8][lane][4 floats], or [Dim / 2][lane] without vector atomics. `query` counts through

@@ -3,6 +3,7 @@
 
 #include "attention/block_iterator.cuh"
 #include "common/fragment.cuh"
+#include "common/predicated.cuh"
 
 namespace ext {
 

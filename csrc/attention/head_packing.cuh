@@ -8,6 +8,12 @@
 
 namespace ext {
 
+// Whether the tile's head number `place` exists, or its warps are spare.
+EXT_DEVICE bool has_packed_head(const AttentionSizes& sizes, QueryTile tile, u32 place) {
+  const u32 group = sizes.heads_per_kv_head;
+  return tile.head % group + place < group;
+}
+
 // Gives each tile its first head.
 template <class Tiles, int Heads>
 struct HeadPackScheduler {
@@ -21,7 +27,7 @@ struct HeadPackScheduler {
   EXT_DEVICE LocatedTile<Config> locate(u32 index, const AttentionSizes& sizes,
                                         const Extras<Config>& extras) const {
     auto located = tiles.template locate<Rows, ByKeys>(index, sizes, extras);
-    const u32 group = sizes.heads_per_kv_head, packs = (group + Heads - 1) / Heads;
+    const u32 group = sizes.heads_per_kv_head, packs = ceil_div(group, Heads);
     const u32 pack = located.tile.head;
     located.tile.head = pack / packs * group + pack % packs * Heads;
     return located;

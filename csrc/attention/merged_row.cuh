@@ -9,7 +9,7 @@ namespace ext {
 template <class Config>
 class MergedRow {
  public:
-  static constexpr int kVectors = (Config::kVDim + 3) / 4, kRounds = (kVectors + 31) / 32;
+  static constexpr int kVectors = ceil_div(Config::kVDim, 4), kRounds = ceil_div(kVectors, 32);
   static constexpr int kColumns = 4 * kVectors;  // in the workspace
 
   struct Part {

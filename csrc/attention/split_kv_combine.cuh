@@ -67,7 +67,7 @@ struct SplitResults {
 template <class Config>
 struct SplitKvCombine {
   using Params = SplitResults<Config>;
-  static constexpr int kWarps = 8, kSlices = (Config::kVDim + 31) / 32;
+  static constexpr int kWarps = 8, kSlices = ceil_div(Config::kVDim, 32);
 
   static EXT_DEVICE void run(const Params& p) {
     __shared__ CombinedColumn by_warp[kWarps][32];

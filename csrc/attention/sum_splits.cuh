@@ -16,7 +16,7 @@ struct SumSplits {
 
   template <int Dim>
   static EXT_DEVICE void sum_row(const float* source, u32 splits, u16* target) {
-    constexpr int kEach = (Dim + 31) / 32;
+    constexpr int kEach = ceil_div(Dim, 32);
     const int lane = threadIdx.x % 32;
     float sums[kEach] = {};
 #pragma unroll 4

@@ -6,6 +6,7 @@
 
 #include "attention/mod_math.cuh"
 #include "common/fragment.cuh"
+#include "common/predicated.cuh"
 #include "common/reduce.cuh"
 
 namespace ext {

@@ -1,7 +1,7 @@
 // Ragged groups of rows, given by their end rows on the device.
 #pragma once
 
-#include "common/ptx.cuh"
+#include "common/scan.cuh"
 
 namespace ext {
 
@@ -44,8 +44,6 @@ struct Group {
   // A multiple of 128, with room for the group before the next one's.
   EXT_DEVICE int padded_start() const { return (start / 128 + index) * 128; }
 };
-
-EXT_DEVICE constexpr u32 ceil_div(u32 a, u32 b) { return (a + b - 1) / b; }
 
 struct OneUnit {
   EXT_DEVICE u32 operator()(int, int) const { return 1; }
@@ -104,12 +102,7 @@ class GroupCursor {
     const int end_before = __shfl_up_sync(kAllLanes, end_, 1);
     start_ = lane ? end_before : last_end;
     const u32 own = index <= groups_.count ? units_(index, end_ - start_) : 0;
-    u32 sum = own;
-#pragma unroll
-    for (int step = 1; step < 32; step *= 2) {
-      const u32 before = __shfl_up_sync(kAllLanes, sum, step);
-      sum += lane >= step ? before : 0;
-    }
+    const u32 sum = warp_inclusive_scan(own, [](u32 a, u32 b) { return a + b; });
     end_unit_ = last_unit + sum, first_unit_ = end_unit_ - own;
   }
 

@@ -38,4 +38,37 @@ EXT_DEVICE void load_pair_if(bool condition, const u64* source, u64& low, u64& h
                : "r"(u32(condition)), "l"(source));
 }
 
+EXT_DEVICE void load_shared_if(bool condition, u32 (&words)[4], u32 address) {
+  asm volatile(EXT_GUARDED(5, "ld.shared.v4.b32 {%0, %1, %2, %3}, [%4]")
+               : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])
+               : "r"(address), "r"(u32(condition)));
+}
+
+// Left to itself, the compiler may also split such a store into four.
+EXT_DEVICE void store_16_bytes_if(bool condition, void* target, const u32 (&words)[4]) {
+  asm volatile(EXT_GUARDED(0, "st.global.v4.b32 [%1], {%2, %3, %4, %5}")
+               :
+               : "r"(u32(condition)), "l"(target), "r"(words[0]), "r"(words[1]), "r"(words[2]),
+                 "r"(words[3]));
+}
+
+EXT_DEVICE void store_8_bytes_if(bool condition, float* target, float2 values) {
+  asm volatile(EXT_GUARDED(0, "st.global.v2.f32 [%1], {%2, %3}")
+               :
+               : "r"(u32(condition)), "l"(target), "f"(values.x), "f"(values.y));
+}
+
+EXT_DEVICE void add_to_global_if(bool condition, float* target, float value) {
+  asm volatile(EXT_GUARDED(0, "red.global.add.f32 [%1], %2")
+               :
+               : "r"(u32(condition)), "l"(target), "f"(value));
+}
+
+// Only with kHasVectorAtomics.
+EXT_DEVICE void add_to_global_if(bool condition, float* target, float2 values) {
+  asm volatile(EXT_GUARDED(0, "red.global.add.v2.f32 [%1], {%2, %3}")
+               :
+               : "r"(u32(condition)), "l"(target), "f"(values.x), "f"(values.y));
+}
+
 }  // namespace ext

@@ -34,6 +34,9 @@ constexpr u32 kAllLanes = 0xffffffffu;
 constexpr float kLog2E = 1.4426950408889634f;
 constexpr float kLn2 = 0.6931471805599453f;
 
+EXT_DEVICE constexpr u32 ceil_div(u32 a, u32 b) { return (a + b - 1) / b; }
+EXT_DEVICE constexpr u32 round_up(u32 a, u32 multiple) { return ceil_div(a, multiple) * multiple; }
+
 EXT_DEVICE float infinity() { return __int_as_float(0x7f800000); }
 EXT_DEVICE float not_a_number() { return __int_as_float(0x7fffffff); }
 
@@ -123,6 +126,12 @@ struct e4m3 {
     return four;
   }
 };
+
+// Value i of 16-bit values that lie in words.
+template <class Element>
+EXT_DEVICE float half_at(const u32* words, int i) {
+  return Element{u16(words[i / 2] >> i % 2 * 16)};
+}
 
 template <class Element>
 EXT_DEVICE Unsigned<sizeof(Element)> rounded_bits(float value) {
@@ -291,12 +300,6 @@ EXT_DEVICE void load_shared(u32 (&words)[4], u32 address) {
                : "r"(address));
 }
 
-EXT_DEVICE void load_shared_if(bool condition, u32 (&words)[4], u32 address) {
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %5, 0; @p ld.shared.v4.b32 {%0, %1, %2, %3}, [%4]; }"
-               : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])
-               : "r"(address), "r"(u32(condition)));
-}
-
 EXT_DEVICE u32 load_shared_byte(u32 address) {
   u32 byte;
   asm volatile("ld.shared.u8 %0, [%1];" : "=r"(byte) : "r"(address));
@@ -319,35 +322,8 @@ EXT_DEVICE void prefetch_to_l2(const void* source) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(source));
 }
 
-// Left to itself, the compiler branches around such a store, or splits it into four.
-EXT_DEVICE void store_16_bytes_if(bool condition, void* target, const u32 (&words)[4]) {
-  asm volatile(
-      "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5}; }" ::"r"(
-          u32(condition)),
-      "l"(target), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]));
-}
-
-EXT_DEVICE void store_8_bytes_if(bool condition, float* target, float2 values) {
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v2.f32 [%1], {%2, %3}; }" ::"r"(
-                   u32(condition)),
-               "l"(target), "f"(values.x), "f"(values.y));
-}
-
-EXT_DEVICE void add_to_global_if(bool condition, float* target, float value) {
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p red.global.add.f32 [%1], %2; }" ::"r"(
-                   u32(condition)),
-               "l"(target), "f"(value));
-}
-
 // Hopper adds up to four floats in one instruction.
 constexpr bool kHasVectorAtomics = __CUDA_ARCH__ >= 900;
-
-EXT_DEVICE void add_to_global_if(bool condition, float* target, float2 values) {
-  asm volatile(
-      "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p red.global.add.v2.f32 [%1], {%2, %3}; }" ::"r"(
-          u32(condition)),
-      "l"(target), "f"(values.x), "f"(values.y));
-}
 
 EXT_DEVICE void add_to_global(float4* target, float4 values) {
   asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(target), "f"(values.x),

@@ -59,7 +59,7 @@ struct GroupedProblem {
                      min(down + acc.first_row() + 8 * r, tile.rows - 1));
       };
       acc.scale_rows({of_row(0), of_row(1)});
-      const u32 first = tile.group.index * ceil_div(columns, 128) * 128 + tile.column + across;
+      const u32 first = tile.group.index * round_up(columns, 128) + tile.column + across;
       const auto* pairs = reinterpret_cast<const float2*>(column_factors + first);
       acc.for_each([&](float& sum, int, int i) {
         const float2 pair = __ldg(pairs + i / 2 * 4);

@@ -32,7 +32,7 @@ struct GemmProblem {
 
   // Among the rows of all experts' scales.
   EXT_DEVICE u32 padded_row(const GroupedTile& tile, int row) const {
-    return tile.group.index * ceil_div(columns, 128) * 128 + row;
+    return tile.group.index * round_up(columns, 128) + row;
   }
 
   EXT_DEVICE const u8* scales_of(const GroupedTile& tile, int row, int chunk) const {

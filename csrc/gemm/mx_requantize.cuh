@@ -77,7 +77,7 @@ struct Requantize {
       params.flags[row.group].exceeds_range = 1;
     if (lane == 0) params.token_factors[row.index] = scale_value(max_exponent);
 
-    const int padded_blocks = ceil_div(blocks, 4) * 4;
+    const int padded_blocks = round_up(blocks, 4);
     u8* requantized = params.requantized + i64(row.index) * padded_blocks * 32 + 16 * lane;
 #pragma unroll 1
     for (int start = 0; start < blocks; start += 16 * kVectors) {
@@ -103,7 +103,7 @@ struct Requantize {
 
   // A thread takes a row, such that the 128 of a tile read it in order.
   static EXT_DEVICE void scan_weights(const Params& params) {
-    const u32 height = ceil_div(params.columns, 128) * 128, blocks = params.tokens.blocks;
+    const u32 height = round_up(params.columns, 128), blocks = params.tokens.blocks;
     const u32 thread = blockIdx.x * kThreads + threadIdx.x;
     const u32 padded = thread / 128 * 128 + thread % 4 * 32 + thread % 128 / 4;
     const u32 expert = padded / height, row = padded % height;

@@ -46,7 +46,7 @@ struct alignas(1024) WeightTile {
 // Whole tiles of the 128 x 4 swizzle.
 template <int Rows, int Chunks>
 struct alignas(128) ScaleTiles {
-  static constexpr int kDown = (Rows + 127) / 128;
+  static constexpr int kDown = ceil_div(Rows, 128);
 
   u8 bytes[kDown][Chunks * 512];
 };

@@ -141,7 +141,7 @@ struct QuantizeColumnwise {
                                         : Group{int(index), 0, params.matrix_rows};
     const int lane = threadIdx.x % 32, column = strip * 64 + lane % 8 * 8;
     const int down = lane / 8 * 8, rows = column < params.columns ? group.size() : 0;
-    const int padded_rows = ceil_div(group.size(), 128) * 128;
+    const int padded_rows = round_up(group.size(), 128);
     const Element* x = params.x + index * params.matrix_stride + column +
                        (Config::kGathers ? 0 : (group.start + down) * params.row_stride);
     Shared& shared = dynamic_shared<Shared>();
@@ -199,7 +199,7 @@ struct QuantizeColumnwise {
         float values[8];
 #pragma unroll
         for (int row = 0; row < 8; ++row)
-          values[row] = Element{u16(held[row].words[i / 2] >> i % 2 * 16)} * inverses[i];
+          values[row] = half_at<Element>(held[row].words, i) * inverses[i];
         store_if(column < params.columns,
                  reinterpret_cast<u64*>(data + i * params.data_stride + first),
                  E4M3::encode(values));

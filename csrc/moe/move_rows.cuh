@@ -19,7 +19,7 @@ struct VectorPlace {
   int vector;
 
   EXT_DEVICE explicit VectorPlace(u32 vectors_per_row) {
-    const u32 ctas_per_row = (vectors_per_row + kRowThreads - 1) / kRowThreads;
+    const u32 ctas_per_row = ceil_div(vectors_per_row, kRowThreads);
     row = blockIdx.x / ctas_per_row, vector = blockIdx.x % ctas_per_row * kRowThreads + threadIdx.x;
   }
 };

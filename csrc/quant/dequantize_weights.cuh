@@ -31,7 +31,7 @@ struct DequantizeWeights {
     float factor = Format::kRowFactor * (p.row_scale ? p.row_scale[flat_row] : 1.f);
     typename Format::Block block;
     if constexpr (Format::kScaleWords > 0) {
-      const u32 padded_row = expert * ((p.rows + 127) / 128 * 128) + row;
+      const u32 padded_row = expert * round_up(p.rows, 128) + row;
       const i64 at = swizzled(padded_row, column * Format::kScaleWords / 4 * 4, p.scale_tiles);
       block.start(*reinterpret_cast<const u32*>(p.scales + at), column);
     }

@@ -37,7 +37,7 @@ struct QuantizeRows {
       if constexpr (kPerVector == 4) {
         return __uint_as_float(words[i]);
       } else {
-        return Element{u16(words[i / 2] >> i % 2 * 16)};
+        return half_at<Element>(words, i);
       }
     }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/fragment.cuh"
+#include "common/predicated.cuh"
 #include "quant/mx_rows.cuh"
 #include "quant/mx_token_order.cuh"
 
@@ -40,7 +41,7 @@ struct Dequantize {
 #pragma unroll
       for (int i = 0; i < kVectors; ++i)
         scales[i] = rows.scale(params.scales, row, first / 4 + 8 * i);
-      const int width = Config::kReorders ? ceil_div(vectors, 16) * 16 : vectors;
+      const int width = Config::kReorders ? round_up(vectors, 16) : vectors;
       Element* out = params.out + 8 * (i64(index) * width + place);
 #pragma unroll
       for (int i = 0; i < kVectors; ++i) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/groups.cuh"
+#include "common/predicated.cuh"
 #include "quant/mx_formats.cuh"
 
 namespace ext::mx {
@@ -33,7 +34,7 @@ struct Row {
 template <int Kind>
 class Rows {
   struct PaddedRows {
-    EXT_DEVICE u32 operator()(int, int size) const { return ceil_div(size, 128) * 128; }
+    EXT_DEVICE u32 operator()(int, int size) const { return round_up(size, 128); }
   };
 
  public:
@@ -44,7 +45,7 @@ class Rows {
     if (Kind == kPlain) return {index, u32(index), 0, true};
     if (Kind == kStacked) {
       const u32 rows = problem_.matrix_rows;
-      return {index, index / rows * ceil_div(rows, 128) * 128 + index % rows, 0, true};
+      return {index, index / rows * round_up(rows, 128) + index % rows, 0, true};
     }
     const Group group = cursor_.with_row(index);
     return {index, group.first_unit + (index - group.start), group.index, is_real(group)};
@@ -53,7 +54,7 @@ class Rows {
   EXT_DEVICE Row with_padded(u32 padded) {
     if (Kind == kPlain) return {int(padded), padded, 0, true, problem_.groups.rows - int(padded)};
     if (Kind == kStacked) {
-      const u32 rows = problem_.matrix_rows, height = ceil_div(rows, 128) * 128;
+      const u32 rows = problem_.matrix_rows, height = round_up(rows, 128);
       const int down = padded % height;
       return {int(padded / height * rows + down), padded, 0, true, int(rows) - down};
     }
@@ -113,7 +114,7 @@ struct alignas(16) EightOf {
       if constexpr (sizeof(Element) == 4) {
         values[i] = __uint_as_float(words[i]);
       } else {
-        values[i] = Element{u16(words[i / 2] >> i % 2 * 16)};
+        values[i] = half_at<Element>(words, i);
       }
     }
   }

@@ -1,7 +1,6 @@
 // Copies 16-bit tokens into the order of mx_token_order.cuh, and pads their rows to whole chunks.
 #pragma once
 
-#include "common/groups.cuh"
 #include "common/predicated.cuh"
 #include "quant/mx_token_order.cuh"
 #include "quant/scaled_formats.cuh"
@@ -19,7 +18,7 @@ struct ReorderTokens {
   };
 
   static EXT_DEVICE void run(const Params& params) {
-    const u32 width = ceil_div(params.vectors, 16) * 16;
+    const u32 width = round_up(params.vectors, 16);
     const u32 index = blockIdx.x * blockDim.x + threadIdx.x;
     const u32 row = index / width, source = vector_to_reorder(index % width);
     uint4 values = {};

@@ -79,8 +79,8 @@ struct AttentionForward {
   static constexpr int kKStages = Config::kKStages, kVStages = Config::kVStages;
   static constexpr Kind kKind = sizeof(Element) == 2 ? kF16 : kF8;
   // Tiles count in 16-bit units. An MMA takes whole swizzled rows of V, which zeros fill up.
-  static constexpr int kQkUnits = (Config::kQkDim * sizeof(Element) + 31) / 32 * 16;
-  static constexpr int kVUnits = (Config::kVDim * sizeof(Element) + 127) / 128 * 64;
+  static constexpr int kQkUnits = ceil_div(Config::kQkDim * sizeof(Element), 32) * 16;
+  static constexpr int kVUnits = ceil_div(Config::kVDim * sizeof(Element), 128) * 64;
   static constexpr int kKeysPerMma = 32 / sizeof(Element);
   static constexpr u32 kAccColumn = 2 * kKeys, kAccColumns = 2 * kVUnits / sizeof(Element);
   static_assert(kAccColumn + kHalves * kAccColumns <= 512, "the accumulators do not fit TMEM");

@@ -3,6 +3,7 @@
 // moe/activation.cuh does, but from sums that are not rounded first.
 #pragma once
 
+#include "common/predicated.cuh"
 #include "moe/activation.cuh"
 #include "sm100/grouped_gemm.cuh"
 

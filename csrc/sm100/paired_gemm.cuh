@@ -80,7 +80,7 @@ struct PairTile : GroupedTile {
     right = Config::kKGrouped ? of_columns : of_rows;
   }
 
-  EXT_DEVICE int mma_n() const { return ceil_div(right.count, kRightStep) * kRightStep; }
+  EXT_DEVICE int mma_n() const { return round_up(right.count, kRightStep); }
   EXT_DEVICE Lines own_left() const { return left.share(128); }
   EXT_DEVICE Lines own_right() const { return right.share(mma_n() / 2); }
 

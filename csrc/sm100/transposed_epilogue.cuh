@@ -2,6 +2,7 @@
 // neighbouring columns, so each store fills whole sectors with no pass through shared memory.
 #pragma once
 
+#include "common/predicated.cuh"
 #include "gemm/grouped_epilogue.cuh"
 
 namespace ext::sm100 {

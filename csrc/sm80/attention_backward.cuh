@@ -32,7 +32,7 @@ struct AttentionBackward {
   static constexpr int kThreads = 2 * kRows / kFragments * kHalves * kSlices;
   static constexpr bool kKvStationary = Config::kKvStationary, kQkGradient = Config::kQkGradient;
   static constexpr bool kVGradient = Config::kVGradient, kFusedDq = Config::kFusedDq;
-  static constexpr int kDqAccDim = (Config::kQkDim + 63) / 64 * 64;
+  static constexpr int kDqAccDim = kDqAccDimOf<Config>;
   static constexpr int kOwnDims = kDqAccDim * kColumns / kThreads;
   static_assert(!kFusedDq || (kOwnDims & (kOwnDims - 1)) == 0, "see Tile::at");
   static_assert(!kPaired || (kFusedDq && kVGradient && Config::kQkDim == Config::kVDim),

@@ -4,6 +4,7 @@
 // nothing.
 #pragma once
 
+#include "common/predicated.cuh"
 #include "gemm/scaled_weights.cuh"
 #include "quant/mx_token_order.cuh"
 #include "sm80/ptx.cuh"

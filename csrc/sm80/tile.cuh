@@ -10,8 +10,8 @@ namespace ext::sm80 {
 // 64 columns, in which the 16-byte vector p of row r is at vector p ^ (r % 8).
 template <int Rows, int Dim>
 struct alignas(128) Tile {
-  static constexpr int kColumns = (Dim + 15) / 16 * 16;
-  static constexpr int kAtoms = (Dim + 63) / 64;
+  static constexpr int kColumns = round_up(Dim, 16);
+  static constexpr int kAtoms = ceil_div(Dim, 64);
   static constexpr u32 kAtomBytes = Rows * 128;
 
   u8 bytes[kAtoms * kAtomBytes];

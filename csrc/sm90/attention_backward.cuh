@@ -38,7 +38,7 @@ struct AttentionBackward {
   static_assert(!kFusedDq || (kQkGradient && kColumns % 64 == 0), "dS^T is an operand of 64 rows");
 
   // The consumers divide dQ by queries if there are enough, and otherwise by dims.
-  static constexpr int kDqAccDim = (kQkDim + 63) / 64 * 64;
+  static constexpr int kDqAccDim = kDqAccDimOf<Config>;
   static constexpr int kOwnDims = kColumns == 128 ? kDqAccDim : kDqAccDim / 2;
 
   using QkRows = typename Producer::QkRows;

@@ -22,8 +22,8 @@ namespace ext::sm90 {
 template <class Config>
 struct BackwardProducer {
   static constexpr int kRows = 128, kColumns = Config::kColumns, kSteps = 4;
-  static constexpr int kQkDim = (Config::kQkDim + 15) / 16 * 16;
-  static constexpr int kVDim = (Config::kVDim + 15) / 16 * 16;
+  static constexpr int kQkDim = round_up(Config::kQkDim, 16);
+  static constexpr int kVDim = round_up(Config::kVDim, 16);
   static constexpr bool kKvStationary = Config::kKvStationary, kQkGradient = Config::kQkGradient;
   static constexpr bool kFusedDq = Config::kFusedDq;
   static_assert(kKvStationary || !(Config::kVGradient || kFusedDq),

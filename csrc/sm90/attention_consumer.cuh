@@ -4,6 +4,7 @@
 
 #include "attention/apply_mods.cuh"
 #include "attention/epilogue.cuh"
+#include "attention/head_packing.cuh"
 #include "attention/softmax.cuh"
 #include "sm90/pipeline.cuh"
 #include "sm90/tile.cuh"
@@ -57,9 +58,8 @@ class ForwardConsumer {
   static EXT_DEVICE u32 own_row() { return 16 * (thread_index() / 32 - 4); }
 
   EXT_DEVICE bool has_head(QueryTile tile) const {
-    if (!Config::kSpareWarps) return true;
-    const u32 group = params_.sizes.heads_per_kv_head;
-    return tile.head % group + own_row() / Kernel::kHeadRows < group;
+    return !Config::kSpareWarps ||
+           has_packed_head(params_.sizes, tile, own_row() / Kernel::kHeadRows);
   }
 
   EXT_DEVICE void look_ahead(u32 n) {

@@ -41,9 +41,9 @@ struct AttentionForward {
   // Beside FP8 queries and keys, values come from UpcastValues or else from TransposeValues.
   static constexpr bool kFp8Values = sizeof(typename Config::Value) == 1;
   // Tiles count in 16-bit units.
-  static constexpr int kQkDim = (Config::kQkDim * sizeof(Element) + 31) / 32 * 16;
-  static constexpr int kValueRows = (Config::kVDim + 15) / 16 * 16;
-  static constexpr int kVDim = kFp8Values ? (Config::kVDim + 63) / 64 * 64 : kValueRows;
+  static constexpr int kQkDim = ceil_div(Config::kQkDim * sizeof(Element), 32) * 16;
+  static constexpr int kValueRows = round_up(Config::kVDim, 16);
+  static constexpr int kVDim = kFp8Values ? round_up(Config::kVDim, 64) : kValueRows;
   static constexpr int kConstantRows = 8;  // ahead of FP8 values
   static constexpr int kStages = Config::kStages;
   static constexpr int kSteps = 8;

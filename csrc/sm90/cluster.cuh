@@ -1,6 +1,7 @@
 // What the CTAs of a cluster do together.
 #pragma once
 
+#include "common/predicated.cuh"
 #include "sm90/ptx.cuh"
 
 namespace ext::sm90 {
@@ -31,31 +32,31 @@ EXT_DEVICE uint4 load_from_cta(u32 rank, const uint4& place) {
   return words;
 }
 
-// One arrival in each of two CTAs, which speaks for every lane of the warp.
-EXT_DEVICE void arrive_in_both_ctas(Barrier& barrier, bool condition) {
-  const u32 lane = threadIdx.x % 32;
-  __syncwarp();
-  asm volatile(
-      "{ .reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%0]; }" ::
-          "r"(in_cta(lane % 2, barrier.address())),
-      "r"(u32(condition && lane < 2))
-      : "memory");
+// These take a barrier's address from in_cta.
+EXT_DEVICE void arrive_remotely_if(bool condition, u32 barrier) {
+  asm volatile(EXT_GUARDED(1, "mbarrier.arrive.shared::cluster.b64 _, [%0]")
+               :
+               : "r"(barrier), "r"(u32(condition))
+               : "memory");
 }
 
-// These two take a barrier's address from in_cta.
 EXT_DEVICE void arrive_remotely_as_warp(u32 barrier, bool condition) {
   __syncwarp();
-  asm volatile(
-      "{ .reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%0]; }" ::
-          "r"(barrier),
-      "r"(u32(condition && threadIdx.x % 32 == 0))
-      : "memory");
+  arrive_remotely_if(condition && threadIdx.x % 32 == 0, barrier);
 }
 
 EXT_DEVICE void arrive_remotely_expecting(u32 barrier, u32 bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%0], %1;" ::"r"(barrier),
                "r"(bytes)
                : "memory");
+}
+
+// One arrival in each of two CTAs, which speaks for every lane of the warp.
+EXT_DEVICE void arrive_in_both_ctas(Barrier& barrier, bool condition) {
+  const u32 lane = threadIdx.x % 32;
+  __syncwarp();
+  const u32 own = in_cta(lane % 2, barrier.address());
+  arrive_remotely_if(condition && lane < 2, own);
 }
 
 // Stores in another CTA, and counts the bytes on a barrier there. Both addresses are from in_cta.

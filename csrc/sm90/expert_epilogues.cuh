@@ -2,6 +2,7 @@
 // compute what moe/activation.cuh does.
 #pragma once
 
+#include "common/predicated.cuh"
 #include "common/reduce.cuh"
 #include "moe/activation.cuh"
 #include "quant/fp8_quantize.cuh"
@@ -9,11 +10,6 @@
 #include "sm90/grouped_epilogues.cuh"
 
 namespace ext::sm90 {
-
-template <class Element>
-EXT_DEVICE float half_of(const u32 (&words)[4], int i) {
-  return Element{u16(words[i / 2] >> i % 2 * 16)};
-}
 
 // Gate and up alternate among the sums, however the weights are stored.
 template <class Config>
@@ -37,8 +33,8 @@ struct ActivationSink : LoadsNothing {
     float results[kOutputs];
 #pragma unroll
     for (int i = 0; i < kOutputs; ++i) {
-      moe::GateAndUp<Config> pair = {{half_of<Element>(sums, kPerOutput * i)},
-                                     {half_of<Element>(sums, kPerOutput * (i + 1) - 1)}};
+      moe::GateAndUp<Config> pair = {{half_at<Element>(sums, kPerOutput * i)},
+                                     {half_at<Element>(sums, kPerOutput * (i + 1) - 1)}};
       results[i] = pair.activate(0, problem.swiglu);
     }
     u32 words[4];
@@ -133,7 +129,7 @@ class ActivationBackwardSink {
 #pragma unroll
     for (int i = 0; i < 8; ++i)
       term +=
-          values.differentiate(i, problem_.swiglu, half_of<Element>(sums, i), weight, weighted[i]);
+          values.differentiate(i, problem_.swiglu, half_at<Element>(sums, i), weight, weighted[i]);
     term = quad_sum(exists(place) ? term : 0);
     float* terms = params_.d_weight_terms + u64(vector / 4) * count;
     store_if(place.has_row && vector % 4 == 0, reinterpret_cast<u32*>(terms + row),

@@ -6,6 +6,7 @@
 //   drain()                after the last tile
 #pragma once
 
+#include "common/predicated.cuh"
 #include "gemm/grouped_epilogue.cuh"
 #include "sm90/tile.cuh"
 
@@ -59,18 +60,12 @@ class StagedEpilogue {
     const int end = __shfl_sync(kAllLanes, int(problem_.first_line(tile)) + down + rows, 0);
     const int first = __shfl_sync(kAllLanes, tile.column, 0);
     if (rows <= 0) return;
-    const bool sends = threadIdx.x % 32 == 0;
 #pragma unroll
     for (int i = 0; i < Config::kColumns / 64; ++i) {
       Operand<64> rounded;
       reinterpret_cast<Fragment<64>*>(&acc)[i].template pack<typename Config::Out>(rounded);
       Tile<16, 64>& buffer = shared_.buffers[down / 16][i % kBuffers];
-      if (sends) bulk_wait_for_reads<kBuffers - 1>();
-      __syncwarp();
-      buffer.store(rounded, 0);
-      fence_async_proxy();
-      __syncwarp();
-      if (!sends) continue;
+      if (!stage_for_tma<kBuffers>(buffer, rounded)) continue;
       if (first + 64 * i < problem_.columns)
         tma_store(params_.out, buffer.address(0, 0), first + 64 * i, 16 - rows, end);
       bulk_commit();

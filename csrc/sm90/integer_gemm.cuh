@@ -264,13 +264,7 @@ struct IntegerGemm {
       static_assert(kAtoms % kStagingBuffers == 0, "the outboxes are used in turn");
       Tile<16, 64>& staging =
           shared.staging_buffers[warp * kStagingBuffers + atom % kStagingBuffers];
-      const bool sends = threadIdx.x % 32 == 0;
-      if (sends) bulk_wait_for_reads<kStagingBuffers - 1>();
-      __syncwarp();
-      staging.store(held[atom], 0);
-      fence_async_proxy();
-      __syncwarp();
-      if (sends) {
+      if (stage_for_tma<kStagingBuffers>(staging, held[atom])) {
         tma_store(params.out.items[0], staging.address(0, 0), held_at.column + 64 * atom,
                   held_at.row, held_at.batch.flat);
         bulk_commit();

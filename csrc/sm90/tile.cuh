@@ -13,7 +13,7 @@ __device__ const uint4 kZeroRows[128 * 8] = {};
 template <int Rows, int Columns>
 struct alignas(1024) Tile {
   static_assert(Rows % 8 == 0, "the swizzle repeats every eight rows");
-  static constexpr int kAtoms = (Columns + 63) / 64;
+  static constexpr int kAtoms = ceil_div(Columns, 64);
   static constexpr u32 kAtomBytes = Rows * 128;
 
   u8 bytes[kAtoms * kAtomBytes];
@@ -69,6 +69,19 @@ struct alignas(1024) Tile {
     return (column / 64 * kAtomBytes + row * 128 + column % 64 * 2) >> 4;
   }
 };
+
+// For a whole warp: puts 16 x 64 results in the next of so many buffers, once TMA has read it. True
+// in the lane that then sends and commits it.
+template <int Buffers>
+EXT_DEVICE bool stage_for_tma(Tile<16, 64>& buffer, const Operand<64>& results) {
+  const bool sends = threadIdx.x % 32 == 0;
+  if (sends) bulk_wait_for_reads<Buffers - 1>();
+  __syncwarp();
+  buffer.store(results, 0);
+  fence_async_proxy();
+  __syncwarp();
+  return sends;
+}
 
 // Loads a tile whose outer rows may hold anything, NaN included, and replaces those with zeros.
 class ZeroFill {

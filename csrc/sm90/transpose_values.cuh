@@ -9,7 +9,7 @@ namespace ext::sm90 {
 
 template <class Config>
 struct TransposeValues {
-  static constexpr int kDim = Config::kVDim, kWords = (kDim + 15) / 16 * 4;
+  static constexpr int kDim = Config::kVDim, kWords = ceil_div(kDim, 16) * 4;
 
   struct Params {
     RowTensor<const u8> v;  // with zeros up to a multiple of 16 columns

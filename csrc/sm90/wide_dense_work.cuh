@@ -33,8 +33,7 @@ struct DenseWork {
         : tile(step.block.tile),
           stored(step.block.sequence.queries(p.sizes, tile.batch)),
           position(tile.q_start + row % kHeadRows) {
-      const u32 group = p.sizes.heads_per_kv_head;
-      if (!Config::kSpareWarps || tile.head % group + row / kHeadRows < group) {
+      if (!Config::kSpareWarps || has_packed_head(p.sizes, tile, row / kHeadRows)) {
         tile.head += row / kHeadRows;
       } else {
         stored.end = tile.q_start;
