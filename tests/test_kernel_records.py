@@ -9,7 +9,7 @@ import torch
 
 import torchext  # noqa: F401
 from torchext.runtime import compiler, driver
-from torchext.runtime.device import GENERATIONS
+from torchext.runtime import device as devices
 from torchext.runtime.examples import error_of
 from torchext.runtime.kernel import KERNELS
 
@@ -24,10 +24,11 @@ def examples(indices):
 
 
 def assert_reaches(kernel, index, device):
-    example = list(kernel.examples(sms=3))[index]
+    device = torch.empty(0, device=device).device
+    example = list(kernel.examples(devices.gpu_of(device).sms))[index]
     driver.selections.cache_clear()
     with mock.patch.object(driver, "make_ready", wraps=driver.make_ready) as make_ready:
-        error = error_of(example, torch.empty(0, device=device).device)
+        error = error_of(example, device)
     assert error <= example.tolerance, example.name
     plans = [call.args[0] for call in make_ready.call_args_list]
     pairs = (pair for plan in plans for pair in zip(plan.kernels, plan.launches, strict=True))
@@ -58,7 +59,7 @@ def test_every_kernel_in_csrc_has_a_record():
 
 def support_table():
     def generations(kernel):
-        return "All" if kernel.gpus == GENERATIONS else ", ".join(kernel.gpus)
+        return "All" if kernel.gpus == devices.GENERATIONS else ", ".join(kernel.gpus)
 
     rows = (
         f"| `{each.name}` | {each.summary} | {generations(each)} |"

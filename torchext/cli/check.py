@@ -13,8 +13,6 @@ from torchext.runtime import device as devices
 from torchext.runtime.examples import error_of
 from torchext.runtime.kernel import KERNELS, Example
 
-_SMS = 2  # the examples' sizes follow from this, and their references run on the CPU
-
 
 def examples(gpu: devices.Gpu) -> Iterator[Example]:
     """Yields each kernel's most usual example, and another where that reaches one more op.
@@ -25,7 +23,7 @@ def examples(gpu: devices.Gpu) -> Iterator[Example]:
     names_by_op: dict[str, set[str]] = collections.defaultdict(set)
     generation = gpu.generation or "sm80"
     for kernel in sorted(KERNELS, key=lambda each: generation not in each.gpus):
-        for index, example in enumerate(kernel.examples(_SMS)):
+        for index, example in enumerate(kernel.examples(gpu.sms)):
             names = names_by_op[example.op]
             is_most_usual = index == 0 and generation in kernel.gpus
             if not names or (is_most_usual and example.name not in names):
