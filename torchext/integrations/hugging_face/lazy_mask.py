@@ -1,7 +1,6 @@
 """The mask that a model gets: eager's additive tensor, computed only if the model reads it."""
 
 from collections.abc import Callable
-from operator import itemgetter
 from typing import Any, Literal
 
 import torch
@@ -15,7 +14,6 @@ from torchext.runtime.tensor_meta import METADATA_QUERIES
 from torchext.runtime.torch_private import CompileContext, tree_map_only
 
 _NO_SKIPS = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
-_SHAPE = itemgetter("batch_size", "q_length", "kv_length")
 _PLAIN_KINDS: dict[Any, Any] = {(None, None): "full", (None, 0): "causal"}  # by window
 
 
@@ -98,9 +96,10 @@ class LazyMask(Tensor):
 
     def plain_kind(self, scores: tuple[int, ...]) -> Literal["full", "causal"] | None:
         """Says what the mask is for scores of this shape, if it is no more than that."""
+        if torch.compiler.is_compiling() or self.materialised is not None:
+            return None
         given, (batch, _, q_len, kv_len) = self.given, scores
-        is_own_shape = (batch, q_len, kv_len) == _SHAPE(given)
-        if torch.compiler.is_compiling() or self.materialised is not None or not is_own_shape:
+        if (batch, q_len, kv_len) != (given["batch_size"], given["q_length"], given["kv_length"]):
             return None
         if q_len == 1:
             return "full" if self.sdpa_arguments()[0] is None else None
