@@ -41,6 +41,10 @@ def random_qkv(batch: int, heads: int, kv_heads: int, length: int, dim: int) -> 
     return [torch.randn(s, device="cuda", dtype=torch.bfloat16).transpose(1, 2) for s in shapes]
 
 
+def log_uniform(draw: random.Random, low: int, high: int, multiple: int = 1) -> int:
+    return round(low * (high / low) ** draw.random() / multiple) * multiple
+
+
 def causal(b: Any, h: Any, q: Any, kv: Any) -> Any:
     return q >= kv
 

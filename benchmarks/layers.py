@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from harness import check, main, replayed, report, summarise
+from harness import check, log_uniform, main, replayed, report, summarise
 from torch import Tensor
 
 import torchext
@@ -121,15 +121,11 @@ def linear() -> None:
     _time_linear(14336, 4096, (1, 32, 256, 4096))
 
 
-def _log_uniform(draw: random.Random, low: int, high: int, multiple: int = 1) -> int:
-    return round(low * (high / low) ** draw.random() / multiple) * multiple
-
-
 def linear_sweep() -> None:
     draw, speeds = random.Random(0), []
     for _ in range(16):
-        n, k = _log_uniform(draw, 1024, 32768, 8), _log_uniform(draw, 1024, 16384, 128)
-        speeds.append(_time_linear(n, k, [_log_uniform(draw, 1, 4096)], is_brief=True))
+        n, k = log_uniform(draw, 1024, 32768, 8), log_uniform(draw, 1024, 16384, 128)
+        speeds.append(_time_linear(n, k, [log_uniform(draw, 1, 4096)], is_brief=True))
     for name, each in zip(FORMATS, zip(*speeds, strict=True), strict=True):
         summarise(name, list(each))
 
@@ -138,9 +134,9 @@ def experts_sweep() -> None:
     """Over the layer that is not compiled. In every third, one expert gets most of the tokens."""
     draw, speeds = random.Random(0), []
     for case in range(12):
-        sizes = _log_uniform(draw, 1024, 5120, 128), _log_uniform(draw, 384, 3072, 128)
-        layer = Layer(_log_uniform(draw, 8, 160), *sizes, top_k=draw.choice([1, 2, 4, 6, 8]))
-        weights, (x, ids, shares) = layer.weights(), layer.tokens(_log_uniform(draw, 1, 16384))
+        sizes = log_uniform(draw, 1024, 5120, 128), log_uniform(draw, 384, 3072, 128)
+        layer = Layer(log_uniform(draw, 8, 160), *sizes, top_k=draw.choice([1, 2, 4, 6, 8]))
+        weights, (x, ids, shares) = layer.weights(), layer.tokens(log_uniform(draw, 1, 16384))
         if is_lopsided := case % 3 == 0:
             ids[torch.rand_like(shares) < 0.8] = 1
         calls = {

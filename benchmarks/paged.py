@@ -4,7 +4,6 @@ Calls are replayed as CUDA graphs, and our times include making the schedule.
 """
 
 import functools
-import math
 import random
 from typing import Any, NamedTuple
 
@@ -14,6 +13,7 @@ from harness import (
     Calls,
     check,
     host_microseconds,
+    log_uniform,
     main,
     only_reading,
     random_qkv,
@@ -121,8 +121,8 @@ def sweep() -> None:
     while len(shares) < 24:
         kv_heads = draw.choice([1, 2, 4, 8, 8, 32])
         batch = Batch(
-            sequences=round(math.exp(draw.uniform(0, math.log(2000)))),
-            mean_length=round(math.exp(draw.uniform(math.log(64), math.log(100_000)))),
+            sequences=log_uniform(draw, 1, 2000),
+            mean_length=log_uniform(draw, 64, 100_000),
             queries=draw.choice([1, 1, 1, 2]),
             page_size=draw.choice([1, 16, 16, 64, 256]),
             heads=kv_heads * draw.choice([1, 4, 7, 8]),

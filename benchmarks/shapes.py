@@ -4,7 +4,6 @@ Many are short, so every call is replayed as a CUDA graph.
 """
 
 import functools
-import math
 import random
 from collections.abc import Callable
 from typing import NamedTuple
@@ -12,7 +11,18 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from attention_training import BACKWARD_WORK, backward_calls
-from harness import Calls, check, cudnn, flash, main, replayed, report, side_stream, summarise
+from harness import (
+    Calls,
+    check,
+    cudnn,
+    flash,
+    log_uniform,
+    main,
+    replayed,
+    report,
+    side_stream,
+    summarise,
+)
 from torch import Tensor
 
 import torchext
@@ -97,10 +107,7 @@ def everyday() -> None:
 def draw_shapes(count: int, seed: int = 0) -> list[Shape]:
     """Sizes are log-uniform. A third of the shapes are cross-attention."""
     draw, shapes = random.Random(seed), list[Shape]()
-
-    def between(least: int, most: int) -> int:
-        return round(math.exp(draw.uniform(math.log(least), math.log(most))))
-
+    between = functools.partial(log_uniform, draw)
     while len(shapes) < count:
         kv_heads, queries, is_cross = between(1, 32), between(64, 32768), draw.random() < 1 / 3
         shape = Shape(

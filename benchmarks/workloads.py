@@ -151,7 +151,7 @@ def generate() -> None:
     for shape in ((1, 512), (16, 1024)):
         prompts = torch.randint(1, 1000, shape, device=ON_GPU["device"])
         calls = {n: functools.partial(m.generate, prompts, **options) for n, m in models.items()}
-        compare(f"{shape[0]} x {shape[1]}", calls, rounds=9)
+        compare(f"{shape[0]} x {shape[1]}", calls, rounds=21)
 
 
 if __name__ == "__main__":

@@ -11,8 +11,8 @@ from tests import sampling
 from tests.sim import simulate
 from tests.sim.driver import COMPLETIONS
 from torchext.attention import reference
+from torchext.runtime import cache, driver
 from torchext.runtime import device as devices
-from torchext.runtime import driver
 from torchext.runtime.device import GENERATIONS
 from torchext.runtime.op import OPS
 
@@ -138,6 +138,22 @@ def set_sms(monkeypatch):
         )
 
     return set_to
+
+
+@pytest.fixture
+def isolate_cache_entries(monkeypatch):
+    """Keeps entries whose key has some word to this test. The kernels stay in the shared cache."""
+    stored, read, write = {}, cache.read, cache.write
+
+    def isolate(word):
+        monkeypatch.setattr(cache, "read", lambda key: (stored.get if word in key else read)(key))
+        monkeypatch.setattr(
+            cache,
+            "write",
+            lambda key, data: (stored.__setitem__ if word in key else write)(key, data),
+        )
+
+    return isolate
 
 
 @pytest.fixture

@@ -17,24 +17,15 @@ from tests.gemm.grouped import accuracy as mx
 from tests.gemm.integer.accuracy import random_layer
 from tests.sim import simulate
 from torchext import self_check as child_program
-from torchext.runtime import cache, self_check
+from torchext.runtime import self_check
 
 ops = torch.ops.ext
 CPU = torch.device("cpu")
 
 
 @pytest.fixture(autouse=True)
-def own_results(monkeypatch):
-    """The kernels stay in the shared cache."""
-    stored, read, write = {}, cache.read, cache.write
-    monkeypatch.setattr(
-        cache, "read", lambda key: stored.get(key) if "self-check" in key else read(key)
-    )
-    monkeypatch.setattr(
-        cache,
-        "write",
-        lambda key, data: stored.update({key: data}) if "self-check" in key else write(key, data),
-    )
+def own_results(isolate_cache_entries):
+    isolate_cache_entries("self-check")
 
 
 @contextlib.contextmanager

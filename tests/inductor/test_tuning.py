@@ -15,23 +15,14 @@ from torchext.cli import check, trials, tune
 from torchext.cli.trials import AttentionShape, GemmShape
 from torchext.inductor import decisions, post_grad, tuning
 from torchext.inductor.settings import Settings
-from torchext.runtime import cache, torch_private
+from torchext.runtime import torch_private
 
 CPU = torch.device("cpu")
 
 
 @pytest.fixture(autouse=True)
-def own_outcomes(monkeypatch):
-    """The kernels stay in the shared cache."""
-    stored, read, write = {}, cache.read, cache.write
-    monkeypatch.setattr(
-        cache, "read", lambda key: stored.get(key) if "tuning" in key else read(key)
-    )
-    monkeypatch.setattr(
-        cache,
-        "write",
-        lambda key, data: stored.update({key: data}) if "tuning" in key else write(key, data),
-    )
+def own_outcomes(isolate_cache_entries):
+    isolate_cache_entries("tuning")
 
 
 @pytest.fixture(autouse=True)
