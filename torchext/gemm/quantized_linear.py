@@ -19,7 +19,7 @@ from torchext.quant.standard import (
     rows_in_turn,
 )
 from torchext.runtime import torch_private
-from torchext.runtime.autocast import working_dtype
+from torchext.runtime.autocast import in_working_dtype
 from torchext.runtime.checks import HALVES
 from torchext.runtime.tensor_meta import METADATA_QUERIES
 
@@ -252,8 +252,7 @@ class QuantizedLinear(WeightHolder, nn.Linear):
 
     def forward(self, x: Tensor) -> Tensor:
         """Takes [..., K]. Other types than bf16 and fp16 meet a dequantised copy of the weight."""
-        if (dtype := working_dtype(x.device, x.dtype)) != x.dtype:
-            x = x.to(dtype)
+        x = in_working_dtype(x)
         if x.dtype not in HALVES:
             bias = None if self.bias is None else self.bias.to(x.dtype)
             return F.linear(x, self.dequantize(x.dtype), bias)

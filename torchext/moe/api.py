@@ -19,7 +19,7 @@ from torchext.moe.routing import (
 )
 from torchext.moe.training import ExpertLayer, bias_of_rows
 from torchext.quant.formats import MXFP8
-from torchext.runtime.autocast import working_dtype
+from torchext.runtime.autocast import in_working_dtype
 from torchext.runtime.checks import HALVES, check_choice
 
 _gemm, _forward = RAGGED_MATMUL.overload, MOE_FORWARD.overload
@@ -103,7 +103,7 @@ def moe(
         if bias is not None and bias.shape != weights.shape[:2]:
             shapes = f"{list(bias.shape)}, but must be {list(weights.shape[:2])}"
             raise ValueError(f"moe: {name}_bias is {shapes}")
-    x, gate_up, down = (t.to(working_dtype(x.device, t.dtype)) for t in (x, gate_up, down))
+    x, gate_up, down = (in_working_dtype(each) for each in (x, gate_up, down))
     check_choice("moe", "x", x.dtype, HALVES)
     check_choice("moe", "gate_up, to go with x,", gate_up.dtype, [x.dtype])
     check_choice("moe", "down, to go with x,", down.dtype, [x.dtype])

@@ -18,7 +18,7 @@ from torchext.moe.routing import (
 )
 from torchext.quant.formats import MXFP8
 from torchext.quant.standard import QuantizedWeight, quantize_weight, rows_in_turn, stack_weights
-from torchext.runtime.autocast import working_dtype
+from torchext.runtime.autocast import in_working_dtype
 from torchext.runtime.checks import HALVES, check_choice
 
 _forward = MOE_FORWARD.overload
@@ -160,7 +160,7 @@ class QuantizedExperts(nn.Module):
             expert_weights: [T, top_k], of a floating-point type.
         """
         check_routing("QuantizedExperts", x, expert_ids, expert_weights)
-        tokens = x.to(working_dtype(x.device, x.dtype))
+        tokens = in_working_dtype(x)
         check_choice("QuantizedExperts", "x", tokens.dtype, HALVES)
         return self._run(tokens, expert_ids, expert_weights).to(x.dtype)
 

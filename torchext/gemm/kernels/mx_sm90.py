@@ -102,9 +102,10 @@ def _tile_for_few_tokens(problem: MxProblem) -> Tile:
 
 
 def _gains_from_reordering_ahead(problem: MxProblem) -> bool:
-    """Each tile would otherwise reorder the same tokens. Memory bounds 8-bit weights by a few."""
+    """Each tile would otherwise reorder the same tokens."""
     args = problem.args
     is_large = problem.columns * args.k_size >= LARGE_WEIGHTS_OF_AN_SM * problem.gpu.sms
+    # With 8-bit weights and few rows, memory is the limit instead.
     converts_slowly = problem.weight_format.per_byte == 2 or problem.rows > 32
     return problem.experts == 1 and args.x.dtype == torch.bfloat16 and is_large and converts_slowly
 
