@@ -32,20 +32,20 @@ def sources_of(kernel, gpu):
         mock.patch.object(driver, "prepare"),
         mock.patch.object(driver, "make_ready", wraps=driver.make_ready) as make_ready,
     ):
-        for example in kernel.examples(sms=2):
+        for example in kernel.examples(gpu.sms):
             OPS[example.op](example.args)
     plans = [call.args[0] for call in make_ready.call_args_list]
     pairs = (pair for plan in plans for pair in zip(plan.kernels, plan.launches, strict=True))
-    return {launch.source for kind, launch in pairs if kind is kernel}
+    sources = {launch.source for kind, launch in pairs if kind is kernel}
+    assert sources, f"no example reaches {kernel.name}"
+    return sources
 
 
 @pytest.mark.skipif(not old_nvrtc.FOLDER.exists(), reason="`make test` installs the old NVRTCs")
 @pytest.mark.parametrize(("kernel", "gpu", "version"), list(_cases()))
 @pytest.mark.one_in(24)
 def test_it_compiles_with_no_serialised_wgmma(kernel, gpu, version):
-    sources = sources_of(kernel, gpu)
-    assert sources
-    for source in sources:
+    for source in sources_of(kernel, gpu):
         with old_nvrtc.using(version):
             compiled = kernels.compiled(source)
         assert f"release {version[0]}.{version[1]}" in compiled.ptx
